@@ -1,0 +1,54 @@
+"""Octavo: an LLM serving cluster with its own paged-attention engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
+    from octavo.engine.sampling_params import SamplingParams
+    from octavo.replicas.async_llm import AsyncLLM
+    from octavo.replicas.likelihood import Loglikelihood, Perplexity
+    from octavo.replicas.llm import LLM
+    from octavo.replicas.logprobs import Logprob
+    from octavo.replicas.outputs import CompletionOutput, RequestOutput
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "InvalidRequestError",
+    "Loglikelihood",
+    "Logprob",
+    "Perplexity",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+# Imported on first use, so that the command line and the gateway start without torch.
+_HOMES = {
+    "LLM": "replicas.llm",
+    "AsyncLLM": "replicas.async_llm",
+    "CompletionOutput": "replicas.outputs",
+    "ConfigError": "engine.errors",
+    "EngineError": "engine.errors",
+    "InvalidRequestError": "engine.errors",
+    "Loglikelihood": "replicas.likelihood",
+    "Logprob": "replicas.logprobs",
+    "Perplexity": "replicas.likelihood",
+    "RequestOutput": "replicas.outputs",
+    "SamplingParams": "engine.sampling_params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+    return getattr(import_module(f"octavo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,74 @@
+"""transformers, in float32, as the judge of tokens and logprobs."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+import transformers
+
+
+@lru_cache(maxsize=2)
+def load(model, dtype):
+    seq2seq = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def logits(model, token_ids, encoder_token_ids=None, dtype="float32"):
+    """Row i predicts token i + 1."""
+    peer, inputs = load(model, dtype), torch.tensor([token_ids])
+    if encoder_token_ids is None:
+        return peer(inputs).logits[0].float()
+    return peer(torch.tensor([encoder_token_ids]), decoder_input_ids=inputs).logits[0].float()
+
+
+def greedy(model, prompt, max_tokens):
+    peer = load(model, "float32")
+    inputs = torch.tensor([prompt])
+    tokens = peer.generate(
+        inputs, attention_mask=torch.ones_like(inputs), do_sample=False, max_new_tokens=max_tokens
+    )
+    return tokens[0, 1 if peer.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+def assert_logprobs_match(model, output, tolerance=1e-3):
+    """Check every reported logprob, alternative and rank, on the engine's own tokens."""
+    prompt, source = _prompt_and_source(output)
+    for sample in output.outputs:
+        token_ids = prompt + sample.token_ids
+        expected = _logprobs(model, tuple(token_ids), source and tuple(source))
+        reported = dict(enumerate(sample.logprobs or (), start=len(prompt)))
+        assert len(reported) == (0 if sample.logprobs is None else len(sample.token_ids))
+        if output.prompt_logprobs is not None:
+            assert len(output.prompt_logprobs) == len(prompt)
+            assert output.prompt_logprobs[0] is None
+            reported |= dict(enumerate(output.prompt_logprobs[1:], start=1))
+        for position, entries in reported.items():
+            row = expected[position - 1]
+            assert next(iter(entries)) == token_ids[position]
+            np.testing.assert_allclose(
+                list(entries.values()), row[list(entries)], rtol=0, atol=tolerance
+            )
+            for token_id, entry in entries.items():
+                surely_better = (row > row[token_id] + 2 * tolerance).sum()
+                assert surely_better < entry.rank <= (row >= row[token_id] - 2 * tolerance).sum()
+
+
+def rounding_error(model, output, dtype):
+    """How far transformers' own logprobs move in `dtype`, on this output's tokens."""
+    prompt, source = _prompt_and_source(output)
+    token_ids = prompt + output.outputs[0].token_ids
+    half, full = (logits(model, token_ids, source, each) for each in (dtype, "float32"))
+    return (half.log_softmax(dim=-1) - full.log_softmax(dim=-1)).abs().max().item()
+
+
+@lru_cache(maxsize=12)  # the same tokens come back under each setting
+def _logprobs(model, token_ids, source):
+    return logits(model, token_ids, source).log_softmax(dim=-1).numpy()
+
+
+def _prompt_and_source(output):
+    if output.decoder_prompt_token_ids:
+        return output.decoder_prompt_token_ids, output.prompt_token_ids
+    return output.prompt_token_ids, None

@@ -1,0 +1,38 @@
+"""`octavo serve` in a process of its own, as a user would start it."""
+
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from tests.support.local_server import client_for, free_port
+
+SERVE = [sys.executable, "-m", "octavo", "serve"]
+
+
+@contextmanager
+def serving(*arguments, stop=subprocess.Popen.terminate, port=None):
+    """On leaving, checks that `stop` ends the server cleanly, with every process it started."""
+    port = port or free_port()
+    command = [*SERVE, *arguments, "--port", str(port), "--device", "cpu"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as server:
+        try:
+            assert server.stdout.readline() == f"Octavo is ready at http://127.0.0.1:{port}\n"
+            processes = psutil.Process(server.pid).children(recursive=True)
+            with client_for(port) as client:
+                yield client, server, processes
+        except BaseException:
+            server.terminate()
+            raise
+        stop(server)
+        assert server.wait(60) == 0
+    assert [process for process in processes if is_alive(process)] == []
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,142 @@
+"""Small random checkpoints with awkward shapes, and a tokenizer with one token per byte."""
+
+import json
+import random
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+VOCAB_SIZE = 263  # the tokenizer's 258 and a few that it lacks
+BOS, EOS = 256, 257
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+_LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 256,
+    "num_attention_heads": 4,
+    "bos_token_id": BOS,
+}
+_T5 = {
+    "d_model": 40,
+    "d_kv": 8,
+    "d_ff": 56,
+    "num_heads": 6,
+    "num_layers": 2,
+    "decoder_start_token_id": 0,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 20,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_CONFIGS = {
+    "llama": (
+        "llama",
+        _LLAMA
+        | {
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "tie_word_embeddings": True,
+            "rope_parameters": _LLAMA3_ROPE,
+        },
+    ),
+    "llama-biased": (
+        "llama",
+        _LLAMA
+        | {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        },
+    ),
+    "gpt2": (
+        "gpt2",
+        {
+            "n_embd": 36,
+            "n_head": 6,
+            "n_layer": 2,
+            "n_positions": 256,
+            "bos_token_id": BOS,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
+    ),
+    "t5": ("t5", _T5),
+    "flan-t5": (
+        "t5",
+        _T5
+        | {
+            "feed_forward_proj": "gated-gelu",
+            "tie_word_embeddings": False,
+            "num_layers": 3,
+            "num_decoder_layers": 2,
+        },
+    ),
+}
+TINY_MODELS = list(_CONFIGS)
+
+
+def save_tiny_model(name, folder):
+    kind, options = _CONFIGS[name]
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=VOCAB_SIZE, eos_token_id=EOS, **options
+    )
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    model = auto.from_config(config)
+    torch.manual_seed(0)
+    for parameter_name, parameter in model.named_parameters():
+        # Large enough that context matters, and no bias or norm is neutral.
+        is_norm = parameter.ndim == 1 and parameter_name.endswith("weight")
+        parameter.data.normal_(float(is_norm), 0.2)
+        if parameter_name.endswith("Attention.q.weight"):  # T5 folds its attention scale in here
+            parameter.data /= config.d_kv**0.5
+    model.save_pretrained(folder, max_shard_size="40KB" if name == "llama-biased" else "1GB")
+    if name == "flan-t5":  # transformers no longer makes a T5 with a head of its own
+        edit_weights(
+            folder,
+            lambda weights: weights.update({"lm_head.weight": torch.randn(VOCAB_SIZE, 40) / 5}),
+        )
+    _byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def edit_weights(folder, edit):
+    weights = load_file(f"{folder}/model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in weights.items()}
+    edit(weights)
+    save_file(weights, f"{folder}/model.safetensors", metadata={"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(1, BOS) for _ in range(length)] for length in lengths]
+
+
+def _byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )

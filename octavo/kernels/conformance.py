@@ -1,0 +1,184 @@
+"""Every kernel on awkward inputs, to be compared with the reference.
+
+The tests, the warm-up on a GPU and `scripts/gpu_check.py` all run these same cases.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from octavo.kernels.interface import Activation, AttentionSpec, CacheShape, Kernels, PagedLayout
+from octavo.kernels.reference import ReferenceKernels
+
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_WIDTH = 200  # neither a power of two nor a whole number of vectors
+_VOCAB_SIZE = 5003
+
+# (query length, KV length) of each span
+_RAGGED = [(1, 1), (37, 37), (1, 70), (21, 150), (2, 17)]
+_DECODING = [(1, 1), (1, 16), (1, 17), (1, 131)]
+_ENCODING = [(5, 5), (70, 70), (1, 1)]
+_CROSS = [(1, 40), (9, 3), (1, 70)]
+
+
+@dataclass(frozen=True)
+class Setup:
+    heads: int
+    shape: CacheShape
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Inputs:
+    """Seeded tensors, the same for each backend."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(size, generator=self._generator)
+        return values.to(self.setup.device, dtype or self.setup.dtype)
+
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator).to(self.setup.device, torch.int32)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.setup.device)
+
+
+def run(case: str, kernels: Kernels, setup: Setup) -> Tensor:
+    return CASES[case](kernels, _Inputs(setup))
+
+
+def check(case: str, kernels: Kernels, setup: Setup) -> None:
+    """Raise `AssertionError` if `kernels` and the reference disagree."""
+    on_cpu = replace(setup, device=torch.device("cpu"))  # on a GPU, torch may be set to use TF32
+    actual, expected = run(case, kernels, setup).cpu(), run(case, ReferenceKernels(), on_cpu)
+    tolerance = _TOLERANCES[setup.dtype]
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{case}: {text}"
+    )
+
+
+def _attention(
+    spans: list[tuple[int, int]],
+    kernels: Kernels,
+    inputs: _Inputs,
+    bias: bool = False,
+    overflow: bool = False,
+    **options: Any,
+) -> Tensor:
+    setup, shape = inputs.setup, inputs.setup.shape
+    query_lengths, kv_lengths = zip(*spans, strict=True)
+    table_width = max(kv_lengths) // shape.block_size + 1
+    tables = inputs.shuffled(len(spans) * table_width).view(len(spans), table_width)
+    cache = kernels.allocate_cache(tables.numel(), shape, setup.dtype, setup.device)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+
+    positions = torch.arange(max(kv_lengths), dtype=torch.int32, device=setup.device)
+    slots = (
+        tables[:, positions // shape.block_size] * shape.block_size + positions % shape.block_size
+    )
+    slots = slots.masked_fill(positions >= inputs.tensor(kv_lengths)[:, None], -1).flatten()
+    keys, values = inputs.normal(len(slots), 2 * shape.kv_heads, shape.head_dim).chunk(2, dim=1)
+    if overflow:  # at the second span's last position
+        values[max(kv_lengths) + kv_lengths[1] - 1, 0, 3] = torch.inf
+    kernels.store_kv(keys, values, cache, slots)
+
+    queries = inputs.normal(sum(query_lengths), setup.heads + 1, shape.head_dim)[:, 1:]
+    starts = inputs.tensor([0, *accumulate(query_lengths)])
+    layout = PagedLayout(starts, inputs.tensor(kv_lengths), tables, max(query_lengths))
+    table = inputs.normal(setup.heads, 41, dtype=torch.float32) if bias else None
+    spec = AttentionSpec(shape.head_dim**-0.5, distance_bias=table, **options)
+    attended = kernels.attention(queries, cache, layout, spec)
+    return attended.isnan() if overflow else attended
+
+
+def _linear(rows: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    weight = inputs.normal(_WIDTH, depth, dtype=torch.bfloat16) * depth**-0.5
+    linear = kernels.linear(weight, inputs.normal(_WIDTH), inputs.setup.dtype)
+    x = inputs.normal(rows, depth + 3)[:, 3:]
+    results = linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_WIDTH))
+    return torch.cat([result.float().flatten() for result in results])
+
+
+def _add_norm(centered: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    x, residual = (
+        inputs.normal(5, _WIDTH + 8)[:, 8:],
+        inputs.normal(5, _WIDTH, dtype=torch.float32) + 1,
+    )
+    bias = inputs.normal(_WIDTH) if centered else None
+    normed = kernels.add_norm(x, residual, inputs.normal(_WIDTH), bias, 1e-2)
+    return torch.cat([normed.float(), residual])
+
+
+def _rotate(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    heads, head_dim = inputs.setup.heads, inputs.setup.shape.head_dim
+    x = inputs.normal(7, heads + 1, head_dim)
+    kernels.rotate(
+        x[:, :heads], inputs.shuffled(9)[:7], inputs.normal(9, head_dim, dtype=torch.float32)
+    )
+    return x
+
+
+def _activate(activation: Activation, gated: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    x = inputs.normal(3, 12 * _WIDTH) * 3
+    x[0, :2] = inputs.tensor([-200, 200], x.dtype)
+    return kernels.activate(x, activation, gated)
+
+
+def _cutoffs(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    top_k = inputs.tensor([1, 50, _VOCAB_SIZE, _VOCAB_SIZE, 20, 4000, _VOCAB_SIZE, 3000])
+    top_p = inputs.tensor([1, 1, 0.7, 1e-30, 0.5, 1, 1, 1], torch.float32)
+    scores = inputs.normal(len(top_k), _VOCAB_SIZE, dtype=torch.float32) * 3
+    scores[5] *= 1000
+    scores[7, ::2] = -torch.inf
+    scores -= scores.amax(dim=1, keepdim=True)
+    return scores >= kernels.cutoffs(scores, top_k, top_p)[:, None]
+
+
+def _gumbel_argmax(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    seeds = inputs.tensor([0, 0, 1, -1, 2**63 - 1, -(2**63), 42, 43], torch.int64)
+    scores = inputs.normal(len(seeds), _VOCAB_SIZE, dtype=torch.float32)
+    scores[::2, : _VOCAB_SIZE - 9] = -torch.inf
+    return kernels.gumbel_argmax(scores, seeds, inputs.shuffled(100_000)[: len(seeds)])
+
+
+CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
+    "attention ragged": partial(_attention, _RAGGED),
+    "attention decoding": partial(_attention, _DECODING),
+    "attention biased": partial(_attention, _RAGGED, bias=True),
+    "attention encoder": partial(_attention, _ENCODING, bias=True, causal=False),
+    "attention cross": partial(_attention, _CROSS, causal=False),
+    "attention overflowed": partial(_attention, _RAGGED, overflow=True),
+    "attention windowed": partial(_attention, _RAGGED, window=19, soft_cap=2.0),
+    **{f"linear {rows} rows": partial(_linear, rows, 40) for rows in (1, 2, 3, 4, 5)},
+    "linear deep": partial(_linear, 19, 1100),
+    "rms norm": partial(_add_norm, False),
+    "layer norm": partial(_add_norm, True),
+    "rotary": _rotate,
+    **{kind: partial(_activate, kind, False) for kind in get_args(Activation)},
+    **{f"gated {kind}": partial(_activate, kind, True) for kind in get_args(Activation)},
+    "cutoffs": _cutoffs,
+    "gumbel argmax": _gumbel_argmax,
+}
+
+# Enough to exercise every tuned GPU kernel. Each further case would cost a compilation at start-up.
+ESSENTIAL_CASES = [
+    "attention ragged",
+    "attention decoding",
+    "attention encoder",
+    "rms norm",
+    "layer norm",
+    "rotary",
+    "gated silu",
+    "gelu_tanh",
+    "gumbel argmax",
+]

@@ -1,0 +1,1 @@
+"""The CPU backend: Numba kernels over one explicitly vectorised matrix tile."""

@@ -1,0 +1,296 @@
+"""Paged attention that reads blocks in place.
+
+Keys are stored as [blocks, kv_heads, head_dim, slots] and values as [blocks, kv_heads, slots,
+head_dim], with the last axis padded to whole panels. A block is then directly the right-hand side
+of `multiply`, for the scores and for the output alike.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.kernels.cpu.jit import (
+    ELEMENTS,
+    Pointer,
+    exp,
+    floats,
+    helper,
+    integers,
+    kernel,
+    maximum,
+    pointer,
+    prange,
+)
+from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply
+from octavo.kernels.interface import AttentionSpec, CacheShape, KVCache, PagedLayout
+
+# (token, head) pairs that pass over a block together, while it is in the L1 cache.
+_TASK_ROWS = 4 * TILE_ROWS
+
+# Storing only moves bits, so it sees each type as integers. These are all set in NaN and infinity.
+_EXPONENT_BITS = {
+    torch.float32: np.int32(0x7F800000),
+    torch.bfloat16: np.int16(0x7F80),
+    torch.float16: np.int16(0x7C00),
+}
+
+# What the kernels are told, in groups. Tensors are addresses.
+Queries = tuple[int, int, int, int]  # output, queries, token stride, heads per KV head
+Cache = tuple[int, int, int, int, int]  # keys, values, block size, KV heads, head size
+Layout = tuple[int, int, int, int, int]  # spans, query starts, KV lengths, tables, table stride
+Scoring = tuple[float, float, int, int]  # scale, soft cap, bias table or 0, its reach
+Mask = tuple[bool, int]  # causal, window
+
+
+def allocate_cache(num_blocks: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
+    slots, head_dim = (-(-size // LANES) * LANES for size in (shape.block_size, shape.head_dim))
+    return KVCache(
+        keys=torch.empty(num_blocks, shape.kv_heads, shape.head_dim, slots, dtype=dtype),
+        values=torch.empty(num_blocks, shape.kv_heads, shape.block_size, head_dim, dtype=dtype),
+        shape=shape,
+    )
+
+
+def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
+    assert keys.dtype == values.dtype == cache.keys.dtype
+    _store(
+        (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0)),
+        _describe(cache),
+        _EXPONENT_BITS[keys.dtype],
+        slots.data_ptr(),
+        slots.numel(),
+    )
+
+
+def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec) -> Tensor:
+    wide = queries.float()
+    out = wide.new_empty(wide.shape)
+    tables, bias = layout.block_tables, spec.distance_bias
+    bias_table = (0, 0) if bias is None else (bias.data_ptr(), bias.shape[1] // 2)
+    _attention(
+        torch.get_num_threads(),
+        (out.data_ptr(), wide.data_ptr(), wide.stride(0), wide.shape[1] // cache.shape.kv_heads),
+        _describe(cache),
+        ELEMENTS[cache.keys.dtype],
+        (
+            layout.kv_lengths.numel(),
+            layout.query_starts.data_ptr(),
+            layout.kv_lengths.data_ptr(),
+            tables.data_ptr(),
+            tables.stride(0),
+        ),
+        (float(spec.scale), float(spec.soft_cap), *bias_table),
+        (spec.causal, spec.window),
+    )
+    return out if wide is queries else out.to(queries.dtype)
+
+
+def _describe(cache: KVCache) -> Cache:
+    shape = cache.shape
+    addresses = cache.keys.data_ptr(), cache.values.data_ptr()
+    return *addresses, shape.block_size, shape.kv_heads, shape.head_dim
+
+
+@helper
+def _padded(size: int) -> int:
+    return (size + LANES - 1) // LANES * LANES
+
+
+@helper
+def _head_of_block(cache: Cache, element: np.generic, block: int, head: int) -> Pointer:
+    """Where one head's keys and values start in a block."""
+    keys, values, block_size, kv_heads, head_dim = cache
+    index = block * kv_heads + head
+    return (
+        pointer(keys, element) + index * head_dim * _padded(block_size),
+        pointer(values, element) + index * block_size * _padded(head_dim),
+    )
+
+
+@kernel
+def _store(
+    new: tuple[int, int, int, int], cache: Cache, exponent: np.integer, slots: int, tokens: int
+) -> None:
+    for token in prange(tokens):
+        _store_token(np.intp(token), new, cache, exponent, slots)
+
+
+@helper
+def _store_token(
+    token: int, new: tuple[int, int, int, int], cache: Cache, exponent: np.integer, slots: int
+) -> None:
+    keys, key_stride, values, value_stride = new
+    _, _, block_size, kv_heads, head_dim = cache
+    slot = integers(slots)[token]
+    if slot < 0:
+        return
+    block, offset = divmod(slot, block_size)
+    for head in range(kv_heads):
+        key = pointer(keys, exponent) + token * key_stride + head * head_dim
+        value = pointer(values, exponent) + token * value_stride + head * head_dim
+        block_keys, block_values = _head_of_block(cache, exponent, block, head)
+        for i in range(head_dim):
+            finite = value[i] & exponent != exponent
+            block_keys[i * _padded(block_size) + offset] = key[i] if finite else -1  # a NaN
+            block_values[offset * _padded(head_dim) + i] = value[i] if finite else 0
+
+
+@kernel
+def _attention(
+    threads: int,
+    queries: Queries,
+    cache: Cache,
+    element: np.generic,
+    layout: Layout,
+    scoring: Scoring,
+    mask: Mask,
+) -> None:
+    for thread in prange(threads):
+        _attend_share(np.intp(thread), threads, queries, cache, element, layout, scoring, mask)
+
+
+@helper
+def _attend_share(
+    thread: int,
+    threads: int,
+    queries: Queries,
+    cache: Cache,
+    element: np.generic,
+    layout: Layout,
+    scoring: Scoring,
+    mask: Mask,
+) -> None:
+    """A task is a few tokens of one span under one KV head. Threads take them in turn."""
+    spans, starts, kv_lengths, tables, table_stride = layout
+    _, _, block_size, kv_heads, head_dim = cache
+    group = queries[3]
+    tokens_per_task = max(1, _TASK_ROWS // group)
+    longest = 0
+    for span in range(spans):
+        longest = max(longest, integers(kv_lengths)[span])
+    row_size = _padded(head_dim) + _padded(longest) + _padded(block_size)
+    scratch = np.empty((tokens_per_task * group, row_size), np.float32)
+
+    task = 0
+    for span in range(spans):
+        start, end = integers(starts)[span], integers(starts)[span + 1]
+        kv_length, table = integers(kv_lengths)[span], integers(tables) + span * table_stride
+        for head in range(kv_heads):
+            for token in range(start, end, tokens_per_task):
+                if task % threads == thread:
+                    tokens = (token, min(tokens_per_task, end - token), kv_length - end + token)
+                    _attend(
+                        tokens,
+                        head,
+                        table,
+                        kv_length,
+                        scratch,
+                        queries,
+                        cache,
+                        element,
+                        scoring,
+                        mask,
+                    )
+                task += 1
+
+
+@helper
+def _attend(
+    tokens: tuple[int, int, int],
+    kv_head: int,
+    table: Pointer,
+    kv_length: int,
+    scratch: np.ndarray,
+    queries: Queries,
+    cache: Cache,
+    element: np.generic,
+    scoring: Scoring,
+    mask: Mask,
+) -> None:
+    first_token, num_tokens, first_position = tokens
+    out, source, token_stride, group = queries
+    _, _, block_size, kv_heads, head_dim = cache
+    rows, stride = num_tokens * group, scratch.shape[1]
+    # A scratch row holds a query (and later its output), then its scores.
+    vectors = floats(scratch.ctypes.data)
+    scores = vectors + _padded(head_dim)
+    first_block = _visible(first_position, kv_length, mask)[0] // block_size
+    end = _visible(first_position + num_tokens - 1, kv_length, mask)[1]
+    end_block = (end + block_size - 1) // block_size
+
+    for row in range(rows):
+        token, head = first_token + row // group, kv_head * group + row % group
+        query = floats(source) + token * token_stride + head * head_dim
+        for i in range(head_dim):
+            vectors[row * stride + i] = query[i] * np.float32(scoring[0])
+
+    for index in range(first_block, end_block):
+        keys, _ = _head_of_block(cache, element, table[index], kv_head)
+        multiply(
+            (scores + index * block_size, stride),
+            (vectors, stride),
+            (keys, _padded(block_size), np.intp(LANES)),
+            (rows, _padded(block_size) // LANES, head_dim),
+            False,
+        )
+
+    for row in range(rows):
+        position, head = first_position + row // group, kv_head * group + row % group
+        low, high = _visible(position, kv_length, mask)
+        weights = scores + row * stride
+        _adjust(weights + low, high - low, low - position, head, scoring)
+        _softmax(weights + low, high - low)
+        for i in range(first_block * block_size, low):
+            weights[i] = 0
+        for i in range(high, end):
+            weights[i] = 0
+
+    for index in range(first_block, end_block):
+        _, values = _head_of_block(cache, element, table[index], kv_head)
+        multiply(
+            (vectors, stride),
+            (scores + index * block_size, stride),
+            (values, _padded(head_dim), np.intp(LANES)),
+            (rows, _padded(head_dim) // LANES, min(block_size, end - index * block_size)),
+            index > first_block,
+        )
+
+    for row in range(rows):
+        token, head = first_token + row // group, kv_head * group + row % group
+        result = floats(out) + (token * kv_heads * group + head) * head_dim
+        for i in range(head_dim):
+            result[i] = vectors[row * stride + i]
+
+
+@helper
+def _visible(position: int, kv_length: int, mask: Mask) -> tuple[int, int]:
+    causal, window = mask
+    return max(0, position + 1 - window) if window else 0, position + 1 if causal else kv_length
+
+
+@helper
+def _adjust(scores: Pointer, count: int, first_distance: int, head: int, scoring: Scoring) -> None:
+    _, soft_cap, bias, reach = scoring
+    if soft_cap:
+        for i in range(count):
+            scores[i] = soft_cap * math.tanh(scores[i] / soft_cap)
+    if bias:
+        by_distance = floats(bias) + head * (2 * reach + 1) + reach
+        for i in range(count):
+            scores[i] += by_distance[min(max(first_distance + i, -reach), reach)]
+
+
+@helper
+def _softmax(scores: Pointer, count: int) -> None:
+    peak = scores[0]
+    for i in range(count):
+        peak = maximum(peak, scores[i])
+    total = np.float32(0)
+    for i in range(count):
+        scores[i] = exp(scores[i] - peak)
+        total += scores[i]
+    scale = np.float32(1) / total
+    for i in range(count):
+        scores[i] *= scale

@@ -1,0 +1,59 @@
+"""The CPU backend. Its kernels compute in float32; rarer cases are left to torch."""
+
+import numba
+import torch
+from torch import Tensor
+
+from octavo.kernels.cpu import attention, pointwise, sampling
+from octavo.kernels.cpu.linear import PanelLinear
+from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear
+from octavo.kernels.reference import ReferenceKernels
+
+
+class CpuKernels(ReferenceKernels):
+    store_kv = staticmethod(attention.store_kv)
+    attention = staticmethod(attention.attention)
+
+    def __init__(self) -> None:
+        # The two share one OpenMP pool, and starting Numba resets its size to every core.
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)
+
+    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+        return PanelLinear(weight, bias, dtype)
+
+    def allocate_cache(
+        self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
+    ) -> KVCache:
+        return attention.allocate_cache(num_blocks, shape, dtype)
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        if x.dtype == weight.dtype == torch.float32:
+            return pointwise.add_norm(x, residual, weight, bias, eps)
+        return super().add_norm(x, residual, weight, bias, eps)
+
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        if x.dtype == torch.float32:
+            pointwise.rotate(x, positions, cos_sin)
+        else:
+            super().rotate(x, positions, cos_sin)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if x.dtype == torch.float32 and activation in pointwise.SIGMOID_GATES:
+            return pointwise.activate(x, activation, gated)
+        return super().activate(x, activation, gated)
+
+    def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        out = torch.empty(len(scores), dtype=torch.float32)
+        sampling.cutoffs(out.numpy(), scores.contiguous().numpy(), top_k.numpy(), top_p.numpy())
+        return out
+
+    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        out = torch.empty(len(scores), dtype=torch.int64)
+        sampling.gumbel_argmax(
+            out.numpy(), scores.contiguous().numpy(), seeds.numpy(), positions.numpy()
+        )
+        return out

@@ -1,0 +1,116 @@
+"""What the CPU kernels need from Numba: a disk cache, raw pointers, and maths that vectorises."""
+
+import hashlib
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+Pointer: TypeAlias = Any  # supports `p[i]` and `p + n`; exists only inside compiled code
+
+prange: Callable[[int], range] = numba.prange
+
+# Numba has no 16-bit floats, so each one travels as an integer type of its own.
+ELEMENTS: dict[torch.dtype, np.generic] = {
+    torch.float32: np.float32(0),
+    torch.bfloat16: np.uint16(0),
+    torch.float16: np.int16(0),
+}
+
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "noise.py"]
+_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
+
+# Sums may be reordered so that loops vectorise. NaN and infinity keep their meaning.
+_FAST_MATH = {"reassoc", "contract", "nsz"}
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only other compiled functions call."""
+    return numba.njit(fastmath=_FAST_MATH, error_model="numpy", no_cpython_wrapper=True)(function)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile an entry point whose `prange` runs on all threads, and cache it on disk."""
+    # Numba notices edits only in the kernel's own file, not in those of its helpers.
+    function.__qualname__ += f"_{_SOURCE_DIGEST}"
+    return numba.njit(parallel=True, cache=True, error_model="numpy")(function)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Any:
+    """A tensor's address as a pointer to values like `like`; far cheaper than a NumPy view."""
+    result = types.CPointer(like)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.intp, like), build
+
+
+@helper
+def floats(address: int) -> Pointer:
+    return pointer(address, np.float32(0))
+
+
+@helper
+def integers(address: int) -> Pointer:
+    return pointer(address, np.int32(0))
+
+
+@intrinsic
+def _advance(_: Any, base: Any, count: Any) -> Any:
+    return base(base, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@overload(operator.add, strict=False)
+def _add_to_pointer(base: Any, count: Any) -> Any:
+    if isinstance(base, types.CPointer):
+        return lambda base, count: _advance(base, count)
+    return None
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """A float32 `max` that vectorises in a reduction, because it may ignore NaN."""
+
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        signature = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.maxnum.f32")
+        return builder.call(function, args, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), build
+
+
+@intrinsic
+def _power_of_two(_: Any, exponent: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        int32 = ir.IntType(32)
+        biased = builder.add(builder.fptosi(args[0], int32), int32(127))
+        return builder.bitcast(builder.shl(biased, int32(23)), ir.FloatType())
+
+    return types.float32(types.float32), build
+
+
+@numba.njit(fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True)
+def exp(x: np.float32) -> np.float32:
+    """exp(x) to 2 ulp, without the library call that would keep a loop scalar.
+
+    Saturates at exp(87), and is 0 below exp(-69) so that its products are never denormal.
+    """
+    f = np.float32
+    clamped = min(max(x, f(-69)), f(87))
+    n = np.rint(clamped * f(1.442695041))
+    r = clamped - n * f(0.693359375) + n * f(2.12194440e-4)  # ln 2, split to keep r exact
+    series = f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040))
+    series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * (f(1 / 24) + r * series))))
+    if x != x:
+        return x
+    return f(0) if x < f(-69) else series * _power_of_two(n)

@@ -1,0 +1,100 @@
+"""Matrix products over weights that are packed once into panels."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.kernels.cpu.jit import ELEMENTS, floats, helper, kernel, pointer, prange
+from octavo.kernels.cpu.tile import LANES, multiply
+
+# A thread keeps this much of the weight in its L2 cache while all rows pass over it.
+_GROUP_PANELS = 4
+_GROUP_DEPTH = 1024
+
+
+class PanelLinear:
+    """Implements `Linear`. A 16-bit checkpoint stays 16-bit even for float32 arithmetic."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        if dtype != torch.float32 or weight.dtype not in ELEMENTS:
+            weight = weight.to(dtype)
+        self._dtype = dtype
+        self._width, self._depth = weight.shape
+        if padding := -self._width % LANES:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        # [panels, depth, LANES]
+        self._panels = weight.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
+        self._num_panels = len(self._panels)
+        self._element = ELEMENTS[weight.dtype]
+        self._bias = None if bias is None else bias.to(dtype).float()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self.unrounded(x)
+        return out if self._dtype == torch.float32 else out.to(self._dtype)
+
+    def unrounded(self, x: Tensor) -> Tensor:
+        rows, depth = x.shape
+        assert depth == self._depth
+        x = x.float()
+        out = x.new_empty((rows, self._num_panels * LANES))
+        _product(
+            torch.get_num_threads(),
+            out.data_ptr(),
+            x.data_ptr(),
+            x.stride(0),
+            self._panels.data_ptr(),
+            self._element,
+            rows,
+            self._num_panels,
+            depth,
+        )
+        if self._width % LANES:
+            out = out[:, : self._width]
+        if self._bias is not None:
+            out += self._bias
+        return out
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._panels[ids // LANES, :, ids % LANES].to(self._dtype)
+
+
+@kernel
+def _product(
+    threads: int,
+    out: int,
+    x: int,
+    x_stride: int,
+    weight: int,
+    element: np.generic,
+    rows: int,
+    panels: int,
+    depth: int,
+) -> None:
+    for thread in prange(threads):
+        first, last = np.intp(thread) * panels // threads, (np.intp(thread) + 1) * panels // threads
+        _partial_product(first, last, out, x, x_stride, weight, element, rows, panels, depth)
+
+
+@helper
+def _partial_product(
+    first: int,
+    last: int,
+    out: int,
+    x: int,
+    x_stride: int,
+    weight: int,
+    element: np.generic,
+    rows: int,
+    panels: int,
+    depth: int,
+) -> None:
+    for panel in range(first, last, _GROUP_PANELS):
+        for k in range(0, depth, _GROUP_DEPTH):
+            multiply(
+                (floats(out) + panel * LANES, panels * LANES),
+                (floats(x) + k, x_stride),
+                (pointer(weight, element) + (panel * depth + k) * LANES, LANES, depth * LANES),
+                (rows, min(_GROUP_PANELS, last - panel), min(_GROUP_DEPTH, depth - k)),
+                k > 0,
+            )

@@ -1,0 +1,126 @@
+"""Norm, rotary embedding and activation on float32, each in one pass over a token."""
+
+import numpy as np
+from torch import Tensor
+
+from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, integers, kernel, prange
+
+# Both are x * sigmoid(a*x + b*x^3).
+SIGMOID_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 0.07135481627260025)}
+
+
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+) -> Tensor:
+    out = residual.new_empty(residual.shape)
+    _add_norm(
+        (out.data_ptr(), x.data_ptr(), x.stride(0), residual.data_ptr()),
+        (weight.data_ptr(), 0 if bias is None else bias.data_ptr()),
+        eps,
+        *x.shape,
+    )
+    return out
+
+
+def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    _rotate(x.data_ptr(), x.stride(0), positions.data_ptr(), cos_sin.data_ptr(), *x.shape)
+
+
+def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
+    tokens, width = x.shape
+    width //= 1 + gated
+    out = x.new_empty((tokens, width))
+    _activate(
+        out.data_ptr(), x.data_ptr(), x.stride(0), SIGMOID_GATES[activation], gated, tokens, width
+    )
+    return out
+
+
+@kernel
+def _add_norm(
+    tensors: tuple[int, int, int, int], affine: tuple[int, int], eps: float, tokens: int, width: int
+) -> None:
+    out, x, x_stride, residual = tensors
+    for token in prange(tokens):
+        _add_norm_token(np.intp(token), out, x, x_stride, residual, affine, eps, width)
+
+
+@helper
+def _add_norm_token(
+    token: int,
+    out: int,
+    x: int,
+    x_stride: int,
+    residual: int,
+    affine: tuple[int, int],
+    eps: float,
+    width: int,
+) -> None:
+    weight, bias = affine
+    update = floats(x) + token * x_stride
+    stream, result = floats(residual) + token * width, floats(out) + token * width
+    for i in range(width):
+        stream[i] += update[i]
+    mean = _mean(stream, width) if bias else np.float32(0)
+    squares = np.float32(0)
+    for i in range(width):
+        squares += (stream[i] - mean) * (stream[i] - mean)
+    scale = np.float32(1 / np.sqrt(squares / width + eps))
+    for i in range(width):
+        result[i] = (stream[i] - mean) * scale * floats(weight)[i]
+    if bias:
+        for i in range(width):
+            result[i] += floats(bias)[i]
+
+
+@helper
+def _mean(values: Pointer, count: int) -> np.float32:
+    total = np.float32(0)
+    for i in range(count):
+        total += values[i]
+    return np.float32(total / count)
+
+
+@kernel
+def _rotate(
+    x: int, stride: int, positions: int, cos_sin: int, tokens: int, heads: int, head_dim: int
+) -> None:
+    for token in prange(tokens):
+        _rotate_token(np.intp(token), x, stride, positions, cos_sin, heads, head_dim)
+
+
+@helper
+def _rotate_token(
+    token: int, x: int, stride: int, positions: int, cos_sin: int, heads: int, head_dim: int
+) -> None:
+    half = head_dim // 2
+    cos = floats(cos_sin) + integers(positions)[token] * head_dim
+    sin = cos + half
+    for head in range(heads):
+        first = floats(x) + token * stride + head * head_dim
+        second = first + half
+        for i in range(half):
+            a, b = first[i], second[i]
+            first[i], second[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+
+
+@kernel
+def _activate(
+    out: int, x: int, stride: int, gate: tuple[float, float], gated: bool, tokens: int, width: int
+) -> None:
+    for token in prange(tokens):
+        _activate_token(np.intp(token), out, x, stride, gate, gated, width)
+
+
+@helper
+def _activate_token(
+    token: int, out: int, x: int, stride: int, gate: tuple[float, float], gated: bool, width: int
+) -> None:
+    linear, cubic = np.float32(gate[0]), np.float32(gate[1])
+    source, result = floats(x) + token * stride, floats(out) + token * width
+    for i in range(width):
+        value = source[i]
+        result[i] = value / (np.float32(1) + exp(-value * (linear + cubic * value * value)))
+    if gated:
+        for i in range(width):
+            result[i] *= source[width + i]

@@ -1,0 +1,93 @@
+"""Top-k, top-p and Gumbel-max, without sorting the vocabulary or drawing noise that cannot win."""
+
+import heapq
+import math
+
+import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
+
+from octavo.kernels.cpu.jit import exp, helper, kernel, prange
+from octavo.kernels.noise import GAMMA, MAX_UNIFORM, MULTIPLIER_1, MULTIPLIER_2
+
+_BUCKETS = 4096
+_BUCKETS_PER_UNIT = 64
+
+
+@kernel
+def cutoffs(out: np.ndarray, scores: np.ndarray, top_k: np.ndarray, top_p: np.ndarray) -> None:
+    for row in prange(len(out)):
+        out[row] = _cutoff(scores[row], top_k[row], top_p[row])
+
+
+@helper
+def _cutoff(scores: np.ndarray, top_k: int, top_p: float) -> float:
+    weights = np.ones(len(scores), np.float32)
+    kth = _lowest_needed(scores, weights, float(top_k)) if top_k < len(scores) else -np.inf
+    if top_p >= 1:
+        return kth
+    mass = 0.0
+    for i in range(len(scores)):
+        weights[i] = exp(scores[i]) if scores[i] >= kth else np.float32(0)
+        mass += weights[i]
+    return max(kth, _lowest_needed(scores, weights, top_p * mass))
+
+
+@helper
+def _lowest_needed(scores: np.ndarray, weights: np.ndarray, target: float) -> float:
+    """Going down from the best score, the one at which the weights add up to `target`."""
+    histogram = np.zeros(_BUCKETS)
+    for i in range(len(scores)):
+        histogram[_bucket(scores[i])] += weights[i]
+    bucket, total = 0, 0.0
+    while bucket < _BUCKETS - 1 and total + histogram[bucket] < target:
+        total += histogram[bucket]
+        bucket += 1
+
+    # Only the bucket in which the target is reached needs an order.
+    members = [(-scores[i], weights[i]) for i in range(len(scores)) if _bucket(scores[i]) == bucket]
+    heapq.heapify(members)
+    while members:
+        negated, weight = heapq.heappop(members)
+        total += weight
+        if total >= target or not members:
+            return -negated
+    return -np.inf
+
+
+@helper
+def _bucket(score: float) -> int:
+    depth = -score * _BUCKETS_PER_UNIT
+    return int(depth) if 0 <= depth < _BUCKETS else _BUCKETS - 1
+
+
+@kernel
+def gumbel_argmax(
+    out: np.ndarray, scores: np.ndarray, seeds: np.ndarray, positions: np.ndarray
+) -> None:
+    for row in prange(len(out)):
+        out[row] = _draw(scores[row], np.uint64(seeds[row]), positions[row])
+
+
+@helper
+def _draw(scores: np.ndarray, seed: np.uint64, position: int) -> int:
+    key = _mix(_mix(seed) + np.uint64(GAMMA) * np.uint64(position + 1))
+    best, winner = -np.inf, 0
+    for token in range(len(scores)):
+        bits = _mix(key + np.uint64(GAMMA) * np.uint64(token + 1))
+        # The noise is below -log(uniform), which the leading zeros bound without a logarithm.
+        if (
+            scores[token] + np.intp(leading_zeros(bits | np.uint64(1)) + np.uint64(1)) * math.log(2)
+            > best
+        ):
+            uniform = float(np.float32((bits >> np.uint64(1)) | np.uint64(1))) * 2.0**-63
+            noisy = scores[token] - math.log(-math.log1p(-min(uniform, MAX_UNIFORM)))
+            if noisy > best:
+                best, winner = noisy, token
+    return winner
+
+
+@helper
+def _mix(z: np.uint64) -> np.uint64:
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(MULTIPLIER_1)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(MULTIPLIER_2)
+    return z ^ (z >> np.uint64(31))

@@ -1,0 +1,146 @@
+"""The one inner loop of the CPU backend: a few rows times a few panels, held in registers.
+
+A panel is `LANES` adjacent columns of the right-hand matrix. The loop is written in LLVM's portable
+vectors, which become AVX2, AVX-512 or NEON. 16-bit panels are widened in registers, so they give
+float32 results from half the memory traffic. Each output is summed in order of depth whatever the
+tile's shape, which makes results independent of the batch, to the last bit.
+"""
+
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import intrinsic
+
+from octavo.kernels.cpu.jit import Pointer, helper
+
+LANES = 16
+TILE_ROWS = 6
+
+# How many LANES-wide sums a tile of several panels can keep in registers, beside its operands.
+_SUMS = 24 if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else 4
+_PREFETCH_BYTES = 1024
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+
+
+@helper
+def multiply(
+    out: tuple[Pointer, int],
+    left: tuple[Pointer, int],
+    right: tuple[Pointer, int, int],
+    size: tuple[int, int, int],
+    accumulate: bool,
+) -> None:
+    """out[rows, panels * LANES] (+)= left[rows, depth] @ right[depth, panels * LANES].
+
+    Each matrix is its start and its row stride; `right` also has the stride between its panels.
+    """
+    rows, panels, depth = size
+    for row in range(0, rows, TILE_ROWS):
+        panel = 0
+        while panel < panels:
+            panel += _largest_tile(
+                (out[0] + row * out[1] + panel * LANES, out[1]),
+                (left[0] + row * left[1], left[1]),
+                (right[0] + panel * right[2], right[1], right[2]),
+                (min(rows - row, TILE_ROWS), panels - panel, depth),
+                accumulate,
+            )
+
+
+@intrinsic
+def _largest_tile(_: Any, out: Any, left: Any, right: Any, size: Any, accumulate: Any) -> Any:
+    """Run the widest tile that fits `size`, and return how many panels it covered."""
+
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        *operands, (rows, panels, depth) = (cgutils.unpack_tuple(builder, a) for a in args[:4])
+        done = builder.append_basic_block()
+        with builder.goto_block(done):
+            covered = builder.phi(_INT64)
+        for height in range(TILE_ROWS, 0, -1):
+            widest = next((width for width in (4, 2) if height * width <= _SUMS), 1)
+            for width in sorted({widest, 1}, reverse=True):
+                fits = builder.and_(
+                    builder.icmp_signed("==", rows, _INT64(height)),
+                    builder.icmp_signed(">=", panels, _INT64(width)),
+                )
+                with builder.if_then(fits):
+                    _emit_tile(builder, height, width, right[0].dtype, operands, depth, args[4])
+                    covered.add_incoming(_INT64(width), builder.block)
+                    builder.branch(done)
+        builder.unreachable()
+        builder.position_at_end(done)
+        return covered
+
+    return types.intp(out, left, right, size, types.boolean), build
+
+
+def _emit_tile(
+    builder: Any, height: int, width: int, element: Any, operands: Any, depth: Any, accumulate: Any
+) -> None:
+    (out, out_stride), (left, left_stride), (right, right_stride, panel_stride) = operands
+
+    def offset(base: Any, index: int, stride: Any) -> Any:
+        return builder.gep(base, [builder.mul(_INT64(index), stride)])
+
+    cells = list(product(range(height), range(width)))
+    targets = {
+        (row, panel): builder.bitcast(
+            offset(offset(out, row, out_stride), panel, _INT64(LANES)), _FLOATS.as_pointer()
+        )
+        for row, panel in cells
+    }
+    sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
+    with builder.if_then(accumulate):
+        for cell in cells:
+            builder.store(builder.load(targets[cell], align=4), sums[cell])
+
+    fma_type = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+    fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fmuladd.v{LANES}f32")
+    with cgutils.for_range(builder, depth) as loop:
+        right_row = builder.gep(right, [builder.mul(loop.index, right_stride)])
+        left_column = builder.gep(left, [loop.index])
+        vectors = [
+            _load_widened(builder, offset(right_row, panel, panel_stride), element)
+            for panel in range(width)
+        ]
+        for row in range(height):
+            factor = _broadcast(builder, builder.load(offset(left_column, row, left_stride)))
+            for panel, vector in enumerate(vectors):
+                total = sums[row, panel]
+                builder.store(builder.call(fma, [factor, vector, builder.load(total)]), total)
+
+    for cell in cells:
+        builder.store(builder.load(sums[cell]), targets[cell], align=4)
+
+
+def _load_widened(builder: Any, address: Any, element: Any) -> Any:
+    def load(scalar: Any) -> Any:
+        vector = ir.VectorType(scalar, LANES)
+        return builder.load(builder.bitcast(address, vector.as_pointer()), align=2)
+
+    _prefetch(builder, address)
+    if element == types.float32:
+        return load(ir.FloatType())
+    if element == types.int16:  # float16
+        return builder.fpext(load(ir.HalfType()), _FLOATS)
+    words = ir.VectorType(_INT32, LANES)  # bfloat16 is the top half of a float32
+    widened = builder.zext(load(ir.IntType(16)), words)
+    return builder.bitcast(builder.shl(widened, words([16] * LANES)), _FLOATS)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [_INT64(_PREFETCH_BYTES)])
+    read, keep_close, data = _INT32(0), _INT32(3), _INT32(1)
+    builder.call(function, [ahead, read, keep_close, data])
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)(None))

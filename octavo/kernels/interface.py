@@ -1,0 +1,118 @@
+"""What a backend provides. Index tensors are int32 unless stated."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    block_size: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class KVCache:
+    """One layer's blocks. Axis 0 is the block; the other axes are the backend's own business."""
+
+    keys: Tensor
+    values: Tensor
+    shape: CacheShape
+
+
+@dataclass(frozen=True, slots=True)
+class PagedLayout:
+    """Where the queries and the keys of each span are.
+
+    Under a causal mask or a distance bias, a span's queries are its last positions.
+    """
+
+    query_starts: Tensor  # [spans + 1], offsets into the tokens of the step
+    kv_lengths: Tensor  # [spans], at least 1
+    block_tables: Tensor  # [spans, blocks]
+    max_query_length: int  # on the host: it only picks a tile size
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    """A score is `soft_cap(scale * q.k) + distance_bias[key position - query position]`."""
+
+    scale: float
+    causal: bool = True
+    distance_bias: Tensor | None = None  # [heads, 2 * reach + 1] float32; distances are clamped
+    window: int = 0  # if set, a query sees this many positions, its own included
+    soft_cap: float = 0.0
+
+
+class Linear(Protocol):
+    """A weight matrix, in the form that its backend multiplies fastest."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[tokens, in] -> [tokens, out]."""
+
+    def unrounded(self, x: Tensor) -> Tensor:
+        """The product in float32: GPT-2's logits lie near -100, where bfloat16 steps by 0.5."""
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """[tokens] -> [tokens, in], so that a tied embedding needs no second copy."""
+
+
+class Kernels(Protocol):
+    """The last axis of every tensor is contiguous, and so are heads within a token."""
+
+    capturable: bool  # no kernel reads a tensor's values on the host, so CUDA graphs can record it
+
+    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+        """Prepare a [out, in] weight of any float type for inputs and outputs of `dtype`."""
+
+    def allocate_cache(
+        self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
+    ) -> KVCache:
+        """Uninitialised blocks: no result may depend on a slot that was never stored."""
+
+    def store_kv(self, keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
+        """Write [tokens, kv_heads, head_dim] keys and values. A slot of -1 is skipped.
+
+        A value that is not finite is stored as 0, and its key as NaN. Times a masked weight of 0 it
+        would reach earlier positions, which other requests share; a key reaches only later ones.
+        """
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
+    ) -> Tensor:
+        """Ragged paged attention; [tokens, heads, head_dim] in and out."""
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        """Add `x` to the float32 `residual` in place, and return its norm in the weight's type.
+
+        This is LayerNorm with a bias and RMSNorm without.
+        """
+
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        """Rotary embedding of [tokens, heads, head_dim], in place.
+
+        `cos_sin` is [positions, head_dim] float32: cosines, then sines.
+        """
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """If gated, the first half of the last axis is activated and multiplies the second."""
+
+    def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """The lowest score that survives top-k and then top-p: [rows, vocab] -> [rows].
+
+        Scores are float32 with a maximum of 0 in each row, and 1 <= top_k <= vocab.
+        """
+
+    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        """Sample from softmax(scores) with the noise of `octavo.kernels.noise`.
+
+        [rows, vocab] float32 scores and [rows] int64 seeds give [rows] int64 token ids,
+        which lie in the vocabulary even if a row is NaN.
+        """

@@ -1,0 +1,1 @@
+"""The Triton backend, the default on CUDA."""

@@ -1,0 +1,15 @@
+"""The Triton backend. Matrix products stay with cuBLAS, and top-k and top-p with torch's sort."""
+
+from octavo.kernels.reference import ReferenceKernels
+from octavo.kernels.triton import attention, pointwise, sampling
+
+
+class TritonKernels(ReferenceKernels):
+    capturable = True
+
+    store_kv = staticmethod(attention.store_kv)
+    attention = staticmethod(attention.attention)
+    add_norm = staticmethod(pointwise.add_norm)
+    rotate = staticmethod(pointwise.rotate)
+    activate = staticmethod(pointwise.activate)
+    gumbel_argmax = staticmethod(sampling.gumbel_argmax)

@@ -1,0 +1,122 @@
+"""Norm, rotary embedding and activation: one read and one write each, in float32 arithmetic."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.kernels.interface import Activation
+
+_ACTIVATION_TILE = 1024
+
+
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+) -> Tensor:
+    tokens, width = x.shape
+    out = weight.new_empty((tokens, width))
+    tile = triton.next_power_of_2(width)
+    _add_norm[(tokens,)](
+        out,
+        x,
+        residual,
+        weight,
+        bias,
+        x.stride(0),
+        eps,
+        WIDTH=width,
+        TILE=tile,
+        num_warps=min(max(tile // 512, 1), 16),
+    )
+    return out
+
+
+def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    tokens, heads, head_dim = x.shape
+    _rotate[(tokens,)](
+        x,
+        positions,
+        cos_sin,
+        x.stride(0),
+        HEADS=heads,
+        HALF=head_dim // 2,
+        TILE_HEADS=triton.next_power_of_2(heads),
+        TILE_HALF=triton.next_power_of_2(head_dim // 2),
+    )
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    tokens, width = x.shape
+    width //= 1 + gated
+    out = x.new_empty((tokens, width))
+    _activate[(tokens, triton.cdiv(width, _ACTIVATION_TILE))](
+        out, x, x.stride(0), WIDTH=width, KIND=activation, GATED=gated, TILE=_ACTIVATION_TILE
+    )
+    return out
+
+
+@triton.jit
+def _add_norm(
+    out, x, residual, weight, bias, x_stride, eps, WIDTH: tl.constexpr, TILE: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, TILE)
+    inside = columns < WIDTH
+    stream = tl.load(residual + token * WIDTH + columns, mask=inside, other=0.0)
+    stream += tl.load(x + token * x_stride + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(residual + token * WIDTH + columns, stream, mask=inside)
+    if bias is not None:
+        stream = tl.where(inside, stream - tl.sum(stream) / WIDTH, 0.0)
+    normed = stream * tl.rsqrt(tl.sum(stream * stream) / WIDTH + eps)
+    normed *= tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
+    if bias is not None:
+        normed += tl.load(bias + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, normed.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _rotate(
+    x,
+    positions,
+    cos_sin,
+    stride,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims = tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, TILE_HALF)[None, :]
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
+    cos = tl.load(angles, mask=dims < HALF, other=0.0)
+    sin = tl.load(angles + HALF, mask=dims < HALF, other=0.0)
+    cells = x + token * stride + heads * (2 * HALF) + dims  # [heads, head_dim / 2]
+    inside = (heads < HEADS) & (dims < HALF)
+    first = tl.load(cells, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(cells + HALF, mask=inside, other=0.0).to(tl.float32)
+    tl.debug_barrier()  # small tiles are replicated across warps, which must all read first
+    tl.store(cells, (first * cos - second * sin).to(x.dtype.element_ty), mask=inside)
+    tl.store(cells + HALF, (second * cos + first * sin).to(x.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _activate(
+    out, x, stride, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    value = tl.load(x + token * stride + columns, mask=inside, other=0.0).to(tl.float32)
+    if KIND == "relu":
+        value = tl.where(value < 0, 0.0, value)
+    elif KIND == "silu":
+        value *= tl.sigmoid(value)
+    elif KIND == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    else:
+        tl.static_assert(KIND == "gelu_tanh")
+        value *= tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+    if GATED:
+        value *= tl.load(x + token * stride + WIDTH + columns, mask=inside, other=0.0).to(
+            tl.float32
+        )
+    tl.store(out + token * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)

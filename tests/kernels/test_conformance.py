@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from octavo.kernels import load_kernels
+from octavo.kernels.conformance import CASES, Setup, check
+from octavo.kernels.interface import CacheShape
+from octavo.kernels.reference import ReferenceKernels
+from tests.support.devices import CPU, TRITON_DEVICE
+
+GROUPED = (6, CacheShape(block_size=16, kv_heads=2, head_dim=64))
+ODD = (2, CacheShape(block_size=5, kv_heads=2, head_dim=24))
+ONE_KV_HEAD = (32, CacheShape(block_size=32, kv_heads=1, head_dim=8))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("geometry", [GROUPED, ODD, ONE_KV_HEAD], ids=["grouped", "odd", "one"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_cpu_matches_reference(case, geometry, dtype):
+    check(case, load_kernels("cpu"), Setup(*geometry, dtype, CPU))
+
+
+# The interpreter's bfloat16 arithmetic is wrong, so that type is only compiled here.
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("geometry", "dtype"), [(GROUPED, torch.float16), (ODD, torch.float32)], ids=["half", "odd"]
+)
+def test_triton_matches_reference(case, geometry, dtype):
+    pytest.importorskip("triton")
+    check(case, load_kernels("triton"), Setup(*geometry, dtype, TRITON_DEVICE))
+
+
+def test_a_wrong_kernel_is_noticed():
+    class Unrotated(ReferenceKernels):
+        def rotate(self, x, positions, cos_sin):
+            pass
+
+    with pytest.raises(AssertionError, match="rotary"):
+        check("rotary", Unrotated(), Setup(*ODD, torch.float32, CPU))

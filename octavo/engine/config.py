@@ -1,0 +1,117 @@
+"""The engine's options. `LLM`, the command line's flags and Serve YAML all come from this class."""
+
+import difflib
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from octavo.engine.errors import ConfigError
+
+DTYPES = ("auto", "float32", "float16", "bfloat16")
+KERNEL_BACKENDS = ("auto", "reference", "cpu", "triton")
+LOAD_FORMATS = ("auto", "dummy")
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+
+
+def _option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class EngineConfig:
+    model: str
+    tokenizer: str | None = _option(
+        None, "Hub name or folder of the tokenizer, if not the model's."
+    )
+    revision: str | None = _option(None, "Branch, tag or commit of the model on the hub.")
+    trust_remote_code: bool = _option(False, "Let the tokenizer's repository run its own code.")
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in, token ids out.")
+    load_format: str = _option("auto", "'dummy' makes random weights, for benchmarks.")
+    dtype: str = _option(
+        "auto", "float32, float16 or bfloat16. auto: float32 on a CPU, the checkpoint's on a GPU."
+    )
+    device: str = _option("auto", "cpu, cuda or cuda:N. auto: a GPU if there is one.")
+    tensor_parallel_size: int = _option(1, "Ranks that share the model, each with a GPU.")
+    gpu_memory_utilization: float = _option(0.9, "Share of the GPU's memory that the engine uses.")
+    cpu_memory_utilization: float = _option(
+        0.25, "On a CPU, the share of free memory that the KV cache may grow to."
+    )
+    num_kv_blocks: int | None = _option(None, "Size of the KV cache, instead of measuring memory.")
+    block_size: int = _option(16, "Tokens per KV block.")
+    max_model_len: int | None = _option(None, "Limit on prompt plus output. Default: the model's.")
+    max_num_seqs: int = _option(256, "Most sequences that run at once.")
+    max_num_batched_tokens: int | None = _option(
+        None, "Token budget of a step. Default: 8192 on a GPU, 512 on a CPU."
+    )
+    enable_prefix_caching: bool = _option(True, "Reuse the KV of prefixes seen before.")
+    enforce_eager: bool = _option(False, "Use no CUDA graphs.")
+    overlap_steps: bool | None = _option(
+        None, "Launch a step before reading the last one's result. Default: on a GPU."
+    )
+    kernel_backend: str = _option("auto", "cpu, triton or reference. auto: the device's tuned one.")
+    max_logprobs: int = _option(20, "Most alternatives a request may ask for at one position.")
+    max_logits_bytes: int = _option(2**29, "Most bytes of logits that one request may return.")
+    stall_timeout_s: float = _option(
+        120.0, "An engine or rank that makes no progress for this long counts as lost."
+    )
+    seed: int | None = _option(None, "Seeds the seeds of requests that bring none.")
+
+    @classmethod
+    def from_options(cls, **options: Any) -> Self:
+        """Like the constructor, but an unknown option is answered with the nearest known one."""
+        known = [option.name for option in fields(cls)]
+        for name in options:
+            if name not in known:
+                raise ConfigError(unknown_option_message(name, known))
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        self.model = os.fspath(self.model)
+        self.tokenizer = self.tokenizer and os.fspath(self.tokenizer)
+        self.device = str(self.device)
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
+
+        self._check_choice("dtype", DTYPES)
+        self._check_choice("kernel_backend", KERNEL_BACKENDS)
+        self._check_choice("load_format", LOAD_FORMATS)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise ConfigError(
+                f"device {self.device!r} is not supported; use auto, cpu, cuda or cuda:N"
+            )
+        self._check_count("tensor_parallel_size", minimum=1)
+        for name in ("num_kv_blocks", "max_model_len", "max_num_batched_tokens"):
+            if getattr(self, name) is not None:
+                self._check_count(name, minimum=1)
+        self._check_count("block_size", minimum=1)
+        self._check_count("max_num_seqs", minimum=1)
+        self._check_count("max_logprobs", minimum=0)
+        self._check_count("max_logits_bytes", minimum=0)
+        if (
+            not isinstance(self.stall_timeout_s, int | float)
+            or not 2 <= self.stall_timeout_s <= 1e6
+        ):
+            raise ConfigError(
+                f"stall_timeout_s must be from 2 to 1e6, got {self.stall_timeout_s!r}"
+            )
+        for name in ("gpu_memory_utilization", "cpu_memory_utilization"):
+            share = getattr(self, name)
+            if not isinstance(share, int | float) or not 0 < share <= 1:
+                raise ConfigError(f"{name} must be above 0 and at most 1, got {share!r}")
+
+    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise ConfigError(f"{name} {value!r} is not supported; use one of {', '.join(choices)}")
+
+    def _check_count(self, name: str, minimum: int) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, int) or value < minimum:
+            raise ConfigError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+
+
+def unknown_option_message(name: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return f"option {name!r} is not supported{hint}"

@@ -1,0 +1,54 @@
+"""The errors that users see."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class ConfigError(ValueError):
+    """The engine cannot start with these options or this checkpoint."""
+
+
+class InvalidRequestError(ValueError):
+    """A request was refused before any work started.
+
+    `param` names the field at fault, and `index` the entry, if the call had several.
+    """
+
+    def __init__(self, param: str, problem: str) -> None:
+        super().__init__(param, problem)
+        self.param = param
+        self.problem = problem
+        self.index: int | None = None
+
+    def __str__(self) -> str:
+        where = "" if self.index is None else f" (entry {self.index} of the batch)"
+        return f"{self.param} {self.problem}{where}"
+
+
+class EngineError(RuntimeError):
+    """A request that was accepted could not be finished."""
+
+
+class EngineLostError(EngineError):
+    """The engine failed, froze or was closed: with this request if `accepted`, else before it."""
+
+    def __init__(self, reason: str, accepted: bool = True) -> None:
+        super().__init__(reason, accepted)
+        self.accepted = accepted
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def for_each(build: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
+    """Like `map`, but a refusal says which of several entries it is about."""
+    results = []
+    for index, arguments in enumerate(zip(*columns, strict=True)):
+        try:
+            results.append(build(*arguments))
+        except InvalidRequestError as error:
+            error.index = index if len(columns[0]) > 1 else None
+            raise
+    return results

@@ -1,0 +1,115 @@
+"""What a running engine can accept. Plain data, so that a gateway can refuse requests for it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from octavo.engine.errors import InvalidRequestError
+from octavo.engine.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int
+    block_size: int
+    num_kv_blocks: int
+    eos_token_ids: list[int]
+    decoder_start_token_id: int | None = None  # set only for encoder-decoder models
+    max_logits_bytes: int = 0
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that is malformed, or that could not finish even if it ran alone."""
+        params = request.params
+        prompt_param = "prompt"
+        if self.decoder_start_token_id is not None:
+            self._check_prompt("prompt", request.encoder_token_ids, reserve=0)
+            prompt_param = "decoder_prompt_token_ids"
+        self._check_prompt(prompt_param, request.prompt_token_ids, _reserve(request))
+        self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_ids("logit_bias", params.logit_bias or ())
+        for word in request.bad_word_ids:
+            self.check_ids("bad_words", word)
+        most = min(self.max_logprobs, self.vocab_size)
+        for param in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, param) or 0) > most:
+                raise InvalidRequestError(
+                    param, f"is {count}, above the limit of {most} (max_logprobs)"
+                )
+
+        new_tokens = self.max_new_tokens(request)
+        # The last new token is never run, so it needs no slot.
+        if max(new_tokens - 1, 0) > self._spare_slots(request):
+            blocks = self.blocks_for(len(request.encoder_token_ids))
+            blocks += self.blocks_for(self._prompt_positions(request) + max(new_tokens - 1, 0))
+            raise InvalidRequestError(
+                "prompt" if self._spare_slots(request) < 0 else "max_tokens",
+                f"is too large: {len(request.input_token_ids)} prompt tokens and {new_tokens} new"
+                f" ones need {blocks} KV blocks, but the cache has {self.num_kv_blocks} of"
+                f" {self.block_size} tokens (num_kv_blocks)",
+            )
+        if request.resumed and any(0 < len(ids) >= new_tokens for ids in request.resumed.values()):
+            raise InvalidRequestError("max_tokens", "was reached on a replica with a larger cache")
+        if params.min_tokens > new_tokens:
+            raise InvalidRequestError(
+                "min_tokens", f"is {params.min_tokens}, but there is room for only {new_tokens}"
+            )
+        self._check_logits(request, new_tokens)
+
+    def max_new_tokens(self, request: Request) -> int:
+        """`max_tokens`, cut to the context. Without it, as many as the context and cache hold."""
+        wanted = request.params.max_tokens
+        if wanted is None:
+            wanted = max(self._spare_slots(request), 0) + 1
+        return min(wanted, self.max_model_len - self._prompt_positions(request))
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def _spare_slots(self, request: Request) -> int:
+        blocks = self.num_kv_blocks - self.blocks_for(len(request.encoder_token_ids))
+        return blocks * self.block_size - self._prompt_positions(request)
+
+    def _prompt_positions(self, request: Request) -> int:
+        return min(len(request.prompt_token_ids), self.max_model_len)
+
+    def _check_logits(self, request: Request, new_tokens: int) -> None:
+        params = request.params
+        rows = {
+            "return_prompt_logits": params.return_prompt_logits * len(request.prompt_token_ids),
+            "return_logits": params.return_logits * params.n * new_tokens,
+        }
+        if (size := sum(rows.values()) * self.vocab_size * 4) > self.max_logits_bytes:
+            raise InvalidRequestError(
+                max(rows, key=rows.__getitem__),
+                f"could return {sum(rows.values())} positions, or {size:,} bytes, above the limit"
+                f" of {self.max_logits_bytes:,} (max_logits_bytes)",
+            )
+
+    def _check_prompt(self, param: str, token_ids: list[int], reserve: int) -> None:
+        if not token_ids:
+            raise InvalidRequestError(param, "is empty")
+        if len(token_ids) + reserve > self.max_model_len:
+            raise InvalidRequestError(
+                param,
+                f"has {len(token_ids)} tokens, but the context holds {self.max_model_len}"
+                f"{', output included' if reserve > 0 else ''} (max_model_len)",
+            )
+        self.check_ids(param, token_ids)
+
+    def check_ids(self, param: str, token_ids: Collection[int]) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.vocab_size:
+                raise InvalidRequestError(
+                    param,
+                    f"has token id {token_id}, outside the vocabulary (0 to {self.vocab_size - 1})",
+                )
+
+
+def _reserve(request: Request) -> int:
+    """The positions that a request needs at least, beyond one per prompt token."""
+    if request.params.max_tokens != 0:
+        return 1
+    only_scored = request.params.prompt_logprobs is not None
+    # A scored prompt's last token is only predicted, so it may lie just past the context.
+    return -1 if only_scored and not request.params.return_prompt_logits else 0

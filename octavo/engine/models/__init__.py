@@ -1,0 +1,1 @@
+"""Our own model code, and how checkpoints are read into it."""

@@ -1,0 +1,18 @@
+"""All that a model sees of a step."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo.kernels.interface import PagedLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The spans of one step, laid end to end."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens], where each token's KV goes, or -1
+    layout: PagedLayout
+    cross_layout: PagedLayout | None = None  # the same queries, over the encoder's blocks

@@ -1,0 +1,110 @@
+"""Turns stored tensors into layers for one backend, dtype, device and rank."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.engine.errors import ConfigError
+from octavo.engine.models.layers import AddNorm, Layer
+from octavo.engine.models.sharding import Axis, ShardedEmbedding, ShardedHead, Summed
+from octavo.engine.models.weights import Part, Weights
+from octavo.kernels.collectives import Group
+from octavo.kernels.interface import Activation, Kernels, Linear
+
+_ALL = slice(None)
+
+# transformers' names for them
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class LayerBuilder:
+    weights: Weights
+    kernels: Kernels
+    dtype: torch.dtype
+    device: torch.device
+    group: Group
+
+    def fan_out(
+        self, outputs: dict[str, Axis], inputs: int, *, bias: bool = False, transposed: bool = False
+    ) -> Linear:
+        """One matrix product for all the named projections. Ranks divide their outputs."""
+        weights, biases = [], []
+        for name, axis in outputs.items():
+            for rows in axis.slices(self.group):
+                weights.append(self._matrix(name, (axis.length, inputs), (rows, _ALL), transposed))
+                if bias:
+                    biases.append(self.weights.read(f"{name}.bias", axis.length, part=(rows,)))
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return self.kernels.linear(weight, torch.cat(biases) if bias else None, self.dtype)
+
+    def fan_in(
+        self, name: str, inputs: Axis, outputs: int, *, bias: bool = False, transposed: bool = False
+    ) -> Layer:
+        """The projection that follows a `fan_out`, back to outputs that every rank has whole."""
+        [columns] = inputs.slices(self.group)
+        weight = self._matrix(name, (outputs, inputs.length), (_ALL, columns), transposed)
+        shift = self.weights.read(f"{name}.bias", outputs) if bias else None
+        linear = self.kernels.linear(weight, None if self.group.rank else shift, self.dtype)
+        return linear if self.group.size == 1 else Summed(linear, self.group)
+
+    def per_head(self, name: str, rows: int, heads: int) -> Tensor:
+        """A table with a column for each of this rank's heads."""
+        [columns] = Axis(heads).slices(self.group)
+        return self.weights.read(f"{name}.weight", rows, heads, part=(_ALL, columns))
+
+    def own_heads(self, heads: int) -> int:
+        return len(Axis(heads).share(self.group))
+
+    def norm(self, name: str, size: int, eps: float, *, centered: bool = False) -> AddNorm:
+        """RMSNorm, or LayerNorm if centered."""
+        weight = self.weights.read(f"{name}.weight", size).to(self.dtype)
+        bias = self.weights.read(f"{name}.bias", size).to(self.dtype) if centered else None
+        return AddNorm(self.kernels, weight, bias, eps)
+
+    def embedding(self, name: str, count: int, size: int, rows: slice = _ALL) -> Layer:
+        table = self.weights.read(f"{name}.weight", count, size, part=(rows,))
+        return partial(F.embedding, weight=table.to(self.dtype))
+
+    def vocabulary(self, name: str, count: int, size: int, *, tied: bool) -> tuple[Layer, Layer]:
+        """The embedding and the output head. A stored head wins over a config that ties them."""
+        tokens = Axis(count)
+        tied = tied and "lm_head.weight" not in self.weights
+        head = self.fan_out({name if tied else "lm_head": tokens}, size)
+        embed = head.rows if tied else self.embedding(name, count, size, *tokens.slices(self.group))
+        if self.group.size == 1:
+            return embed, head.unrounded
+        share = tokens.share(self.group)
+        return ShardedEmbedding(embed, share, self.group), ShardedHead(head, count, self.group)
+
+    def _matrix(self, name: str, shape: tuple[int, int], part: Part, transposed: bool) -> Tensor:
+        """Both `shape` and `part` are [out, in], however the weight is stored."""
+        if transposed:
+            return self.weights.read(f"{name}.weight", *shape[::-1], part=part[::-1]).T
+        return self.weights.read(f"{name}.weight", *shape, part=part)
+
+
+def activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ConfigError(
+            f"activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[name]
+
+
+def context_length(requested: int | None, trained: int) -> int:
+    if requested is not None and requested > trained:
+        raise ConfigError(
+            f"max_model_len is {requested}, but the model has only {trained} positions"
+        )
+    return requested or trained

@@ -1,0 +1,88 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from octavo.engine.errors import ConfigError
+
+
+class ModelFiles:
+    """Downloads only the files that are asked for."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.model = model
+        self.revision = revision
+        self.location = os.path.expanduser(model)
+        self._folder = Path(self.location)
+
+    def config(self) -> dict[str, Any]:
+        config = self.read_json("config.json")
+        if config is not None:
+            return config
+        if self._folder.is_dir():
+            raise ConfigError(f"the folder {self.model!r} has no config.json")
+        raise self._not_found("the hub could not be reached or does not serve it")
+
+    def weights(self) -> list[Path]:
+        if single := self._find("model.safetensors"):
+            return [single]
+        index = self.read_json("model.safetensors.index.json")
+        if index is None:
+            raise ConfigError(
+                f"model {self.model!r} has no safetensors weights (model.safetensors)"
+            )
+        shards = []
+        for name in sorted(set(index["weight_map"].values())):
+            if (shard := self._find(name)) is None:
+                raise ConfigError(f"model {self.model!r} lacks its shard {name}")
+            shards.append(shard)
+        return shards
+
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (path := self._find(name)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ConfigError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ConfigError(f"{path} must hold a JSON object")
+        return content
+
+    def _find(self, name: str) -> Path | None:
+        if self._folder.is_dir():
+            return path if (path := self._folder / name).is_file() else None
+        try:
+            return Path(hf_hub_download(self.model, name, revision=self.revision))
+        except EntryNotFoundError:
+            return None
+        except GatedRepoError:
+            raise ConfigError(
+                f"model {self.model!r} is gated: accept its terms on the hub, then set HF_TOKEN"
+            ) from None
+        except RevisionNotFoundError:
+            raise ConfigError(f"model {self.model!r} has no revision {self.revision!r}") from None
+        except (RepositoryNotFoundError, HFValidationError):
+            raise self._not_found(
+                "the hub has no such model (set HF_TOKEN if it is private)"
+            ) from None
+        except HfHubHTTPError as error:
+            raise self._not_found(f"the hub answered {error.response.status_code}") from None
+
+    def _not_found(self, reason: str) -> ConfigError:
+        return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")

@@ -1,0 +1,64 @@
+"""GPT-2: LayerNorm, learned positions, and weights stored as [in, out]."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from octavo.engine.models.batch import Batch
+from octavo.engine.models.builder import LayerBuilder, activation, context_length
+from octavo.engine.models.layers import Block, FeedForward, SelfAttention, Stack
+from octavo.engine.models.sharding import Axis
+from octavo.kernels.interface import AttentionSpec, KVCache
+
+
+class GPT2:
+    unneeded_weights = r"\.attn\.(masked_)?bias$"  # causal masks
+
+    def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
+        self.num_layers = config.n_layer
+        self.heads = self.kv_heads = build.own_heads(config.n_head)
+        self.head_dim = config.n_embd // config.n_head
+        self.max_length = context_length(max_length, config.n_positions)
+
+        root = "" if "wte.weight" in build.weights else "transformer."
+        self._embed, self.head = build.vocabulary(
+            f"{root}wte", config.vocab_size, config.n_embd, tied=config.tie_word_embeddings
+        )
+        self._embed_position = build.embedding(f"{root}wpe", config.n_positions, config.n_embd)
+        self._stack = Stack(
+            [_block(config, build, f"{root}h.{i}", i) for i in range(self.num_layers)],
+            build.norm(f"{root}ln_f", config.n_embd, config.layer_norm_epsilon, centered=True),
+        )
+
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+        x = self._embed(batch.token_ids) + self._embed_position(batch.positions)
+        return self._stack(x, batch, caches)
+
+
+def _block(config: Any, build: LayerBuilder, name: str, index: int) -> Block:
+    hidden, inner = config.n_embd, Axis(config.n_inner or 4 * config.n_embd)
+    heads = Axis(config.n_head, hidden // config.n_head)
+    scale = heads.unit_size**-0.5 if config.scale_attn_weights else 1.0
+    if config.scale_attn_by_inverse_layer_idx:
+        scale /= index + 1
+    fan_out = partial(build.fan_out, bias=True, transposed=True)
+    fan_in = partial(build.fan_in, bias=True, transposed=True)
+    norm = partial(build.norm, size=hidden, eps=config.layer_norm_epsilon, centered=True)
+    return Block(
+        norm(f"{name}.ln_1"),
+        SelfAttention(
+            build.kernels,
+            fan_out({f"{name}.attn.c_attn": heads._replace(sections=3)}, hidden),
+            fan_in(f"{name}.attn.c_proj", heads, hidden),
+            AttentionSpec(scale),
+        ),
+        norm(f"{name}.ln_2"),
+        FeedForward(
+            build.kernels,
+            fan_out({f"{name}.mlp.c_fc": inner}, hidden),
+            fan_in(f"{name}.mlp.c_proj", inner, hidden),
+            activation(config.activation_function),
+            gated=False,
+        ),
+    )

@@ -1,0 +1,34 @@
+"""What the runtime needs from a model."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from octavo.engine.models.batch import Batch
+from octavo.engine.models.builder import LayerBuilder
+from octavo.engine.models.layers import Layer
+from octavo.kernels.interface import KVCache
+
+
+class Model(Protocol):
+    unneeded_weights: str  # matches the names of stored tensors that the model does not read
+    num_layers: int  # that have a KV cache
+    heads: int  # on this rank, like the next
+    kv_heads: int
+    head_dim: int
+    max_length: int
+    head: Layer  # to float32 logits; the runtime applies it only where they are read
+
+    def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
+        """`config` is transformers' config; `max_length` is the user's, if any."""
+
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+        """Final hidden states, [tokens, hidden]."""
+
+
+@runtime_checkable
+class Encoder(Protocol):
+    """What an encoder-decoder model has besides."""
+
+    def encode(self, batch: Batch, caches: list[KVCache]) -> None:
+        """Run whole inputs, and leave each decoder layer's cross-attention KV in their slots."""

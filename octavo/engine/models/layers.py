@@ -1,0 +1,111 @@
+"""The layers that models are made of. They hold weights, and no other state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.engine.models.batch import Batch
+from octavo.kernels.interface import Activation, AttentionSpec, Kernels, KVCache
+
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class AddNorm:
+    """Adds the last sublayer's output to the residual stream, and normalises it for the next."""
+
+    kernels: Kernels
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.kernels.add_norm(x, residual, self.weight, self.bias, self.eps)
+
+
+@dataclass(frozen=True, slots=True)
+class SelfAttention:
+    kernels: Kernels
+    qkv: Layer
+    output: Layer
+    spec: AttentionSpec
+    cos_sin: Tensor | None = None
+
+    def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        kv_heads = cache.shape.kv_heads
+        qkv = self.qkv(x).view(x.shape[0], -1, cache.shape.head_dim)  # [tokens, all heads, dim]
+        if self.cos_sin is not None:
+            self.kernels.rotate(qkv[:, :-kv_heads], batch.positions, self.cos_sin)
+        queries, keys, values = qkv.split_with_sizes(
+            (qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads), 1
+        )
+        self.kernels.store_kv(keys, values, cache, batch.slots)
+        attended = self.kernels.attention(queries, cache, batch.layout, self.spec)
+        return self.output(attended.flatten(1))
+
+
+@dataclass(frozen=True, slots=True)
+class CrossAttention:
+    kernels: Kernels
+    query: Layer
+    key_value: Layer
+    output: Layer
+    spec: AttentionSpec
+
+    def store(self, encoded: Tensor, slots: Tensor, cache: KVCache) -> None:
+        key_value = self.key_value(encoded).view(encoded.shape[0], -1, cache.shape.head_dim)
+        keys, values = key_value.chunk(2, dim=1)
+        self.kernels.store_kv(keys, values, cache, slots)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        assert batch.cross_layout is not None
+        queries = self.query(x).view(x.shape[0], -1, cache.shape.head_dim)
+        attended = self.kernels.attention(queries, cache, batch.cross_layout, self.spec)
+        return self.output(attended.flatten(1))
+
+
+@dataclass(frozen=True, slots=True)
+class FeedForward:
+    kernels: Kernels
+    up: Layer  # if gated, the gate's rows and then its own
+    down: Layer
+    activation: Activation
+    gated: bool
+    widen: bool = False  # `down` works in float32
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inner = self.up(x).float() if self.widen else self.up(x)
+        return self.down(self.kernels.activate(inner, self.activation, self.gated))
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A pre-norm transformer block. It returns its last update, for the next norm to add."""
+
+    attention_norm: AddNorm
+    attention: SelfAttention
+    feed_forward_norm: AddNorm
+    feed_forward: FeedForward
+    cross: tuple[AddNorm, CrossAttention] | None = None
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        x = self.attention(self.attention_norm(x, residual), batch, cache)
+        if self.cross is not None:
+            norm, cross_attention = self.cross
+            x = cross_attention(norm(x, residual), batch, cache)
+        return self.feed_forward(self.feed_forward_norm(x, residual))
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    blocks: list[Block]
+    final_norm: AddNorm
+
+    def __call__(self, x: Tensor, batch: Batch, caches: list[KVCache]) -> Tensor:
+        # Float32 in every dtype: T5's stream outgrows float16, and all models gain accuracy.
+        residual = x.new_zeros(x.shape, dtype=torch.float32)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, residual, batch, cache)
+        return self.final_norm(x, residual)

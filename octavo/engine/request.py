@@ -1,0 +1,54 @@
+"""The one request type and the one result type, to which every protocol translates."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.scores import TokenScores
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(slots=True)
+class Request:
+    request_id: str
+    prompt_token_ids: list[int]  # what the decoder starts from
+    params: SamplingParams
+    seed: int  # `params.seed`, or one drawn for this request. Sample i uses seed + i.
+    encoder_token_ids: list[int] = field(default_factory=list)
+    bad_word_ids: list[list[int]] = field(default_factory=list)
+    cache_salt: str | None = None
+    first_scored: int = 0  # the scores of prompt tokens before this one will not be read
+    # After a failover: the samples that are unfinished, each with the tokens it has delivered.
+    resumed: dict[int, list[int]] | None = None
+
+    @property
+    def samples(self) -> dict[int, list[int]]:
+        """The samples to run, by index, each with its output so far."""
+        return self.resumed or {index: [] for index in range(self.params.n)}
+
+    @property
+    def input_token_ids(self) -> list[int]:
+        """What users call the prompt: for an encoder-decoder model, the encoder's input."""
+        return self.encoder_token_ids or self.prompt_token_ids
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one sample of a request has gained since its last delta."""
+
+    request_id: str
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    scores: TokenScores | None = None
+    logits: np.ndarray | None = None  # [tokens, vocab] float32
+    # These two are on the first delta of sample 0.
+    prompt_scores: TokenScores | None = None  # row 0 means nothing: no position predicts token 0
+    prompt_logits: np.ndarray | None = None  # row i predicts token i + 1
+    num_cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    error: str | None = None  # ends the whole request
+    text: str = ""  # added outside the engine, which knows only tokens

@@ -1,0 +1,1 @@
+"""Carries out step plans on a device."""

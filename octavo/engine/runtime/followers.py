@@ -1,0 +1,148 @@
+"""The ranks after the first of a tensor-parallel group, each in a process of its own.
+
+Rank 0 schedules, and sends each plan here. Every rank then runs the same step on its own shard.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import torch
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.runtime.startup import choose_devices, start_runner
+from octavo.engine.step import StepPlan
+from octavo.kernels.collectives import Group
+
+_EXIT_WAIT_S = 1
+
+
+class Followers:
+    """Rank 0's end. A follower says only "ready" (None), or why it failed."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._devices = choose_devices(config)
+        self._folder = tempfile.mkdtemp(prefix="octavo-ranks-")
+        self._pipes: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._group = Group()
+        self._original_threads = torch.get_num_threads()
+
+    def start(self) -> Group:
+        size, meeting_file = len(self._devices), os.path.join(self._folder, "store")
+        threads = max(1, self._original_threads // size)
+        torch.set_num_threads(threads)
+        for rank in range(1, size):
+            ours, theirs = Pipe()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    env=os.environ
+                    | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)},
+                )
+            self._pipes.append(ours)
+            self._processes.append(process)
+            ours.send((self._config, rank, meeting_file))
+        self._await_answers(timeout=None)  # or a rank that died early would be waited for
+        self._group = Group.connect(meeting_file, 0, size, self._devices[0])
+        for process in self._processes:
+            threading.Thread(target=_watch, args=(process, self._group), daemon=True).start()
+        return self._group
+
+    def finish_starting(self) -> None:
+        self.check(timeout=None)
+        self._group.set_timeout(self._config.stall_timeout_s)
+
+    def send(self, plan: StepPlan | None) -> None:
+        for pipe in self._pipes:
+            pipe.send(plan)
+
+    def check(self, timeout: float | None) -> None:
+        """Raise unless every follower answers."""
+        with suppress(OSError):
+            self.send(None)
+        self._await_answers(timeout)
+
+    def explain(self, error: Exception) -> Exception:
+        """What rank 0 sees is often just a closed connection. A follower may know the cause."""
+        for rank, pipe in enumerate(self._pipes, 1):
+            if pipe.poll(_EXIT_WAIT_S / len(self._pipes)) and (failure := self._read(rank)):
+                return failure
+        return EngineError(f"the tensor-parallel group failed: {error}")
+
+    def close(self) -> None:
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.kill()
+            process.wait()
+            pipe.close()
+        self._group.abort()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        torch.set_num_threads(self._original_threads)
+
+    def _await_answers(self, timeout: float | None) -> None:
+        for rank, pipe in enumerate(self._pipes, 1):
+            if not pipe.poll(timeout):
+                raise EngineError(f"rank {rank} has not answered for {timeout:g} s")
+            if failure := self._read(rank):
+                raise failure
+
+    def _read(self, rank: int) -> Exception | None:
+        try:
+            failure: Exception | None = self._pipes[rank - 1].recv()
+        except (EOFError, OSError):
+            return EngineError(f"rank {rank} ended with status {self._processes[rank - 1].wait()}")
+        return failure
+
+
+def _watch(process: subprocess.Popen[bytes], group: Group) -> None:
+    """gloo notices a dead peer by itself, but NCCL would wait for it."""
+    process.wait()
+    group.abort()
+
+
+def _follow(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
+    config, rank, meeting_file = inbox.get()
+    try:
+        device = choose_devices(config)[rank]
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        pipe.send(None)
+        group = Group.connect(meeting_file, rank, config.tensor_parallel_size, device)
+        runner, _ = start_runner(config, group)
+        while True:
+            if (plan := inbox.get()) is None:
+                pipe.send(None)
+            else:
+                runner.launch(plan)
+    except Exception as error:
+        kind = ConfigError if isinstance(error, ConfigError) else EngineError
+        with suppress(OSError):
+            pipe.send(kind(f"rank {rank} failed: {error}"))
+        os._exit(1)  # at once: the other ranks are waiting for this one
+
+
+def _receive(pipe: Connection, inbox: SimpleQueue[Any]) -> NoReturn:
+    try:
+        while True:
+            inbox.put(pipe.recv())
+    finally:
+        os._exit(0)  # rank 0 has gone, however that happened: never outlive it
+
+
+if __name__ == "__main__":
+    _follow(Connection(int(sys.argv[1])))

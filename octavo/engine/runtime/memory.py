@@ -1,0 +1,63 @@
+"""Sizes the KV cache from the memory that is really free."""
+
+import gc
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+from octavo.engine.runtime.runner import Runner
+from octavo.engine.runtime.warmup import run_largest_step
+
+_GPU_HEADROOM = 512 * 2**20  # for graphs, compiled kernels and fragmentation
+_CACHED_TOKENS = 2**18  # room for prefixes, even if few and short sequences run at once
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def count_kv_blocks(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
+    """`reserved_before` is the GPU memory that torch held for others before the model loaded."""
+    if runner.device.type == "cuda":
+        option = "gpu_memory_utilization"
+        budget = _gpu_budget(runner, config.gpu_memory_utilization, reserved_before)
+    else:
+        option = "cpu_memory_utilization"
+        budget = int(_free_host_memory() * config.cpu_memory_utilization / runner.group.size)
+    budget = min(map(int, runner.group.gather(torch.tensor([budget], device=runner.device))))
+    block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in runner.caches)
+    if (affordable := budget // block_bytes - 1) < 1:
+        raise ConfigError(
+            f"no memory is left for the KV cache on {runner.device}: raise {option}, or lower"
+            " max_num_batched_tokens or max_num_seqs"
+        )
+    rows = runner.rows
+    running = rows.count * rows.table_width * (1 + rows.has_encoder)
+    return min(affordable, running + _CACHED_TOKENS // config.block_size)
+
+
+def release_memory() -> None:
+    """Hand what a dropped engine held back to the system."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _gpu_budget(runner: Runner, utilization: float, reserved_before: int) -> int:
+    release_memory()
+    torch.cuda.reset_peak_memory_stats()
+    run_largest_step(runner)
+    # What the step needed stays reserved by torch, so it is not counted as free.
+    free, total = torch.cuda.mem_get_info()
+    used = torch.cuda.max_memory_reserved() - reserved_before
+    return min(free, int(total * utilization) - used) - _GPU_HEADROOM
+
+
+def _free_host_memory() -> int:
+    free = psutil.virtual_memory().available
+    # In a container, the machine's figure is not ours. Without a limit, the file says "max".
+    with suppress(OSError, ValueError, KeyError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
+    return free

@@ -1,0 +1,162 @@
+"""Runs one step: encoder, decoder, output head, sampling. It never waits for the device."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.engine.models.interface import Encoder, Model
+from octavo.engine.runtime.graphs import DecodeGraphs, graph_sizes
+from octavo.engine.runtime.rows import Rows, expand
+from octavo.engine.runtime.sampler import Sampler
+from octavo.engine.runtime.scoring import score_tokens
+from octavo.engine.runtime.transfer import download, upload, upload_indices
+from octavo.engine.scores import TokenScores
+from octavo.engine.step import FAILED, NULL_BLOCK, Spans, StepPlan, StepResult
+from octavo.kernels.collectives import Group
+from octavo.kernels.interface import CacheShape, Kernels, KVCache
+
+_LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**26}
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Triton kernels, events and graphs go to the current GPU, wherever their tensors are."""
+    with (
+        torch.inference_mode(),
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+    ):
+        yield
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        group: Group,
+        *,
+        vocab_size: int,
+        num_rows: int,
+        token_budget: int,
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.group = group
+        self.vocab_size = vocab_size
+        self.token_budget = token_budget
+        self.dtype = dtype
+        self.device = device
+        self.cache_shape = CacheShape(block_size, model.kv_heads, model.head_dim)
+        self.caches: list[KVCache] = []
+        self.graphs: DecodeGraphs | None = None
+        self._encoder = model if isinstance(model, Encoder) else None
+        self.rows = Rows(num_rows, model.max_length, block_size, self._encoder is not None, device)
+        self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
+        self._prompt_top_k = np.zeros(num_rows, np.int32)
+        self._returns_logits = np.zeros(num_rows, np.bool_)
+        self._slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.caches = [
+            self.kernels.allocate_cache(num_blocks + 1, self.cache_shape, self.dtype, self.device)
+            for _ in range(self.model.num_layers)
+        ]
+        for cache in self.caches:
+            cache.keys[NULL_BLOCK] = cache.values[NULL_BLOCK] = 0
+
+    def capture_graphs(self) -> None:
+        model, caches = self.model, self.caches
+        padding = self.rows.padded(Spans.of([]), graph_sizes(self.rows.count)[-1])
+        self.graphs = DecodeGraphs(
+            lambda batch: model.forward(batch, caches),
+            self.rows.batch(padding),
+            self.rows.table_width,
+        )
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Start the step. Calling the result waits for it."""
+        with running_on(self.device):
+            hidden = self.forward(plan)
+            outputs = (
+                *self._sample(hidden, plan.spans),
+                self._score_prompts(hidden, plan.spans),
+                self._prompt_logits(hidden, plan.spans),
+            )
+            downloads = [download(tensors) for tensors in outputs]
+
+        def wait() -> StepResult:
+            token_ids, scores, logits, prompt_scores, prompt_logits = (get() for get in downloads)
+            return StepResult(
+                token_ids[0].tolist() if token_ids else [],
+                TokenScores(*scores) if scores else None,
+                TokenScores(*prompt_scores) if prompt_scores else None,
+                logits[0] if logits else None,
+                np.concatenate(prompt_logits) if prompt_logits else None,
+            )
+
+        return wait
+
+    def forward(self, plan: StepPlan) -> Tensor:
+        """The hidden states of the plan's tokens, perhaps followed by padding."""
+        self.rows.update(plan)
+        for setup in plan.setups:
+            self._sampler.set_row(setup)
+            self._prompt_top_k[setup.row] = setup.request.params.prompt_logprobs or 0
+            self._returns_logits[setup.row] = setup.request.params.return_logits
+        if self._encoder and (inputs := [setup for setup in plan.setups if setup.encode]):
+            self._encoder.encode(self.rows.encoder_batch(inputs), self.caches)
+
+        spans = plan.spans
+        decoding = (spans.ends - spans.starts == 1).all()
+        if self.graphs and decoding and (size := self.graphs.size_for(len(spans.rows))):
+            return self.graphs.run(self.rows.batch(self.rows.padded(spans, size)))
+        return self.model.forward(self.rows.batch(spans), self.caches)
+
+    def _sample(self, hidden: Tensor, spans: Spans) -> tuple[Sequence[Tensor], ...]:
+        """The tokens, their scores and their logits. What nobody wants is empty."""
+        sampling = np.flatnonzero(spans.samples)
+        if not sampling.size:
+            return (), (), ()
+        rows, ends = spans.rows[sampling], spans.ends[sampling]
+        last_tokens = spans.offsets[sampling] + ends - 1
+        indices, row_of, position_of = upload_indices(self.device, last_tokens, rows, ends)
+        logits = self.model.head(hidden[indices])
+        wanted = np.flatnonzero(self._returns_logits[rows])
+        returned = [logits[upload(wanted, self.device)]] if wanted.size else []  # a raw copy
+        sampled = self._sampler.sample(logits, rows, ends)
+        self.group.broadcast(sampled.token_ids)  # a GPU's sums may round differently on each rank
+        self.rows.token_ids[row_of, position_of] = sampled.token_ids.int()
+        token_ids = torch.where(sampled.finite, sampled.token_ids, FAILED)
+        return [token_ids], sampled.scores or (), returned
+
+    def _score_prompts(self, hidden: Tensor, spans: Spans) -> Sequence[Tensor]:
+        counts = spans.score_until - spans.score_from
+        if not counts.any():
+            return ()
+        rows, positions = expand(spans.rows, spans.score_from, counts)
+        tokens = positions + np.repeat(spans.offsets, counts)
+        indices, row_of, next_position = upload_indices(self.device, tokens, rows, positions + 1)
+        targets = self.rows.token_ids[row_of, next_position].split(self._slice_rows)
+        top_k = int(self._prompt_top_k[rows].max())
+        slices = [
+            score_tokens(logits, token_ids, top_k)
+            for logits, token_ids in zip(self._logits(hidden, indices), targets, strict=True)
+        ]
+        return [torch.cat(parts) for parts in zip(*slices, strict=True)]
+
+    def _prompt_logits(self, hidden: Tensor, spans: Spans) -> Iterable[Tensor]:
+        if not spans.returns_logits.any():
+            return ()
+        tokens = np.flatnonzero(np.repeat(spans.returns_logits, spans.ends - spans.starts))
+        return self._logits(hidden, upload(tokens, self.device))
+
+    def _logits(self, hidden: Tensor, indices: Tensor) -> Iterator[Tensor]:
+        """Slice by slice, so that the device's memory does not grow with a prompt's length."""
+        for part in indices.split(self._slice_rows):
+            yield self.model.head(hidden[part])

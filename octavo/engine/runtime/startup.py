@@ -1,0 +1,124 @@
+"""From options to a warm runner."""
+
+import os
+
+import torch
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+from octavo.engine.limits import Limits
+from octavo.engine.models.builder import LayerBuilder
+from octavo.engine.models.files import ModelFiles
+from octavo.engine.models.registry import ModelDescription, describe
+from octavo.engine.models.weights import Checkpoint, RandomWeights, Weights
+from octavo.engine.runtime import warmup
+from octavo.engine.runtime.memory import count_kv_blocks
+from octavo.engine.runtime.runner import Runner, running_on
+from octavo.kernels import load_kernels
+from octavo.kernels.collectives import Group
+from octavo.kernels.interface import Kernels
+
+_TOKEN_BUDGETS = {"cpu": 512, "cuda": 8192}
+
+
+def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
+    """Every rank of a group runs this at the same time."""
+    device = choose_devices(config)[group.rank]
+    files = ModelFiles(config.model, config.revision)
+    description = describe(files, group.size)
+    try:
+        with running_on(device):
+            reserved_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
+            runner = _load(config, files, description, device, group)
+            num_blocks = _warm_up(runner, config, reserved_before)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise  # a CPU's allocator has no class of its own
+        raise ConfigError(
+            f"{config.model!r} and its KV cache do not fit on {device}: {error}"
+        ) from None
+    return runner, Limits(
+        vocab_size=runner.vocab_size,
+        max_model_len=runner.model.max_length,
+        max_logprobs=config.max_logprobs,
+        block_size=config.block_size,
+        num_kv_blocks=num_blocks,
+        eos_token_ids=description.eos_token_ids,
+        decoder_start_token_id=description.decoder_start_token_id,
+        max_logits_bytes=config.max_logits_bytes,
+    )
+
+
+def choose_devices(config: EngineConfig) -> list[torch.device]:
+    """One per rank: the GPU that was named, and those after it."""
+    name, size, count = config.device, config.tensor_parallel_size, torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and count == 0):
+        return [torch.device("cpu")] * size
+    first = int(name.partition(":")[2] or 0)
+    if first + size > count:
+        ranks = f" for {size} ranks" if size > 1 else ""
+        raise ConfigError(f"device {name!r} was asked for{ranks}, but torch sees {count} GPUs")
+    return [torch.device("cuda", first + rank) for rank in range(size)]
+
+
+def _load(
+    config: EngineConfig,
+    files: ModelFiles,
+    description: ModelDescription,
+    device: torch.device,
+    group: Group,
+) -> Runner:
+    dtype = _choose_dtype(config.dtype, description.config.dtype, device)
+    kernels = _choose_kernels(config.kernel_backend, device)
+    dummy = config.load_format == "dummy"
+    weights: Weights = (
+        RandomWeights(dtype, device) if dummy else Checkpoint(files.weights(), device)
+    )
+    build = LayerBuilder(weights, kernels, dtype, device, group)
+    model = description.model_class(description.config, build, config.max_model_len)
+    weights.check_all_read(model.unneeded_weights)
+    return Runner(
+        model,
+        kernels,
+        group,
+        vocab_size=description.config.vocab_size,
+        num_rows=config.max_num_seqs,
+        token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],
+        block_size=config.block_size,
+        dtype=dtype,
+        device=device,
+    )
+
+
+def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
+    """Returns the number of KV blocks."""
+    tuned_gpu = runner.device.type == "cuda" and runner.kernels.capturable
+    if tuned_gpu:
+        warmup.check_kernels(runner)
+    runner.allocate_cache(0)
+    warmup.compile_kernels(runner)
+    num_blocks = config.num_kv_blocks or count_kv_blocks(runner, config, reserved_before)
+    runner.allocate_cache(num_blocks)
+    if tuned_gpu and not config.enforce_eager:
+        runner.capture_graphs()
+        warmup.check_graphs(runner)
+    return num_blocks
+
+
+def _choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cuda" and stored is not None and stored.itemsize == 2:
+        return stored
+    return torch.float32
+
+
+def _choose_kernels(backend: str, device: torch.device) -> Kernels:
+    tuned = "triton" if device.type == "cuda" else "cpu"
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if backend not in ("auto", "reference", tuned) and not interpreted:
+        raise ConfigError(
+            f"kernel_backend {backend!r} does not run on {device}; use {tuned} or reference"
+        )
+    return load_kernels(tuned if backend == "auto" else backend)

@@ -1,0 +1,86 @@
+"""Made-up steps, run before any request: they compile kernels, measure memory and check results."""
+
+import torch
+
+from octavo.engine.errors import ConfigError
+from octavo.engine.request import Request
+from octavo.engine.runtime.runner import Runner
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.step import NULL_BLOCK, RowSetup, Span, Spans, StepPlan
+from octavo.kernels import conformance
+
+_DEMANDING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
+_CHECKED_SPANS = 3  # not a graph's size, so padding is checked too
+
+
+def compile_kernels(runner: Runner) -> None:
+    """On a GPU, each of these lengths picks another attention tile."""
+    for length in (1, 2, 33) if runner.device.type == "cuda" else (2,):
+        runner.launch(_plan(runner, [min(length, runner.rows.max_length)], _DEMANDING))()
+
+
+def run_largest_step(runner: Runner) -> None:
+    """As many rows and tokens as a step can have, all of them scored and sampled."""
+    rows = runner.rows
+    count = min(rows.count, runner.token_budget)
+    lengths = [min(-(-runner.token_budget // count), rows.max_length)] * count
+    if rows.has_encoder:  # one input may overdraw the budget
+        lengths[0] = rows.max_length
+    runner.launch(_plan(runner, lengths, _DEMANDING))()
+
+
+def check_kernels(runner: Runner) -> None:
+    setup = conformance.Setup(runner.model.heads, runner.cache_shape, runner.dtype, runner.device)
+    for case in conformance.ESSENTIAL_CASES:
+        try:
+            conformance.check(case, runner.kernels, setup)
+        except Exception as error:  # a kernel that does not compile has the same remedy
+            raise ConfigError(
+                f"the {case!r} kernel does not match the reference on {runner.device}. Use"
+                f" kernel_backend='reference' (--kernel-backend reference).\n{error}"
+            ) from error
+
+
+def check_graphs(runner: Runner) -> None:
+    """Decode the last slot of a few blocks of random KV, with the graph and then without."""
+    count = min(_CHECKED_SPANS, runner.rows.count, len(runner.caches[0].keys) - 1)
+    generator = torch.Generator(runner.device).manual_seed(0)
+    for cache in runner.caches:
+        cache.keys[1 : count + 1].normal_(generator=generator)
+        cache.values[1 : count + 1].normal_(generator=generator)
+    length = min(runner.rows.block_size, runner.rows.max_length)
+    setups = [_setup(runner, row, length, SamplingParams(), block=row + 1) for row in range(count)]
+    plan = StepPlan(Spans.of([Span(row, length - 1, length) for row in range(count)]), setups)
+
+    replayed = runner.forward(plan)[:count].float().clone()
+    eager = runner.model.forward(runner.rows.batch(plan.spans), runner.caches).float()
+    # Padding changes which matrix product runs, so rounding differs a little.
+    if (
+        not (replayed - eager).norm()
+        <= (1e-3 if runner.dtype == torch.float32 else 0.1) * eager.norm()
+    ):
+        raise ConfigError(
+            f"CUDA graphs do not match eager execution on {runner.device}. Use enforce_eager=True"
+            " (--enforce-eager), or kernel_backend='reference' (--kernel-backend reference)."
+        )
+
+
+def _plan(runner: Runner, lengths: list[int], params: SamplingParams) -> StepPlan:
+    """Whole prompts that live in the null block, with the decoder's writes off."""
+    setups = [_setup(runner, row, length, params, NULL_BLOCK) for row, length in enumerate(lengths)]
+    spans = [
+        Span(row, 0, length, write_from=length, score_until=length - 1, samples=True)
+        for row, length in enumerate(lengths)
+    ]
+    return StepPlan(Spans.of(spans), setups)
+
+
+def _setup(runner: Runner, row: int, length: int, params: SamplingParams, block: int) -> RowSetup:
+    token_ids = [(row + position) % runner.vocab_size for position in range(length)]
+    blocks = [block] * -(-length // runner.rows.block_size)
+    if not runner.rows.has_encoder:
+        return RowSetup(row, Request("", token_ids, params, 0), 0, token_ids, frozenset(), blocks)
+    request = Request("", token_ids, params, 0, encoder_token_ids=token_ids)
+    return RowSetup(
+        row, request, 0, token_ids, frozenset(), blocks, blocks, encode=block == NULL_BLOCK
+    )

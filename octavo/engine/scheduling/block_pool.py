@@ -1,0 +1,91 @@
+"""Reference-counted KV blocks, and the prefix cache over them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from octavo.engine.scheduling.sketch import Sketch
+from octavo.engine.scores import TokenScores
+from octavo.engine.step import NULL_BLOCK
+
+
+class BlockPool:
+    """A block that nobody holds stays findable by its key until its memory is needed."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.sketch = Sketch()
+        self._holders = [0] * (num_blocks + 1)
+        # A stack, so that memory which was touched before is used first.
+        self._blank = list(range(num_blocks, NULL_BLOCK, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+        self._scores_by_key: dict[bytes, TokenScores] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def allocate(self, count: int) -> list[int]:
+        while len(self._blank) < count:
+            self.forget([next(iter(self._evictable))])
+        blocks = [self._blank.pop() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks
+
+    def acquire_prefix(self, keys: Iterable[bytes]) -> list[int]:
+        """Hold the cached blocks for `keys`, up to the first miss."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_by_key.get(key)) is None:
+                break
+            self._holders[block] += 1
+            self._evictable.pop(block, None)
+            blocks.append(block)
+        return blocks
+
+    def release(self, blocks: list[int]) -> None:
+        # Last block first: a tail is useless without its head, so it should be evicted sooner.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._key_by_block:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, key: bytes, block: int, scores: TokenScores | None = None) -> None:
+        """Make a block findable, with its own tokens' scores. The first block to a key wins."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
+            self.sketch.add(key, 1)
+        if scores is not None and not self.prefix_scores([key], scores.top_k):
+            self._scores_by_key[key] = scores
+
+    def prefix_scores(self, keys: Iterable[bytes], top_k: int) -> list[TokenScores]:
+        """The scores kept for `keys`, up to the first that are missing or too narrow."""
+        found = []
+        for key in keys:
+            scores = self._scores_by_key.get(key)
+            if scores is None or scores.top_k < top_k:
+                break
+            found.append(scores)
+        return found
+
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Take blocks out of the prefix cache. Those who hold them keep them."""
+        for block in blocks:
+            if (key := self._key_by_block.pop(block, None)) is None:
+                continue
+            del self._block_by_key[key]
+            self.sketch.add(key, -1)
+            self._scores_by_key.pop(key, None)
+            if block in self._evictable:
+                del self._evictable[block]
+                self._blank.append(block)
+
+    def forget_all(self) -> None:
+        self.forget(list(self._key_by_block))

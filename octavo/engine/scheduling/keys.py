@@ -1,0 +1,43 @@
+"""Block keys: a 128-bit hash of the parent's key and the block's tokens.
+
+Equal keys mean equal KV. The router computes the same keys, to know what each replica holds.
+"""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from octavo.engine.request import Request
+
+_BLOCK_HASHER = blake2b(digest_size=16, person=b"block")
+_TOKEN_BYTES = array("i").itemsize
+
+
+def root_key(request: Request) -> bytes:
+    """Everything besides the decoder's tokens on which its KV depends."""
+    salt = (request.cache_salt or "").encode(errors="surrogatepass")
+    return _hash(b"root", _hash(b"salt", salt) + _pack(request.encoder_token_ids))
+
+
+def extend_keys(keys: list[bytes], root: bytes, token_ids: Sequence[int], block_size: int) -> None:
+    """Add the keys of the full blocks of `token_ids` that `keys` does not cover yet."""
+    first, last = len(keys) * block_size, len(token_ids) // block_size * block_size
+    packed, size = _pack(token_ids[first:last]), block_size * _TOKEN_BYTES
+    key = keys[-1] if keys else root
+    for start in range(0, len(packed), size):
+        hasher = _BLOCK_HASHER.copy()  # cheaper than a new one
+        hasher.update(key + packed[start : start + size])
+        keys.append(key := hasher.digest())
+
+
+def encoder_keys(root: bytes, num_blocks: int) -> list[bytes]:
+    """An encoder is bidirectional, so each of its blocks depends on the whole input."""
+    return [_hash(b"encoder", root + _pack([index])) for index in range(num_blocks)]
+
+
+def _hash(kind: bytes, data: bytes) -> bytes:
+    return blake2b(data, digest_size=16, person=kind).digest()
+
+
+def _pack(values: Sequence[int]) -> bytes:
+    return array("i", values).tobytes()

@@ -1,0 +1,81 @@
+"""All that scheduling and the runtime share: the plan of a step, and its result."""
+
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.engine.request import Request
+from octavo.engine.scores import TokenScores
+
+NULL_BLOCK = 0  # never given to a sequence; padding points at it
+FAILED = -1  # in place of a sampled token
+
+
+class Span(NamedTuple):
+    """The positions that one sequence runs in a step, and what is read from them."""
+
+    row: int
+    start: int
+    end: int
+    write_from: int = 0  # positions before this already have their KV
+    score_from: int = 0  # each position in this range scores the prompt token that follows it
+    score_until: int = 0
+    returns_logits: bool = False  # of all its positions
+    samples: bool = False  # its last position chooses a new token
+
+
+class Spans(NamedTuple):
+    """The fields of a step's spans, each as a [spans] int32 array."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    write_from: np.ndarray
+    score_from: np.ndarray
+    score_until: np.ndarray
+    returns_logits: np.ndarray
+    samples: np.ndarray
+
+    @staticmethod
+    def of(spans: list[Span]) -> "Spans":
+        cells = np.fromiter(chain.from_iterable(spans), np.int32)
+        return Spans(*cells.reshape(-1, len(Span._fields)).T)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Added to a position, its place among the step's tokens."""
+        return (self.ends - self.starts).cumsum() - self.ends
+
+
+@dataclass(frozen=True, slots=True)
+class RowSetup:
+    """Puts a sequence in a row: when it starts, and again after a preemption."""
+
+    row: int
+    request: Request
+    seed: int
+    token_ids: list[int]
+    stop_token_ids: frozenset[int]
+    blocks: list[int]
+    encoder_blocks: list[int] = field(default_factory=list)
+    encode: bool = False  # the encoder's blocks are still to be filled
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    spans: Spans
+    setups: list[RowSetup] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, block
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """Everything is in the order of the spans. Scores are as wide as the widest request."""
+
+    token_ids: list[int]  # one per span that samples; FAILED if its logits were not finite
+    scores: TokenScores | None  # one row per sampled token whose request wants logprobs
+    prompt_scores: TokenScores | None  # one row per scoring position
+    logits: np.ndarray | None = None  # one row per sampled token whose request wants them
+    prompt_logits: np.ndarray | None = None  # one row per position of a span that returns them

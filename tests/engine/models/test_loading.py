@@ -1,0 +1,115 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from octavo import LLM, ConfigError, SamplingParams
+from tests.support.tiny_models import edit_config, edit_weights
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("llama"), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "bfloat32"}, "'bfloat32' is not supported.*float32, float16, bfloat16"),
+        ({"device": "tpu"}, "device 'tpu'"),
+        ({"device": "cuda:99"}, "cuda:99"),
+        ({"max_model_len": 257}, "only 256 positions"),
+        ({"block_size": 0}, "block_size"),
+        ({"num_kv_blocks": 10**13}, "do not fit"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization"),
+        ({"tensor_parallel_size": 3}, "4 heads and 2 KV heads divide only among 1, 2, 4 ranks"),
+        ({"quantization": "awq"}, "'quantization' is not supported"),
+        ({"max_num_seq": 2}, "did you mean 'max_num_seqs'"),
+    ],
+)
+def test_bad_options_are_named(tiny, options, message):
+    with pytest.raises(ConfigError, match=message):
+        LLM(tiny("llama"), **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"architectures": ["MambaForCausalLM"]},
+            "'MambaForCausalLM'.*GPT2LMHeadModel, LlamaForCausalLM, T5",
+        ),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "'dynamic'",
+        ),
+        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
+        ({"num_hidden_layers": 1}, "unexpected weights: model.layers.1"),
+        ({"intermediate_size": 80}, r"gate_proj.weight has shape \(72, 48\)"),
+    ],
+)
+def test_a_checkpoint_that_would_run_wrongly_is_refused(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(ConfigError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", b"{", "not valid JSON"),
+        ("model.safetensors", None, "no safetensors"),
+        ("model.safetensors", b"version https://git-lfs", "damaged"),
+        ("tokenizer.json", None, "skip_tokenizer_init"),
+        ("tokenizer.json", b"{}", "tokenizer .* could not be loaded"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(folder, file, content, message):
+    (folder / file).unlink()
+    if content is not None:
+        (folder / file).write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        LLM(folder)
+
+
+def test_a_missing_shard_is_named(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama-biased"), tmp_path / "model")
+    shard = sorted(folder.glob("model-*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(ConfigError, match=shard.name):
+        LLM(folder)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"nowhere.*not found"):
+        LLM(tmp_path / "nowhere")
+
+
+def test_integer_weights_are_refused(folder):
+    name = "model.norm.weight"
+    edit_weights(folder, lambda weights: weights.update({name: weights[name].to(torch.int8)}))
+    with pytest.raises(ConfigError, match="quantization"):
+        LLM(folder)
+
+
+def test_vllm_style_options_are_accepted_on_a_cpu(tiny):
+    llm = LLM(
+        Path(tiny("gpt2")),
+        dtype=torch.bfloat16,
+        enforce_eager=True,
+        gpu_memory_utilization=0.5,
+        tensor_parallel_size=1,
+    )
+    assert len(llm.generate("Hi", SamplingParams(ignore_eos=True))[0].outputs[0].token_ids) == 16
+
+
+def test_dummy_weights_need_only_a_config(tiny, tmp_path):
+    shutil.copy(Path(tiny("t5"), "config.json"), tmp_path)
+    llm = LLM(tmp_path, load_format="dummy", skip_tokenizer_init=True)
+    assert len(llm.generate([1, 2], SamplingParams(ignore_eos=True))[0].outputs[0].token_ids) == 16

@@ -1,0 +1,66 @@
+"""What a GPU does at start-up, as far as a CPU can run it."""
+
+import pytest
+import torch
+
+from octavo import LLM, ConfigError
+from octavo.engine.config import EngineConfig
+from octavo.engine.runtime import memory, warmup
+from octavo.engine.runtime.runner import running_on
+from octavo.engine.runtime.startup import choose_devices
+
+
+@pytest.fixture(params=["llama", "t5"])
+def runner(request, tiny):
+    runner = LLM(tiny(request.param), device="cpu", max_num_seqs=6, num_kv_blocks=4)._engine.runner
+    with running_on(runner.device):
+        yield runner
+
+
+def test_kernel_check_names_the_way_out(runner, monkeypatch):
+    warmup.check_kernels(runner)
+    monkeypatch.setattr(runner.kernels, "store_kv", lambda *arguments: None)
+    with pytest.raises(ConfigError, match="kernel_backend='reference'"):
+        warmup.check_kernels(runner)
+
+
+def test_graph_check_names_the_way_out(runner, monkeypatch):
+    runner.capture_graphs()
+    monkeypatch.setitem(runner.graphs._replays, 4, lambda: None)
+    with pytest.raises(ConfigError, match="enforce_eager"):
+        warmup.check_graphs(runner)
+    monkeypatch.undo()
+    warmup.check_graphs(runner)
+
+
+def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeypatch):
+    plans, launch = [], runner.launch
+    monkeypatch.setattr(runner, "launch", lambda plan: plans.append(plan) or launch(plan))
+    runner.caches[0].keys[1:] = 7
+    warmup.run_largest_step(runner)
+    assert plans[0].spans.ends.sum() >= runner.token_budget
+    assert (runner.caches[0].keys[1:] == 7).all()
+
+
+def test_the_pool_follows_free_memory(tiny, monkeypatch):
+    block_bytes = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, slots, heads, head size, bytes
+    monkeypatch.setattr(memory, "_free_host_memory", lambda: 202 * block_bytes)
+    assert (
+        LLM(tiny("llama"), device="cpu", cpu_memory_utilization=0.5)._engine.limits.num_kv_blocks
+        == 100
+    )
+    with pytest.raises(ConfigError, match="cpu_memory_utilization"):
+        LLM(tiny("llama"), device="cpu", cpu_memory_utilization=0.001)
+
+
+def test_gpus_can_be_named(monkeypatch):
+    def choose(device, size=1):
+        config = EngineConfig("m", device=device, tensor_parallel_size=size)
+        return " ".join(map(str, choose_devices(config)))
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert [choose("cuda:1"), choose("auto"), choose("cpu")] == ["cuda:1", "cuda:0", "cpu"]
+    assert choose("cuda:1", 2) == "cuda:1 cuda:2"
+    for arguments in [("cuda:3",), ("cuda:2", 2)]:
+        with pytest.raises(ConfigError, match="sees 3 GPUs"):
+            choose(*arguments)

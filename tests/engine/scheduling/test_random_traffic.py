@@ -1,0 +1,155 @@
+"""Arrivals, aborts and late results in a tiny pool. The fake runner checks every block table."""
+
+from collections import defaultdict, deque
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo.engine.errors import InvalidRequestError
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.scheduling.scheduler import Scheduler
+from octavo.replicas.streams import coalesce
+from tests.support.fake_runner import (
+    EOS,
+    POISON,
+    VOCAB_SIZE,
+    FakeRunner,
+    logits_of,
+    next_token,
+    scores_of,
+)
+
+# Few and similar, so that requests share prefixes.
+PROMPTS = st.builds(
+    lambda stem, length, tail: (stem * 12)[:length] + tail,
+    st.sampled_from([[0], [0, 1]]),
+    st.integers(1, 12),
+    st.lists(st.integers(0, 2), max_size=3),
+)
+PARAMS = st.builds(
+    SamplingParams,
+    n=st.integers(1, 3),
+    max_tokens=st.none() | st.integers(0, 10),
+    ignore_eos=st.booleans(),
+    logprobs=st.none() | st.integers(0, 2),
+    prompt_logprobs=st.none() | st.integers(0, 2),
+    return_logits=st.booleans(),
+    return_prompt_logits=st.sampled_from([False, False, True]),
+)
+ARRIVALS = st.tuples(
+    st.just("add"),
+    PROMPTS,
+    PARAMS,
+    st.sampled_from([[1], [1, 2, 1, 2, 0], [1, 2, 1, 2, 1]]),
+    st.sampled_from([None, None, "salt"]),
+    st.sampled_from([0, 1, 2, 3, 4, POISON]),
+    st.just(0) | st.integers(0, 14),
+)
+ABORTS = st.tuples(st.just("abort"), st.integers(0, 30), st.none() | st.integers(0, 2))
+STEPS = st.tuples(st.just("step"), st.integers(1, 4))
+ACTIONS = st.lists(
+    st.one_of(ARRIVALS, ARRIVALS, STEPS, STEPS, ABORTS, st.just(("reset",))),
+    min_size=8,
+    max_size=30,
+)
+
+
+@settings(max_examples=400)
+@given(
+    actions=ACTIONS,
+    block_size=st.integers(1, 4),
+    num_slots=st.integers(12, 40),
+    max_num_seqs=st.integers(1, 6),
+    budget=st.integers(1, 20),
+    depth=st.integers(1, 3),
+    caching=st.sampled_from([True, True, False]),
+    has_encoder=st.booleans(),
+    context=st.sampled_from([7, 8, 20, 20]),
+)
+def test_every_sample_gets_its_own_result(
+    actions, block_size, num_slots, max_num_seqs, budget, depth, caching, has_encoder, context
+):
+    start = 0 if has_encoder else None
+    limits = Limits(
+        VOCAB_SIZE, context, 2, block_size, num_slots // block_size, [EOS], start, 2**20
+    )
+    scheduler = Scheduler(
+        limits, max_num_seqs=max_num_seqs, token_budget=budget, prefix_caching=caching
+    )
+    runner, in_flight = FakeRunner(block_size), deque()
+    requests, aborted, received = [], set(), defaultdict(list)
+
+    def step():
+        if plan := scheduler.plan():
+            assert (plan.spans.ends - plan.spans.starts).sum() <= budget
+            assert plan.spans.rows.max() < max_num_seqs
+            in_flight.append(runner.run(plan))
+        if in_flight and (plan is None or len(in_flight) == depth):
+            for delta in scheduler.retire(in_flight.popleft()):
+                assert (delta.request_id, delta.index) not in aborted
+                received[delta.request_id].append(delta)
+
+    for action in actions:
+        match action:
+            case "add", prompt, params, source, salt, seed, first_scored:
+                request = Request(
+                    str(len(requests)), prompt, params, seed, source * has_encoder, cache_salt=salt
+                )
+                request.first_scored = first_scored % len(prompt)
+                try:
+                    scheduler.add(request)
+                except InvalidRequestError:
+                    continue
+                requests.append(request)
+            case "abort", choice, index if requests:
+                request_id = requests[choice % len(requests)].request_id
+                scheduler.abort(request_id, index)
+                aborted.update((request_id, i) for i in range(3) if index in (None, i))
+            case "step", count:
+                for _ in range(count):
+                    step()
+            case ("reset",):
+                scheduler.reset_prefix_cache()
+    for _ in range(5000):
+        if not scheduler.has_work:
+            break
+        step()
+
+    stats = scheduler.stats()
+    assert not scheduler.has_work
+    assert (stats.num_running, stats.num_waiting, stats.num_used_blocks) == (0, 0, 0)
+    for request in requests:
+        samples = {delta.index: delta for delta in coalesce(received[request.request_id])}
+        failed = any(delta.error for delta in samples.values())
+        assert not failed or request.seed == POISON
+        for index in range(request.params.n):
+            if not failed and (request.request_id, index) not in aborted:
+                check_sample(request, limits, samples[index])
+
+
+def check_sample(request, limits, delta):
+    params, history = request.params, list(request.prompt_token_ids)
+    prompt_length, reason = len(history), "length"
+    for _ in range(limits.max_new_tokens(request)):
+        history.append(next_token(request, request.seed + delta.index, history))
+        if history[-1] == EOS and not params.ignore_eos:
+            reason = "stop"
+            break
+    assert (delta.token_ids, delta.finish_reason) == (history[prompt_length:], reason)
+
+    histories = [history[: end + 1] for end in range(len(history))]
+    if params.logprobs is not None and delta.token_ids:
+        expected = scores_of(request, histories[prompt_length:], params.logprobs)
+        np.testing.assert_array_equal(delta.scores.logprobs, expected.logprobs)
+    if params.prompt_logprobs is not None and delta.index == 0:
+        first = max(request.first_scored, 1)
+        expected = scores_of(request, histories[first:prompt_length], params.prompt_logprobs)
+        np.testing.assert_array_equal(delta.prompt_scores.logprobs[first:], expected.logprobs)
+    if params.return_logits and delta.token_ids:
+        positions = range(prompt_length - 1, len(history) - 1)
+        assert delta.logits.tolist() == logits_of(request, history, positions)
+    if params.return_prompt_logits and delta.index == 0:
+        assert delta.prompt_logits.tolist() == logits_of(request, history, range(prompt_length))

@@ -1,0 +1,135 @@
+"""Results match transformers, and do not depend on how the engine got to them."""
+
+import numpy as np
+import pytest
+
+from octavo import LLM, SamplingParams
+from octavo.engine.runtime.runner import running_on
+from tests.support import oracle
+from tests.support.tiny_models import TINY_MODELS, random_prompts
+
+SETTINGS = {
+    "plain": {},
+    "chunked": {"max_num_batched_tokens": 7},
+    "one at a time": {"max_num_seqs": 1, "enable_prefix_caching": False},
+    "overlapped": {"overlap_steps": True, "max_num_batched_tokens": 24},
+    "preempted": {"num_kv_blocks": 32, "block_size": 5},
+    "preempted and overlapped": {
+        "num_kv_blocks": 8,
+        "overlap_steps": True,
+        "max_num_batched_tokens": 19,
+    },
+    "padded for graphs": {"max_num_seqs": 20, "overlap_steps": True},
+    "reference kernels": {"kernel_backend": "reference"},
+}
+
+
+def workload(model):
+    shared, *tails = random_prompts(35, 1, 13, 29)
+    prompts = [
+        *random_prompts(1, 15, 16, 17, seed=1),
+        *(shared + tail for tail in tails),
+        shared + tails[0],
+    ]
+    if "t5" in model:
+        prompts = [
+            {"prompt_token_ids": p, "decoder_prompt_token_ids": shared[: 5 * i]}
+            for i, p in enumerate(prompts)
+        ]
+    sampling = [
+        {"temperature": 0},
+        {"seed": 1, "n": 2, "top_p": 0.9},
+        {"temperature": 0, "repetition_penalty": 1.5, "frequency_penalty": 0.5},
+        {"seed": 2, "top_k": 20, "min_tokens": 5, "stop_token_ids": list(range(0, 250, 12))},
+    ]
+    params = [
+        SamplingParams(
+            max_tokens=20 + i,
+            logprobs=i % 3,
+            prompt_logprobs=(None, 2, 0)[i % 3],
+            **sampling[i % 4],
+        )
+        for i in range(len(prompts))
+    ]
+    return prompts, params
+
+
+def run(folder, model, settings, padded=False):
+    with LLM(folder, device="cpu", **settings) as llm:
+        if padded:
+            with running_on(llm._engine.runner.device):
+                llm._engine.runner.capture_graphs()
+        cold = llm.generate(*workload(model), use_tqdm=False)
+        warm = llm.generate(*workload(model), use_tqdm=False)
+        return cold + warm, llm._engine.scheduler.stats()
+
+
+def samples(outputs):
+    return [sample for output in outputs for sample in output.outputs]
+
+
+@pytest.fixture(scope="module", params=TINY_MODELS)
+def baseline(request, tiny):
+    return request.param, run(tiny(request.param), request.param, {})[0]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_results_do_not_depend_on_settings(tiny, baseline, name):
+    model, expected = baseline
+    outputs, stats = run(tiny(model), model, SETTINGS[name], padded="graphs" in name)
+
+    assert [s.token_ids for s in samples(outputs)] == [s.token_ids for s in samples(expected)]
+    for output in outputs:
+        oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)
+    assert (stats.num_preemptions > 0) == ("preempted" in name)
+    if "preempted" not in name:  # so small a pool may keep nothing for long
+        assert any(output.num_cached_tokens for output in outputs) == (name != "one at a time")
+    assert stats.num_used_blocks == 0
+    if name != "reference kernels" and "block_size" not in SETTINGS[name]:
+        for ours, theirs in zip(samples(outputs), samples(expected), strict=True):
+            np.testing.assert_array_equal(
+                ours.logprobs.arrays.logprobs, theirs.logprobs.arrays.logprobs
+            )
+
+
+@pytest.mark.parametrize("model", TINY_MODELS)
+def test_greedy_tokens_are_transformers(tiny, model):
+    prompts = random_prompts(1, 16, 50)
+    outputs = LLM(tiny(model), dtype="float32").generate(
+        prompts, SamplingParams(temperature=0, max_tokens=30)
+    )
+    assert [o.outputs[0].token_ids for o in outputs] == [
+        oracle.greedy(tiny(model), p, 30) for p in prompts
+    ]
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2", "flan-t5"])
+def test_whole_engine_on_triton(tiny, model):
+    prompts = random_prompts(3, 21, 18)
+    params = SamplingParams(seed=3, max_tokens=4, logprobs=2, prompt_logprobs=1)
+    llm = LLM(
+        tiny(model),
+        dtype="float32",
+        kernel_backend="triton",
+        max_num_batched_tokens=24,
+        max_num_seqs=4,
+    )
+    with running_on(llm._engine.runner.device):
+        llm._engine.runner.capture_graphs()
+    outputs = llm.generate(prompts, params)
+
+    expected = LLM(tiny(model), device="cpu").generate(prompts, params)
+    assert [s.token_ids for s in samples(outputs)] == [s.token_ids for s in samples(expected)]
+    for output in outputs:
+        oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2", "flan-t5"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_half_precision_rounds_about_as_little_as_transformers(tiny, model, dtype, backend):
+    params = SamplingParams(seed=0, logprobs=2, prompt_logprobs=2)
+    llm = LLM(tiny(model), dtype=dtype, kernel_backend=backend)
+    for output in llm.generate(random_prompts(5, 40), params):
+        tolerance = 1.5 * oracle.rounding_error(tiny(model), output, dtype)
+        oracle.assert_logprobs_match(tiny(model), output, tolerance)

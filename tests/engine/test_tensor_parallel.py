@@ -1,0 +1,64 @@
+import psutil
+import pytest
+
+from octavo import LLM, EngineError, SamplingParams
+from octavo.engine.models.weights import Checkpoint
+from tests.engine.test_equivalence import samples, workload
+from tests.support import oracle
+
+pytestmark = pytest.mark.slow
+
+
+def followers():
+    children = psutil.Process().children()
+    return [p for p in children if "octavo.engine.runtime.followers" in p.cmdline()]
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "options"),
+    [
+        ("gpt2", 2, {}),
+        ("llama", 2, {"num_kv_blocks": 8, "overlap_steps": True, "max_num_batched_tokens": 19}),
+        ("llama", 4, {"kernel_backend": "reference"}),  # more ranks than KV heads
+        ("flan-t5", 2, {}),
+    ],
+)
+def test_ranks_give_one_ranks_results(tiny, model, size, options):
+    expected = LLM(tiny(model), device="cpu").generate(*workload(model))
+    with LLM(tiny(model), device="cpu", tensor_parallel_size=size, **options) as llm:
+        assert len(followers()) == size - 1
+        outputs = llm.generate(*workload(model))
+    assert followers() == []
+    assert [s.token_ids for s in samples(outputs)] == [s.token_ids for s in samples(expected)]
+    for output in outputs:
+        oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)
+
+
+def test_a_rank_reads_and_caches_only_its_share_and_a_killed_one_is_named(tiny, monkeypatch):
+    sizes, read = [], Checkpoint.read
+
+    def counting_read(*arguments, **options):
+        sizes.append((tensor := read(*arguments, **options)).numel())
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "read", counting_read)
+    llm = LLM(tiny("llama-biased"), device="cpu", dtype="bfloat16", tensor_parallel_size=2)
+    assert sum(sizes) < 0.52 * oracle.load(tiny("llama-biased"), "float32").num_parameters()
+    assert llm._engine.runner.cache_shape.kv_heads == 2
+    [output] = llm.generate("Hello", SamplingParams(seed=0, logprobs=1))
+    tolerance = 1.5 * oracle.rounding_error(tiny("llama-biased"), output, "bfloat16")
+    oracle.assert_logprobs_match(tiny("llama-biased"), output, tolerance)
+
+    followers()[0].kill()
+    with pytest.raises(EngineError, match="rank 1 ended with status -9"):
+        llm.generate("Hi")
+    with pytest.raises(EngineError, match="has failed"):
+        llm.generate("Hi")
+
+
+def test_a_frozen_rank_is_noticed_and_ended(tiny):
+    llm = LLM(tiny("gpt2"), device="cpu", tensor_parallel_size=2, stall_timeout_s=2)
+    followers()[0].suspend()
+    with pytest.raises(EngineError, match="group failed"):
+        llm.generate("Hi")
+    assert followers() == []

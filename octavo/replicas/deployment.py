@@ -1,0 +1,73 @@
+"""One engine as a Ray Serve replica. Requests arrive tokenized, and leave with their text."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import EngineError
+from octavo.replicas import wire
+from octavo.replicas.engine_client import EngineClient
+from octavo.replicas.tokenizer import load_tokenizer_without_torch
+
+logger = logging.getLogger("ray.serve")
+
+
+class Replica:
+    """The engine's processes inherit this actor's GPUs and its share of the cores from Ray."""
+
+    def __init__(self, config: EngineConfig, cpus: float) -> None:
+        # Replicas may share a machine, and each measures its free memory before any is used.
+        share = config.cpu_memory_utilization * min(cpus / _node_cpus(), 1)
+        config = replace(config, cpu_memory_utilization=share)
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._keepalive_s = config.stall_timeout_s / 4
+        self._client = EngineClient(config, load_tokenizer_without_torch(config))
+        if os.environ.get("CUDA_VISIBLE_DEVICES") and self._client.heartbeat.on_cpu:
+            logger.warning("This replica holds GPUs, but runs on the CPU: torch sees none of them.")
+
+    async def generate(self, request: bytes, ticket: Any = None) -> AsyncIterator[bytes]:
+        """Yields `Progress`, without deltas if there are none for long: silence means a loss.
+
+        The ticket is for the router, and arrives empty.
+        """
+        with self._client.submit(wire.unpack(request)) as stream:
+            while not stream.exhausted:
+                try:
+                    async with asyncio.timeout(self._keepalive_s):
+                        deltas = await anext(stream)
+                except TimeoutError:
+                    deltas = []
+                yield wire.pack(wire.Progress(self._name, self._client.stats.num_steps, deltas))
+
+    async def status(self) -> bytes:
+        """The latest `Heartbeat`, and the `Stats` of the latest step."""
+        await self.check_health()
+        return wire.pack((self._client.heartbeat, self._client.stats))
+
+    async def check_health(self) -> None:
+        if self._client.failure is not None:
+            raise EngineError(self._client.failure)
+
+    async def record_routing_stats(self) -> dict[str, bytes | None]:
+        healthy = self._client.failure is None
+        return {"heartbeat": wire.pack(self._client.heartbeat) if healthy else None}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        heartbeat = self._client.heartbeat
+        return {"queued_tokens": heartbeat.queued_tokens, "kv_usage": heartbeat.kv_usage}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_client"):
+            self._client.close()
+
+
+def _node_cpus() -> float:
+    node_id = ray.get_runtime_context().get_node_id()
+    return float(next(n["Resources"]["CPU"] for n in ray.nodes() if n["NodeID"] == node_id))

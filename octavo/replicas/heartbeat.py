@@ -1,0 +1,21 @@
+"""What an engine says about itself a few times a second, to routers, the autoscaler and metrics."""
+
+from dataclasses import dataclass
+
+from octavo.engine.limits import Limits
+from octavo.engine.scheduling.scheduler import Stats
+
+HEARTBEAT_PERIOD_S = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    limits: Limits
+    on_cpu: bool
+    stats: Stats
+    queued_tokens: int  # known and not yet computed
+    sketch: bytes  # of the prefix cache, as it was after `stats.num_steps` steps
+
+    @property
+    def kv_usage(self) -> float:
+        return self.stats.num_used_blocks / self.limits.num_kv_blocks

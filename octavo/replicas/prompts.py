@@ -1,0 +1,141 @@
+"""Turns what users pass into checked requests. Every entry point goes through here."""
+
+import random
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from octavo.engine.errors import InvalidRequestError
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+from octavo.engine.sampling_params import SamplingParams, as_token_ids
+from octavo.replicas.tokenizer import Message, Tokenizer
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "add_special_tokens",
+    "decoder_prompt_token_ids",
+    "cache_salt",
+)
+
+
+class RequestBuilder:
+    def __init__(self, tokenizer: Tokenizer | None, limits: Limits, seed: int | None) -> None:
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self._seeds = random.Random(seed)
+
+    def build(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(
+                "sampling_params", f"must be SamplingParams, got {reprlib.repr(params)}"
+            )
+        params = replace(params)  # checked again and copied: the caller may change it
+        fields = _as_fields(prompt)
+        token_ids = self._token_ids(fields)
+        if params.truncate_prompt_tokens is not None:
+            token_ids = token_ids[-params.truncate_prompt_tokens :]
+        if params.stop:
+            self.require_tokenizer("stop")
+        if not isinstance(salt := fields.get("cache_salt"), str | None):
+            raise InvalidRequestError("cache_salt", "must be a string")
+
+        decoder_prompt = self._decoder_prompt(fields.get("decoder_prompt_token_ids"))
+        request = Request(
+            request_id,
+            prompt_token_ids=decoder_prompt or token_ids,
+            encoder_token_ids=token_ids if decoder_prompt else [],
+            params=params,
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            bad_word_ids=self._bad_word_ids(params.bad_words or ()),
+            cache_salt=salt,
+        )
+        self.limits.check(request)
+        return request
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        tokenizer = self.require_tokenizer("messages")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InvalidRequestError("messages", "must be a list of at least one message")
+        options = {
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            **(template_kwargs or {}),
+        }
+        text = tokenizer.render_chat(messages, template, options)
+        # The template writes its own special tokens, so adding more would double the BOS.
+        token_ids = tokenizer.encode(text, add_special_tokens=False, param="messages")
+        return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def require_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(param, "needs a tokenizer, but skip_tokenizer_init is set")
+        return self.tokenizer
+
+    def _token_ids(self, fields: Mapping[str, Any]) -> list[int]:
+        if fields.get("prompt_token_ids") is not None:
+            return as_token_ids("prompt", fields["prompt_token_ids"])
+        if not isinstance(text := fields.get("prompt"), str):
+            raise InvalidRequestError("prompt", "must be text, or come as prompt_token_ids")
+        if not text:  # special tokens alone are no prompt
+            raise InvalidRequestError("prompt", "is empty")
+        special = fields.get("add_special_tokens") is not False
+        return self.require_tokenizer("prompt").encode(text, add_special_tokens=special)
+
+    def _decoder_prompt(self, given: Any) -> list[int]:
+        start = self.limits.decoder_start_token_id
+        if start is None:
+            if given is not None:
+                raise InvalidRequestError(
+                    "decoder_prompt_token_ids", "needs an encoder-decoder model"
+                )
+            return []
+        token_ids = [] if given is None else as_token_ids("decoder_prompt_token_ids", given)
+        return token_ids if token_ids[:1] == [start] else [start, *token_ids]
+
+    def _bad_word_ids(self, words: Sequence[str]) -> list[list[int]]:
+        spellings = {
+            tuple(
+                self.require_tokenizer("bad_words").encode(
+                    text, add_special_tokens=False, param="bad_words"
+                )
+            )
+            for word in words
+            for text in _spellings(word)
+        }
+        return [list(spelling) for spelling in sorted(spellings) if spelling]
+
+
+def prompt_text(prompt: Prompt) -> str | None:
+    text: str | None = _as_fields(prompt).get("prompt")
+    return text
+
+
+def _spellings(word: str) -> list[str]:
+    """A word has one token at the start of a line, and another after a space."""
+    bare = word.removeprefix(" ")
+    return [word] if not bare or bare[0].isspace() else [bare, " " + bare]
+
+
+def _as_fields(prompt: Prompt) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not isinstance(prompt, Mapping):
+        return {"prompt_token_ids": prompt}
+    for key in prompt:
+        if key not in _PROMPT_KEYS:
+            raise InvalidRequestError(
+                str(key), f"is not supported in a prompt; these are: {', '.join(_PROMPT_KEYS)}"
+            )
+    return prompt

@@ -1,0 +1,221 @@
+"""Cuts pairs and texts into requests that only score, and adds up what they return.
+
+`LLM` and the gateway differ only in how they run those requests.
+"""
+
+import logging
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from octavo.engine.errors import InvalidRequestError, for_each
+from octavo.engine.request import Request
+from octavo.engine.sampling_params import SamplingParams, as_token_ids
+from octavo.engine.scores import TokenScores
+from octavo.replicas.likelihood import Loglikelihood, Perplexity
+from octavo.replicas.prompts import RequestBuilder
+
+logger = logging.getLogger("octavo")
+
+Text = str | Sequence[int]
+Results = Mapping[str, TokenScores | None]  # prompt scores by request id; None if it failed
+
+_SCORE_ONLY = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
+
+
+@dataclass(frozen=True)
+class ScoringJob:
+    """One pair or text."""
+
+    token_ids: list[int]
+    requests: list[Request]
+    num_bytes: int | None = None
+
+    def loglikelihood(self, results: Results) -> Loglikelihood:
+        scores = self._joined(results)
+        total = float(scores.logprobs.sum(dtype=float))
+        return Loglikelihood(total, bool((scores.ranks == 1).all()), len(scores))
+
+    def perplexity(self, results: Results) -> Perplexity:
+        logprobs = self._joined(results).logprobs[:, 0]
+        total = float(logprobs.sum(dtype=float))
+        return Perplexity(total, len(logprobs), self.num_bytes, self.token_ids, logprobs)
+
+    def _joined(self, results: Results) -> TokenScores:
+        parts = []
+        for request in self.requests:
+            if (scores := results[request.request_id]) is None:
+                scores = TokenScores.zeros(len(request.prompt_token_ids), 0)
+                scores.logprobs.fill(np.nan)
+            parts.append(scores.view(request.first_scored, len(scores), 0))
+        return TokenScores.join(parts)
+
+
+class ScoringPlanner:
+    """Plans the jobs of one call. Their requests' ids start with `name`."""
+
+    def __init__(
+        self,
+        builder: RequestBuilder,
+        name: str,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        add_bos: bool | None = None,
+        cache_salt: str | None = None,
+        max_requests: int | None = None,
+    ) -> None:
+        self._builder = builder
+        self._name = name
+        self._decoder_start = builder.limits.decoder_start_token_id
+        for param, value in {"window": window, "stride": stride, "add_bos": add_bos}.items():
+            if value is not None and self._decoder_start is not None:
+                raise InvalidRequestError(param, "is not supported for encoder-decoder models")
+        if add_bos not in (None, True, False):
+            raise InvalidRequestError("add_bos", f"must be true or false, got {add_bos!r}")
+        context = builder.limits.max_model_len
+        self._window = _size("window", window, default=context, most=context)
+        self._stride = _size("stride", stride, max(self._window // 2, 1), most=self._window)
+        self._add_bos = add_bos
+        self._cache_salt = cache_salt
+        self._max_requests = max_requests
+        self._num_requests = 0
+        self._has_warned = False
+
+    def pairs(self, pairs: Sequence[tuple[Text, Text]]) -> list[ScoringJob]:
+        return for_each(self._pair, pairs)
+
+    def texts(self, texts: Sequence[Text], sources: Sequence[Text] | None) -> list[ScoringJob]:
+        if sources is None and self._decoder_start is not None:
+            raise InvalidRequestError(
+                "source", "is needed: this model scores a text given a source"
+            )
+        if sources is not None and self._decoder_start is None:
+            raise InvalidRequestError("source", "needs an encoder-decoder model")
+        if sources is None:
+            return for_each(self._text, texts)
+        if len(sources) != len(texts):
+            raise InvalidRequestError(
+                "source", f"has {len(sources)} entries for {len(texts)} texts"
+            )
+        return for_each(self._text_given_source, texts, sources)
+
+    def _pair(self, pair: Any) -> ScoringJob:
+        if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
+            raise InvalidRequestError(
+                "pairs", f"must each be (context, continuation), got {reprlib.repr(pair)}"
+            )
+        context, continuation = pair
+        target = self._encode("continuation", continuation, special=False)
+        if self._decoder_start is not None:
+            source = self._encode("context", context)
+            return ScoringJob(target, [self._translation("continuation", source, target)])
+
+        before = self._encode("context", context, may_be_empty=True)
+        if isinstance(context, str) and isinstance(continuation, str):
+            # As the model saw such text in training: tokenized whole, spaces with the next word.
+            whole = self._encode("continuation", context + continuation)
+            before = self._encode("context", context.rstrip(), may_be_empty=True)
+            shared = commonprefix([before, whole[:-1]])  # noqa: RUF071
+            before, target = whole[: len(shared)], whole[len(shared) :]
+        token_ids = self._fit((before or [self._bos("context")]) + target, len(target))
+        return ScoringJob(
+            token_ids, [self._request("continuation", token_ids, len(token_ids) - len(target))]
+        )
+
+    def _text(self, text: Text) -> ScoringJob:
+        token_ids = self._encode("text", text, special=self._add_bos is None)
+        if self._add_bos and token_ids[0] != self._bos("add_bos"):
+            token_ids.insert(0, self._bos("add_bos"))
+        num_bytes = None
+        if isinstance(text, str):  # nothing predicts the first token, so its bytes do not count
+            unscored = self._builder.require_tokenizer("text").token_bytes(token_ids[0], first=True)
+            num_bytes = len(text.encode().removeprefix(unscored))
+        return ScoringJob(token_ids, self._windows(token_ids), num_bytes)
+
+    def _text_given_source(self, text: Text, source: Text) -> ScoringJob:
+        target = self._encode("text", text)
+        request = self._translation("text", self._encode("source", source), target)
+        return ScoringJob(target, [request], len(text.encode()) if isinstance(text, str) else None)
+
+    def _windows(self, token_ids: list[int]) -> list[Request]:
+        """Each window scores the tokens that the one before it did not reach."""
+        size = max(self._window, self._stride + 1)  # they must overlap, or a token is left out
+        starts = range(0, max(len(token_ids) - size, 0) + self._stride, self._stride)
+        return [
+            self._request(
+                "text", token_ids[start : start + size], size - self._stride if start else 1
+            )
+            for start in starts
+        ]
+
+    def _fit(self, token_ids: list[int], num_scored: int) -> list[int]:
+        if num_scored > self._window:
+            raise InvalidRequestError(
+                "continuation",
+                f"has {num_scored} tokens, but the context holds {self._window} (max_model_len)",
+            )
+        if len(token_ids) > self._window + 1 and not self._has_warned:
+            self._has_warned = True
+            logger.warning("contexts lose their start to fit max_model_len (%d)", self._window)
+        return token_ids[-(self._window + 1) :]  # the last token needs no position
+
+    def _translation(self, param: str, source: list[int], target: list[int]) -> Request:
+        assert self._decoder_start is not None
+        return self._request(param, [self._decoder_start, *target], 1, source)
+
+    def _request(
+        self, param: str, token_ids: list[int], first_scored: int, source: list[int] | None = None
+    ) -> Request:
+        if self._num_requests == self._max_requests:
+            raise InvalidRequestError(
+                param, f"needs more than {self._max_requests} windows; send less, or raise stride"
+            )
+        self._num_requests += 1
+        prompt = {
+            "prompt_token_ids": source or token_ids,
+            "decoder_prompt_token_ids": token_ids if source else None,
+            "cache_salt": self._cache_salt,
+        }
+        try:
+            request = self._builder.build(f"{self._name}-{self._num_requests}", prompt, _SCORE_ONLY)
+        except InvalidRequestError as error:
+            if source and error.param == "prompt":
+                param = "source" if param == "text" else "context"
+            raise InvalidRequestError(param, error.problem) from None
+        request.first_scored = first_scored
+        return request
+
+    def _encode(
+        self, param: str, text: Text, special: bool = True, may_be_empty: bool = False
+    ) -> list[int]:
+        if isinstance(text, str):
+            tokenizer = self._builder.require_tokenizer(param)
+            token_ids = tokenizer.encode(text, add_special_tokens=special, param=param)
+        else:
+            token_ids = as_token_ids(param, text)
+            self._builder.limits.check_ids(param, token_ids)
+        if not may_be_empty and (not token_ids or (isinstance(text, str) and not text)):
+            raise InvalidRequestError(param, "is empty")
+        return token_ids
+
+    def _bos(self, param: str) -> int:
+        """A model without a BOS token saw texts begin after an EOS."""
+        tokenizer = self._builder.require_tokenizer(param).pretrained
+        for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+            if token_id is not None:
+                return int(token_id)
+        raise InvalidRequestError(param, "needs a BOS or EOS token, and the tokenizer has neither")
+
+
+def _size(param: str, value: Any, default: int, most: int) -> int:
+    if value is None:
+        return default
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise InvalidRequestError(param, f"must be an integer from 1 to {most}, got {value!r}")
+    return int(value)

@@ -1,0 +1,96 @@
+"""Adds text to a request's deltas, and ends its samples at stop strings."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from octavo.engine.request import Delta, Request
+from octavo.engine.scores import TokenScores
+from octavo.replicas.detokenizer import Detokenizer
+from octavo.replicas.stop_strings import StopStrings
+from octavo.replicas.tokenizer import Tokenizer
+
+
+class TextStream:
+    """`abort(request_id, index)` tells the engine about a stop that it cannot see itself."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None, abort: Callable[[str, int], None]
+    ) -> None:
+        params = request.params
+        self._abort = abort
+        samples = request.samples
+        self.unfinished = set(samples)
+        self._texts: dict[int, _SampleText] = {}
+        if tokenizer is not None and (params.detokenize or params.stop):
+            self._texts = {index: _SampleText(request, tokenizer) for index in samples}
+            # Replaying what was delivered before a failover leaves the same text held back.
+            for index, token_ids in samples.items():
+                for token_id in token_ids:
+                    self._texts[index].annotate(Delta(request.request_id, index, [token_id]))
+
+    def push(self, delta: Delta) -> bool:
+        """Complete a delta in place. False if it is stale: the engine may run ahead of an abort."""
+        if delta.index not in self.unfinished:
+            if delta.error is None or not self.unfinished:
+                return False
+            delta.index = min(self.unfinished)  # a failure ends the other samples too
+        ended_in_engine = delta.finish_reason is not None
+        if self._texts:
+            self._texts[delta.index].annotate(delta)
+        if delta.error is not None:
+            self.unfinished.clear()
+        elif delta.finish_reason is not None:
+            self.unfinished.remove(delta.index)
+            if not ended_in_engine:
+                self._abort(delta.request_id, delta.index)
+        return True
+
+
+class _SampleText:
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self._params = params = request.params
+        self._detokenizer = Detokenizer(
+            tokenizer, request.prompt_token_ids, params.skip_special_tokens
+        )
+        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._num_tokens = 0
+
+    def annotate(self, delta: Delta) -> None:
+        """The engine's deltas have at most one token."""
+        self._num_tokens += len(delta.token_ids)
+        hidden = delta.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        piece = "" if hidden else "".join(map(self._detokenizer.push, delta.token_ids))
+        if delta.finish_reason is not None:
+            piece += self._detokenizer.flush()
+        text, stop = self._stops.push(piece, may_stop=self._num_tokens > self._params.min_tokens)
+        if stop is not None:
+            delta.finish_reason, delta.stop_reason = "stop", stop
+        elif delta.finish_reason is not None:
+            text += self._stops.flush()
+        if self._params.detokenize:
+            delta.text = text
+
+
+def coalesce(deltas: Iterable[Delta]) -> list[Delta]:
+    """One delta per sample, from any number of one request's."""
+    by_index: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [parts[0] if len(parts) == 1 else _joined(parts) for parts in by_index.values()]
+
+
+def _joined(parts: list[Delta]) -> Delta:
+    scores = [part.scores for part in parts if part.scores is not None]
+    logits = [part.logits for part in parts if part.logits is not None]
+    return replace(
+        parts[-1],
+        token_ids=[token_id for part in parts for token_id in part.token_ids],
+        scores=TokenScores.join(scores) if scores else None,
+        logits=np.concatenate(logits) if logits else None,
+        prompt_scores=parts[0].prompt_scores,
+        prompt_logits=parts[0].prompt_logits,
+        num_cached_tokens=parts[0].num_cached_tokens,
+        text="".join(part.text for part in parts),
+    )

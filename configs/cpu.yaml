@@ -1,0 +1,21 @@
+# Two replicas on a laptop's CPU.
+# Run it with `octavo serve --config configs/cpu.yaml`, or on your cluster with `serve deploy`.
+# Every key under `args` is described in docs/deploying.md.
+
+proxy_location: HeadOnly
+
+http_options:
+  host: 127.0.0.1 # 0.0.0.0 opens it to the network, without authentication
+  port: 8000
+
+applications:
+  - name: octavo
+    import_path: octavo.cluster.application:build_app
+    args:
+      version: 1
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      replicas: 2
+      cpus_per_replica: 1
+      engine:
+        device: cpu
+        max_model_len: 1024

@@ -1,0 +1,106 @@
+"""The Serve application: gateways in front of one deployment of replicas per model."""
+
+import hashlib
+import re
+from typing import Any
+
+import ray
+from ray import serve
+
+from octavo.cluster.autoscaling import ScalingPolicy
+from octavo.cluster.config import ModelConfig, ServeConfig
+from octavo.cluster.gateway import Gateway
+from octavo.cluster.routing.router import PrefixRouter
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+from octavo.replicas.deployment import Replica
+from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S
+
+_COMMON: dict[str, Any] = {
+    "max_ongoing_requests": 2**20,  # Serve's 5 would starve a batch; the gateway bounds the queue
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def build_app(args: dict[str, Any]) -> serve.Application:
+    """The `import_path` of a Serve YAML file. `args` are those of `ServeConfig`."""
+    config = ServeConfig.parse(args)
+    # A stream outlives its replica, but not its gateway; and the cluster does not outlive its head.
+    resources = {"node:__internal_head__": 0.001} if config.gateways_on_head else {}
+    gateway = serve.deployment(
+        Gateway,
+        num_replicas=config.gateways,
+        max_surge_percent=100,  # an update starts the new ones first
+        ray_actor_options={"num_cpus": 0, "resources": resources},
+        graceful_shutdown_timeout_s=max(model.drain_timeout_s for model in config.models),
+        **_COMMON,
+    )
+    return gateway.bind(config, *map(_replicas, config.models))
+
+
+def deployment_name(model: ModelConfig) -> str:
+    """Other weights get another deployment, so that a rolling update never mixes two models."""
+    engine = model.engine_config()
+    identity = repr(
+        (model.name, engine.model, engine.revision, engine.tokenizer, engine.block_size)
+    )
+    label = re.sub(r"\W+", "-", model.name, flags=re.ASCII).strip("-")[-40:]
+    return f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
+
+
+def _replicas(model: ModelConfig) -> serve.Application:
+    engine = model.engine_config()
+    bundle = _bundle(engine, model.cpus_per_replica)
+    return serve.deployment(
+        Replica,
+        name=deployment_name(model),
+        # One bundle, so all ranks are on one machine, and the replica's actor holds their GPUs.
+        placement_group_bundles=[bundle],
+        ray_actor_options={"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)},
+        request_router_config={
+            "request_router_class": PrefixRouter,
+            "request_routing_stats_period_s": 2 * HEARTBEAT_PERIOD_S,
+        },
+        max_surge_percent=model.max_surge_percent,
+        health_check_period_s=1,
+        health_check_timeout_s=max(engine.stall_timeout_s / 3, 5),  # three in a row must fail
+        graceful_shutdown_timeout_s=model.drain_timeout_s,
+        **_scale(model, engine),
+        **_COMMON,
+    ).bind(engine, bundle["CPU"])
+
+
+def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:
+    if model.autoscaling is None:
+        return {"num_replicas": model.max_replicas}
+    targets = {"target_queued_tokens", "target_kv_usage"}
+    policy = {
+        "policy_function": ScalingPolicy,
+        "policy_kwargs": model.autoscaling.model_dump(include=targets),
+    }
+    return {
+        "autoscaling_config": {
+            **model.autoscaling.model_dump(exclude=targets),
+            "policy": policy,
+            "target_ongoing_requests": engine.max_num_seqs,
+            "metrics_interval_s": 1,
+            "look_back_period_s": 5,
+        }
+    }
+
+
+def _bundle(engine: EngineConfig, cpus: int | None) -> dict[str, float]:
+    """Each rank gets a GPU if there are any, and cores."""
+    ranks = engine.tensor_parallel_size
+    if engine.device.startswith("cuda:"):
+        raise ConfigError(
+            "Ray assigns the GPUs: use device 'cuda', and choose them with CUDA_VISIBLE_DEVICES"
+        )
+    if engine.device == "auto" and not ray.is_initialized():
+        raise ConfigError(
+            "engine.device must be cpu or cuda when the application is built outside Ray"
+        )
+    bundle: dict[str, float] = {"CPU": cpus or ranks}
+    if engine.device == "cuda" or (engine.device == "auto" and ray.cluster_resources().get("GPU")):
+        bundle["GPU"] = ranks
+    return bundle

@@ -1,0 +1,144 @@
+"""The `args` of an Octavo application in a Serve YAML file. `octavo serve` builds the same."""
+
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
+
+from octavo.cluster.routing.policy import Strategy
+from octavo.engine.config import EngineConfig, unknown_option_message
+from octavo.engine.errors import ConfigError
+
+ENGINE_KEYS = [option.name for option in fields(EngineConfig) if option.name != "model"]
+
+
+class Section(BaseModel, allow_inf_nan=False):
+    @classmethod
+    def parse(cls, content: Any) -> Self:
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        content = {key: value for key, value in content.items() if value is not None}  # `key:`
+        content = cls._prepare(content)
+        _check_keys(content, cls.model_fields)
+        return content
+
+    @classmethod
+    def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
+        return content
+
+
+class Autoscaling(Section):
+    min_replicas: int = Field(default=0, ge=0)
+    max_replicas: int = Field(ge=1)
+    target_queued_tokens: int = Field(default=8192, ge=1)
+    target_kv_usage: float = Field(default=0.7, gt=0, le=1)
+    upscale_delay_s: float = Field(default=10, ge=0)
+    downscale_delay_s: float = Field(default=300, ge=0)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas must be at most max_replicas")
+        return self
+
+
+class ModelConfig(Section):
+    model: str
+    served_model_name: str | None = None
+    replicas: int | None = Field(default=None, ge=1)
+    autoscaling: Autoscaling | None = None
+    cpus_per_replica: int | None = Field(default=None, ge=1)
+    routing: Strategy = "prefix"
+    max_queued_requests: int = Field(default=4096, ge=0)
+    max_failovers: int = Field(default=2, ge=0)
+    replica_wait_s: float = Field(default=300, gt=0)
+    drain_timeout_s: float = Field(default=600, ge=0)
+    max_surge_percent: int = Field(default=0, ge=0, le=100)
+    engine: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def min_replicas(self) -> int:
+        return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1
+
+    @property
+    def max_replicas(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.replicas or 1
+
+    def engine_config(self) -> EngineConfig:
+        return TypeAdapter(EngineConfig).validate_python({"model": self.model, **self.engine})
+
+    @classmethod
+    def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
+        for key in content.keys() & ENGINE_KEYS:
+            raise ValueError(f"option {key!r} belongs under 'engine'")
+        for key in content.keys() & Autoscaling.model_fields:
+            raise ValueError(f"option {key!r} belongs under 'autoscaling'")
+        return content
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.replicas and self.autoscaling:
+            raise ValueError("give replicas or autoscaling, not both")
+        try:
+            _check_keys(self.engine, ENGINE_KEYS)
+            self.engine_config()
+        except ValidationError as error:
+            raise ValueError(f"engine: {'; '.join(map(_explain, error.errors()))}") from None
+        except ValueError as error:
+            raise ValueError(f"engine: {error}") from None
+        return self
+
+
+class ServeConfig(Section):
+    version: Literal[1] = 1  # of this format
+    models: list[ModelConfig] = Field(min_length=1)
+    gateways: int = Field(default=1, ge=1)
+    gateways_on_head: bool = True
+
+    @classmethod
+    def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
+        """The keys of a single model may stand at the top."""
+        single = {key: value for key, value in content.items() if key not in cls.model_fields}
+        if "models" in content:
+            for key in single.keys() & ModelConfig.model_fields:
+                raise ValueError(f"option {key!r} belongs in an entry of 'models'")
+            return content
+        ModelConfig._prepare(single)
+        _check_keys(single, [*ModelConfig.model_fields, *cls.model_fields])
+        shared = {key: value for key, value in content.items() if key not in single}
+        return shared | {"models": [ModelConfig.parse(single)]}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [model.name for model in self.models]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two models are called {name!r}; set served_model_name")
+        return self
+
+
+def _check_keys(content: dict[Any, Any], known: Collection[str]) -> None:
+    for key in content:
+        if key not in known:
+            raise ValueError(unknown_option_message(str(key), known))
+
+
+def _explain(error: Any) -> str:
+    where = ".".join(map(str, error["loc"]))
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "model_type":
+        message = "must be a mapping of keys to values"
+    return f"{where}: {message}" if where else str(message)

@@ -1,0 +1,188 @@
+"""Routing by one cost: the prompt work a replica would have to do, and the load it already has."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Literal
+
+import numpy as np
+
+from octavo.engine.request import Request
+from octavo.engine.scheduling.keys import encoder_keys, extend_keys, root_key
+from octavo.engine.scheduling.sketch import SKETCH_BITS, bit_indices, unpack_sketch
+
+Strategy = Literal["prefix", "least_loaded", "round_robin"]
+
+# Costs are in queued prompt tokens. Recomputing a token costs more than waiting behind one: it
+# also delays everyone who comes later, and takes cache space twice.
+_UNCACHED_TOKEN_COST = 3
+_ACTIVE_SAMPLE_COST = 32
+# A queue that is long by chance is not worth a cache miss, but lasting popularity is. So load
+# weighs steeply more on a replica that got more than its share of the recent requests.
+_RECENT_REQUESTS = 16  # per replica
+_POPULARITY_POWER = 16
+_LIGHT_LOAD = 4 * _ACTIVE_SAMPLE_COST  # no reason to move a prefix, however popular
+
+_SUSPECT_S = 10
+_MAX_UNCONFIRMED = 1024
+
+
+class Ticket:
+    """A request as the policy sees it."""
+
+    def __init__(self, request: Request, block_size: int) -> None:
+        self.block_size = block_size
+        self.num_tokens = len(request.input_token_ids)
+        self.decode_load = _ACTIVE_SAMPLE_COST * len(request.samples)
+        keys: list[bytes] = []
+        if request.encoder_token_ids:
+            keys = encoder_keys(root_key(request), -(-self.num_tokens // block_size))
+        else:
+            extend_keys(keys, root_key(request), request.prompt_token_ids, block_size)
+        self.sketch_bytes, bits = np.divmod(bit_indices(keys), 8)
+        self.sketch_masks = (1 << bits).astype(np.uint8)
+        self.replica: str | None = None  # once it has been dispatched
+        self.load = 0  # that it puts on that replica
+        self.ended = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # it rides with the call only so that the router sees it
+
+
+@dataclass
+class _Replica:
+    column: int
+    load: int = 0  # from this gateway
+    last_turn: int = 0
+    suspect_until: float = 0
+    # Prefixes that its sketch may not show yet: those queued, and those computed by a given step.
+    queued: set[Ticket] = field(default_factory=set)
+    unconfirmed: deque[tuple[int, Ticket]] = field(
+        default_factory=lambda: deque(maxlen=_MAX_UNCONFIRMED)
+    )
+
+
+class RoutingPolicy:
+    """One gateway's view of one model's replicas, in about 32 KiB each.
+
+    Serve routes on a thread of its own, while the gateway's thread sees requests start and end.
+    """
+
+    def __init__(self, strategy: Strategy = "prefix") -> None:
+        self.strategy = strategy
+        self._lock = threading.Lock()
+        self._replicas: dict[str, _Replica] = {}
+        self._sketches = np.zeros((SKETCH_BITS // 8, 0), np.uint8)  # a column per replica
+        self._popularity = np.ones(0)  # recent requests, over the mean
+        self._foreign_loads: Mapping[str, int] = {}
+        self._turns = count(1)
+
+    def set_replicas(self, names: Collection[str]) -> None:
+        """A restarted replica has a new name, and so starts with an empty cache."""
+        with self._lock:
+            if self._replicas.keys() == set(names):
+                return
+            new = [column for column, name in enumerate(names) if name in self._replicas]
+            old = [self._replicas[name].column for name in names if name in self._replicas]
+            sketches = np.zeros((SKETCH_BITS // 8, len(names)), np.uint8)
+            popularity = np.ones(len(names))
+            sketches[:, new], popularity[new] = self._sketches[:, old], self._popularity[old]
+            self._sketches, self._popularity = sketches, popularity
+            self._replicas = {name: self._replicas.get(name) or _Replica(0) for name in names}
+            for column, replica in enumerate(self._replicas.values()):
+                replica.column = column
+
+    def set_sketch(self, name: str, sketch: bytes, num_steps: int) -> None:
+        """What a replica really held after that many steps, other gateways' prefixes included."""
+        with self._lock:
+            if (replica := self._replicas.get(name)) is None:
+                return
+            self._sketches[:, replica.column] = unpack_sketch(sketch)
+            while replica.unconfirmed and replica.unconfirmed[0][0] <= num_steps:
+                replica.unconfirmed.popleft()
+            for ticket in [*replica.queued, *(ticket for _, ticket in replica.unconfirmed)]:
+                self._assume_cached(ticket, replica)
+
+    def own_loads(self) -> dict[str, int]:
+        with self._lock:
+            return {name: replica.load for name, replica in self._replicas.items()}
+
+    def set_foreign_loads(self, loads: Mapping[str, int]) -> None:
+        """The sum of the other gateways' `own_loads`."""
+        self._foreign_loads = loads
+
+    def suspect(self, name: str | None) -> None:
+        """A replica that has just lost a request comes last, until Serve has had time to judge."""
+        with self._lock:
+            if name in self._replicas:
+                self._replicas[name].suspect_until = time.monotonic() + _SUSPECT_S
+
+    def rank(self, ticket: Ticket) -> list[str]:
+        """Cheapest first. Equal replicas take turns."""
+        with self._lock:
+            names, replicas = list(self._replicas), self._replicas.values()
+            now = time.monotonic()
+            turns = [replica.last_turn for replica in replicas]
+            suspects = [replica.suspect_until > now for replica in replicas]
+            order = np.lexsort(np.array([turns, self._costs(ticket), suspects]))
+            return [names[index] for index in order.tolist()]
+
+    def dispatch(self, ticket: Ticket, name: str) -> None:
+        """Call this at once, not when the replica answers, or a burst lands on one replica."""
+        with self._lock:
+            replica = self._replicas.get(name)
+            if replica is None or ticket.ended or ticket.replica == name:
+                return
+            self._charge(ticket, 0)
+            ticket.replica = name
+            [uncached] = self._uncached_tokens(ticket, slice(replica.column, replica.column + 1))
+            self._charge(ticket, int(uncached) + ticket.decode_load)
+            replica.queued.add(ticket)
+            replica.last_turn = next(self._turns)
+            self._popularity *= 1 - 1 / (_RECENT_REQUESTS * len(self._replicas))
+            self._popularity[replica.column] += 1 / _RECENT_REQUESTS
+            self._assume_cached(ticket, replica)
+
+    def prompt_done(self, ticket: Ticket, num_steps: int) -> None:
+        with self._lock:
+            replica = self._replicas.get(ticket.replica or "")
+            if replica is not None and ticket in replica.queued:
+                self._charge(ticket, ticket.decode_load)
+                replica.unconfirmed.append((num_steps, ticket))
+
+    def end(self, ticket: Ticket) -> None:
+        with self._lock:
+            ticket.ended = True
+            self._charge(ticket, 0)
+
+    def _costs(self, ticket: Ticket) -> np.ndarray:
+        if self.strategy == "round_robin" or not self._replicas:
+            return np.zeros(len(self._replicas))
+        foreign = self._foreign_loads
+        loads = np.array([r.load + foreign.get(name, 0) for name, r in self._replicas.items()])
+        if self.strategy == "least_loaded":
+            return loads
+        weights = np.maximum(self._popularity, 1) ** _POPULARITY_POWER
+        weighted = np.minimum(loads, _LIGHT_LOAD) + weights * np.maximum(loads - _LIGHT_LOAD, 0)
+        return _UNCACHED_TOKEN_COST * self._uncached_tokens(ticket, slice(None)) + weighted
+
+    def _uncached_tokens(self, ticket: Ticket, columns: slice) -> np.ndarray:
+        held = self._sketches[ticket.sketch_bytes, columns] & ticket.sketch_masks[:, None]
+        to_end = np.arange(len(held), 0, -1, dtype=np.int32)[:, None]  # [blocks, 1]
+        hits = len(held) - ((held == 0) * to_end).max(axis=0, initial=0)  # up to the first miss
+        uncached: np.ndarray = np.maximum(ticket.num_tokens - hits * ticket.block_size, 0)
+        return uncached
+
+    def _assume_cached(self, ticket: Ticket, replica: _Replica) -> None:
+        if self.strategy == "prefix":
+            column = self._sketches[:, replica.column]
+            np.bitwise_or.at(column, ticket.sketch_bytes, ticket.sketch_masks)
+
+    def _charge(self, ticket: Ticket, load: int) -> None:
+        if replica := self._replicas.get(ticket.replica or ""):
+            replica.load += load - ticket.load
+            replica.queued.discard(ticket)
+        ticket.load = load

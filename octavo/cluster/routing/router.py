@@ -1,0 +1,55 @@
+"""Plugs `RoutingPolicy` into Ray Serve. Each gateway has one instance per model."""
+
+import logging
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from octavo.cluster.routing.fleet import fleet_of
+
+logger = logging.getLogger("ray.serve")
+
+
+class PrefixRouter(RequestRouter):
+    # Serve skips a replica that answers its probe late. At the default 0.1 s, a busy one would
+    # lose the requests whose prefixes it holds.
+    queue_len_response_deadline_s = 2.0
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        """Serve also calls this whenever a replica's routing stats change."""
+        super().update_replicas(replicas)
+        try:
+            fleet = fleet_of(self._deployment_id.name)
+            fleet.update({r.replica_id.unique_id: r.routing_stats for r in replicas})
+        except Exception:
+            logger.exception("The replicas' routing stats could not be read.")
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True  # or Serve probes in a busy loop
+        if (ticket := pending_request.kwargs.get("ticket")) is None:
+            return [candidate_replicas]
+        try:
+            policy = fleet_of(self._deployment_id.name).policy
+            replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+            ranked = [name for name in policy.rank(ticket) if name in replicas]
+            policy.dispatch(ticket, ranked[0])
+        except Exception:  # Serve would leave the request hanging
+            logger.exception("Routing failed; using the shortest queue.")
+            return [candidate_replicas]
+        return [[replicas[name]] for name in ranked]  # within a rank, Serve would choose for itself
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
+    ) -> None:
+        """Moves the charge if the first choice was full."""
+        if (ticket := pending_request.kwargs.get("ticket")) is not None:
+            try:
+                fleet_of(self._deployment_id.name).policy.dispatch(ticket, replica_id.unique_id)
+            except Exception:  # the request is on its way, and must not fail over bookkeeping
+                logger.exception("A routed request could not be recorded.")

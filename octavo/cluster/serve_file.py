@@ -1,0 +1,71 @@
+"""A Serve YAML file, as far as `octavo serve --config` follows it."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import Field
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from octavo.cluster.config import Section, ServeConfig
+from octavo.engine.errors import ConfigError
+from octavo.records import read_text
+
+IMPORT_PATH = "octavo.cluster.application:build_app"
+
+_SERVE_KEYS = {
+    key
+    for schema in (HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema)
+    for key in schema.model_fields
+}
+
+
+class _ServeSection(Section):
+    @classmethod
+    def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
+        for key in (content.keys() & _SERVE_KEYS) - cls.model_fields.keys():
+            raise ValueError(f"`octavo serve` does not support {key!r} here; use `serve deploy`")
+        return content
+
+
+class HttpOptions(_ServeSection):
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=1, le=65535)
+
+
+class Application(_ServeSection):
+    name: str = "octavo"
+    route_prefix: Literal["/"] = "/"
+    import_path: Literal["octavo.cluster.application:build_app"]
+    args: ServeConfig
+
+
+class ServeFile(_ServeSection):
+    proxy_location: Literal["HeadOnly", "EveryNode"] = "HeadOnly"
+    http_options: HttpOptions = Field(default_factory=HttpOptions)
+    applications: list[Application] = Field(min_length=1, max_length=1)
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would let the last of two equal keys win."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{name!r} is given twice", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def read_serve_file(path: Path) -> ServeFile:
+    text = read_text(path, encoding=None)
+    try:
+        return ServeFile.parse(yaml.load(text, _Loader))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise ConfigError(f"{path}{where}: not valid YAML: {problem}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None

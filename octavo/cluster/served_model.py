@@ -1,0 +1,102 @@
+"""One model as the protocols see it: a name, a way to build requests, and a way to run them."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from octavo.cluster.config import ModelConfig
+from octavo.cluster.errors import NoReplicaError, OverloadedError
+from octavo.cluster.failover import Patience, with_failover
+from octavo.cluster.generation import Generation
+from octavo.cluster.metrics import Metrics, RequestRecord
+from octavo.cluster.replica_pool import ReplicaPool
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+from octavo.replicas.prompts import RequestBuilder
+from octavo.replicas.tokenizer import Tokenizer
+from octavo.replicas.wire import Progress
+
+
+class ServedModel:
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer | None,
+        pool: ReplicaPool,
+        metrics: Metrics,
+        num_gateways: int = 1,
+    ) -> None:
+        self.name = config.name
+        self.tokenizer = tokenizer
+        self.fleet = pool.fleet
+        self._config = config
+        self._engine = config.engine_config()
+        self._pool = pool
+        self._metrics = metrics.of_model(self.name)
+        self._num_gateways = num_gateways
+        self._num_in_flight = 0
+        self._builder: RequestBuilder | None = None
+
+    @property
+    def is_available(self) -> bool:
+        """A model that is scaled to zero will start for the next request."""
+        return bool(self.fleet.live) or self._config.min_replicas == 0
+
+    async def max_model_len(self) -> int | None:
+        limits = self._known_limits() or (await self._ask_limits() if self.fleet.live else None)
+        return limits.max_model_len if limits else self._engine.max_model_len
+
+    async def request_builder(self) -> RequestBuilder:
+        self._check_room(1)  # before any tokenizing, so that a refusal is quick
+        limits = self._known_limits() or await self._ask_limits()
+        self._builder = self._builder or RequestBuilder(self.tokenizer, limits, self._engine.seed)
+        self._builder.limits = limits
+        return self._builder
+
+    def start(self, requests: list[Request]) -> Generation:
+        self._check_room(len(requests))
+        self._num_in_flight += len(requests)
+        return Generation(list(map(self._run, requests)), on_end=self._leave)
+
+    def _leave(self, _: asyncio.Task[None]) -> None:
+        self._num_in_flight -= 1
+
+    def _check_room(self, count: int) -> None:
+        """A call larger than the whole queue is taken when nothing else is in it."""
+        seats = len(self.fleet.live) * self._engine.max_num_seqs
+        room = (seats + self._config.max_queued_requests) / self._num_gateways
+        if self._num_in_flight and self._num_in_flight + count > room:
+            self._metrics.rejected.inc()
+            raise OverloadedError(f"the queue of {self.name!r} is full; try again shortly")
+
+    def _known_limits(self) -> Limits | None:
+        """Only a running engine knows them, and they may change in a rolling update."""
+        if newest := next(reversed(self.fleet.heartbeats.values()), None):
+            return newest.limits
+        return self._builder.limits if self._builder else None
+
+    async def _ask_limits(self) -> Limits:
+        patience = Patience(self._config.replica_wait_s)
+        self._num_in_flight += 1
+        try:
+            while True:
+                try:
+                    return await self._pool.limits(patience.remaining_s)
+                except NoReplicaError:
+                    await patience.pause()
+        finally:
+            self._num_in_flight -= 1
+
+    async def _run(self, request: Request) -> AsyncGenerator[Progress, None]:
+        with RequestRecord(request, self._metrics) as record:
+            stream = with_failover(
+                self._pool.generate,
+                request,
+                max_failovers=self._config.max_failovers,
+                wait_s=self._config.replica_wait_s,
+                on_failover=record.failed_over,
+            )
+            async with aclosing(stream):
+                async for progress in stream:
+                    record.add(progress)
+                    yield progress

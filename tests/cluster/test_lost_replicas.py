@@ -1,0 +1,121 @@
+"""Two tensor-parallel groups of gpt2 on a real Ray with logical GPUs, and things that die."""
+
+import asyncio
+from collections import Counter
+
+import openai
+import pytest
+from ray import serve
+
+from octavo.cluster.application import build_app
+from tests.support.local_server import client_for
+from tests.support.names import CAT, GPT2
+from tests.support.ray_nodes import SMALL, metric, processes, ray_nodes
+from tests.support.serving import is_alive
+from tests.support.tiny_models import random_prompts
+from tests.support.waiting import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
+
+ENGINE, FOLLOWER = "octavo.replicas.engine_process", "octavo.engine.runtime.followers"
+NUM_STREAMS = 32
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_nodes() as (nodes, port):
+        worker = nodes.add_node(num_cpus=4, num_gpus=4, **SMALL)
+        nodes.wait_for_nodes()
+        engine = {"tensor_parallel_size": 2, "num_kv_blocks": 256, "stall_timeout_s": 20}
+        args = {"model": GPT2, "served_model_name": "m", "replicas": 2, "engine": engine}
+        serve.run(build_app(args), name="octavo")
+        yield nodes, worker, port
+
+
+@pytest.fixture
+async def port(cluster):
+    """Once both replicas are up and trusted."""
+    port = cluster[2]
+    await eventually(lambda: metric(port, "replicas") == len(processes(ENGINE)) == 2, bool, 0.2)
+    return port
+
+
+async def run_streams(port, disturb=None):
+    """Each stream's text, ids, logprobs and usage. `disturb` runs once all have begun."""
+
+    async def read(stream):
+        *chunks, last = [chunk async for chunk in stream]
+        choices = [chunk.choices[0] for chunk in chunks]
+        return (
+            "".join(choice.text for choice in choices),
+            [token_id for choice in choices for token_id in choice.token_ids],
+            [logprob for choice in choices for logprob in choice.logprobs.token_logprobs],
+            (choices[-1].finish_reason, last.usage.prompt_tokens, last.usage.completion_tokens),
+        )
+
+    async with client_for(port, openai.AsyncOpenAI) as client:
+        calls = [
+            client.completions.create(
+                model="m",
+                prompt=f"{index}: {CAT}",
+                max_tokens=20,
+                temperature=index % 2,
+                seed=index,
+                logprobs=0,
+                stream=True,
+                stream_options={"include_usage": True},
+                extra_body={"return_token_ids": True},
+            )
+            for index in range(NUM_STREAMS)
+        ]
+        streams = await asyncio.gather(*calls)
+        if disturb:
+            disturb()
+        return await asyncio.gather(*map(read, streams))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    return asyncio.run(run_streams(cluster[2]))
+
+
+def test_groups_get_disjoint_gpus(cluster):
+    devices = [engine.environ()["CUDA_VISIBLE_DEVICES"].split(",") for engine in processes(ENGINE)]
+    assert [len(each) for each in devices] == [2, 2]
+    assert sorted(devices[0] + devices[1]) == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize("fault", ["engine", "rank", "frozen rank", "replica"])
+async def test_streams_survive(undisturbed, port, fault):
+    engine = processes(ENGINE)[0]
+    [rank], replica = engine.children(), engine.parent()
+    disturb = {"engine": engine.kill, "rank": rank.kill, "frozen rank": rank.suspend}
+    before = metric(port, "failovers_total")
+
+    assert await run_streams(port, disturb.get(fault, replica.kill)) == undisturbed
+    assert 0 < metric(port, "failovers_total") - before < NUM_STREAMS
+    await eventually(lambda: [p for p in (engine, rank, replica) if is_alive(p)], lambda x: not x)
+
+
+async def test_scorers_that_share_a_prefix_use_both_replicas_the_new_one_too(port):
+    async def score(client, index):
+        response = await client.completions.with_raw_response.create(
+            model="m", prompt=[*shared, index], max_tokens=0, echo=True, logprobs=0
+        )
+        return response.headers["x-octavo-replica"]
+
+    [shared] = random_prompts(512)
+    async with client_for(port, openai.AsyncOpenAI) as client:
+        counts = Counter(await asyncio.gather(*(score(client, index) for index in range(64))))
+    assert len(counts) == 2
+    assert min(counts.values()) >= 16
+
+
+async def test_streams_survive_their_node(cluster, undisturbed, port):
+    nodes, worker, _ = cluster
+    doomed = processes(ENGINE) + processes(FOLLOWER)
+    nodes.add_node(num_cpus=2, num_gpus=2, **SMALL)
+    before = metric(port, "failovers_total")
+    assert await run_streams(port, lambda: nodes.remove_node(worker, False)) == undisturbed
+    assert metric(port, "failovers_total") > before
+    assert list(filter(is_alive, doomed)) == []

@@ -1,0 +1,81 @@
+"""Engines with random weights and the shapes of well-known models."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.engine import Engine
+from octavo.engine.request import Delta, Request
+from octavo.engine.sampling_params import SamplingParams
+from octavo.replicas.streams import coalesce
+
+
+def _llama(
+    hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab: int, tied: bool
+) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 4096,
+    }
+
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "1B": _llama(2048, 8192, 16, 32, 8, 128256, tied=True),
+    "8B": _llama(4096, 14336, 32, 32, 8, 128256, tied=False),
+    "gpt2-full": {"model_type": "gpt2"},
+    "llama": _llama(256, 320, 2, 4, 2, 1000, tied=True),
+    "gpt2": {
+        "model_type": "gpt2",
+        "n_embd": 128,
+        "n_head": 2,
+        "n_layer": 2,
+        "vocab_size": 1000,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    },
+    "t5": {
+        "model_type": "t5",
+        "d_model": 96,
+        "d_ff": 160,
+        "num_heads": 2,
+        "num_layers": 2,
+        "vocab_size": 1000,
+        "feed_forward_proj": "gated-gelu",
+    },
+}
+
+
+def start_engine(shape: str, device: torch.device, **options: Any) -> Engine:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+        return Engine(EngineConfig(folder, load_format="dummy", device=str(device), **options))
+
+
+def submit(engine: Engine, prompts: list[list[int]], params: list[SamplingParams]) -> None:
+    for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+        if engine.limits.decoder_start_token_id is None:
+            engine.scheduler.add(Request(str(index), prompt, own, index))
+        else:
+            engine.scheduler.add(Request(str(index), [0, *prompt[:3]], own, index, prompt))
+
+
+def drain(engine: Engine) -> list[Delta]:
+    """Each submitted request's whole result."""
+    deltas: dict[int, list[Delta]] = {}
+    while engine.scheduler.has_work:
+        for delta in engine.step():
+            if delta.error:
+                raise RuntimeError(delta.error)
+            deltas.setdefault(int(delta.request_id), []).append(delta)
+    return [coalesce(deltas[index])[0] for index in sorted(deltas)]

@@ -1,0 +1,148 @@
+"""Compares Octavo's greedy completions and logprobs with transformers'.
+
+The judge is transformers in float32, reading Octavo's own tokens. In half precision both engines
+round, so Octavo may be off by twice as much as transformers is in that same dtype.
+"""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from octavo.bench.contenders import load_peer
+from octavo.engine.errors import EngineError
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.scores import TokenScores
+from octavo.replicas.llm import LLM
+from octavo.replicas.outputs import RequestOutput
+
+_FLOAT32_TOLERANCE = 1e-3
+# The chosen tokens alone are too few, and mostly too certain, to show how much an engine rounds.
+_ALTERNATIVES = 20
+
+_TASKS = ("translate English to German: ", "translate English to French: ", "summarize: ")
+_SUBJECTS = ("The old baker", "My sister", "A tired pilot", "The committee", "Our neighbour")
+_DEEDS = ("painted the door", "sold three horses", "wrote a long letter", "missed the train")
+_TIMES = ("last winter", "on Monday", "before sunrise", "in 1987", "after the storm")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prompt: str
+    ours: str
+    theirs: str
+    difference: float  # the largest between the two engines' logprobs, in the same dtype
+    our_error: float  # the largest against float32
+    their_error: float
+    shortfall: float  # how far below float32's best token one of Octavo's choices ever was
+    same_tokens: bool
+
+    def verdict(self, tolerance: float) -> str:
+        # Each of two tokens may be off by the tolerance, in opposite directions.
+        if not (self.our_error <= tolerance and self.shortfall <= 2 * tolerance):
+            return "MISMATCH"
+        return "same" if self.same_tokens else "near tie"
+
+
+def tolerance_for(comparisons: list[Comparison]) -> float:
+    return max(_FLOAT32_TOLERANCE, *(2 * each.their_error for each in comparisons))
+
+
+def sample_prompts(count: int, for_encoder: bool) -> list[str]:
+    rng = Random(0)
+
+    def sentence() -> str:
+        return f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_TIMES)}."
+
+    texts = [" ".join(sentence() for _ in range(1 + i % 4)) for i in range(count)]
+    return [_TASKS[i % len(_TASKS)] * for_encoder + text for i, text in enumerate(texts)]
+
+
+def compare(
+    model: str, dtype: str, device: str, prompts: list[str] | int, max_tokens: int
+) -> list[Comparison]:
+    """`prompts` may be a number of built-in ones. Only one model is in memory at a time."""
+    with LLM(model, dtype=dtype, device=device) as llm:
+        if isinstance(prompts, int):
+            prompts = sample_prompts(prompts, llm.is_encoder_decoder)
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=max_tokens,
+            logprobs=_ALTERNATIVES,
+            prompt_logprobs=_ALTERNATIVES,
+        )
+        outputs, tokenizer = llm.generate(prompts, params, use_tqdm=False), llm.get_tokenizer()
+    if errors := [output.error for output in outputs if output.error]:
+        raise EngineError(errors[0])
+
+    peer = load_peer(model, dtype).to(device)
+    completions = [_complete(peer, output, max_tokens) for output in outputs]
+    theirs = [_judge(peer, output) for output in outputs]
+    truths = theirs
+    if dtype != "float32":
+        del peer
+        peer = load_peer(model, "float32").to(device)
+        truths = [_judge(peer, output) for output in outputs]
+
+    comparisons = []
+    for output, completion, (rounded, _), (exact, shortfalls) in zip(
+        outputs, completions, theirs, truths, strict=True
+    ):
+        token_ids, ours = (
+            output.outputs[0].token_ids,
+            torch.from_numpy(_our_scores(output).logprobs),
+        )
+        comparisons.append(
+            Comparison(
+                prompt=output.prompt or "",
+                ours=tokenizer.decode(token_ids, skip_special_tokens=True),
+                theirs=tokenizer.decode(completion, skip_special_tokens=True),
+                difference=(ours - rounded).abs().max().item(),
+                our_error=(ours - exact).abs().max().item(),
+                # An overflow in transformers must not widen the tolerance.
+                their_error=(rounded - exact).abs().nan_to_num(0, posinf=0).max().item(),
+                shortfall=shortfalls[-len(token_ids) :].max().item(),
+                same_tokens=token_ids == completion,
+            )
+        )
+    return comparisons
+
+
+def _our_scores(output: RequestOutput) -> TokenScores:
+    """For every token but the first."""
+    prompt, new = output.prompt_logprobs, output.outputs[0].logprobs
+    assert prompt is not None
+    assert new is not None
+    return TokenScores.join([prompt.arrays.view(1, len(prompt), _ALTERNATIVES), new.arrays])
+
+
+@torch.inference_mode()
+def _complete(peer: Any, output: RequestOutput, max_tokens: int) -> list[int]:
+    stored = peer.generation_config  # its penalties and beams are not part of plain greedy
+    special = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+    peer.generation_config = transformers.GenerationConfig(
+        **{name: getattr(stored, name) for name in special}
+    )
+    inputs = torch.tensor([output.prompt_token_ids], device=peer.device)
+    tokens = peer.generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_tokens
+    )
+    return list(tokens[0, len(output.decoder_prompt_token_ids or inputs[0]) :].tolist())
+
+
+@torch.inference_mode()
+def _judge(peer: Any, output: RequestOutput) -> tuple[Tensor, Tensor]:
+    """The logprobs of the tokens that Octavo scored, and each actual one's gap to the best."""
+    prompt = output.decoder_prompt_token_ids or output.prompt_token_ids
+    token_ids = torch.tensor([prompt + output.outputs[0].token_ids], device=peer.device)
+    if output.decoder_prompt_token_ids:
+        source = torch.tensor([output.prompt_token_ids], device=peer.device)
+        logits = peer(source, decoder_input_ids=token_ids[:, :-1]).logits
+    else:
+        logits = peer(token_ids[:, :-1]).logits
+    logprobs = logits[0].float().log_softmax(dim=-1).cpu()  # [positions, vocab]
+    scored = logprobs.gather(1, torch.from_numpy(_our_scores(output).token_ids).long())
+    return scored, logprobs.amax(dim=-1) - scored[:, 0]

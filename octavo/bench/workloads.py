@@ -1,0 +1,72 @@
+"""The five workloads on which CPU speed is stated.
+
+All are greedy, ignore end-of-sequence, run in float32, and hand every request at once to an engine
+whose prefix cache is empty. A seed always gives the same jobs.
+"""
+
+import math
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_T5_EOS = 1
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    new_tokens: int  # 0: score the prompt instead
+
+
+class Workload(NamedTuple):
+    model: str
+    jobs: Callable[[Random], list[Job]]
+
+
+def _single(rng: Random) -> list[Job]:
+    """One conversation: decode latency."""
+    return [Job(_tokens(rng, 32), 128)]
+
+
+def _mixed(rng: Random) -> list[Job]:
+    """Unrelated requests of uneven length: continuous batching."""
+    return [_uneven(rng, []) for _ in range(48)]
+
+
+def _shared_prefix(rng: Random) -> list[Job]:
+    """Four long system prompts, interleaved: prefix reuse within one batch."""
+    systems = [_tokens(rng, 500) for _ in range(4)]
+    return [Job(system + _tokens(rng, rng.randint(8, 24)), 16) for system in systems * 8]
+
+
+def _choices(rng: Random) -> list[Job]:
+    """Few-shot multiple choice, as evaluation harnesses send it: scoring."""
+    shots = _tokens(rng, 400)
+    questions = [shots + _tokens(rng, rng.randint(24, 48)) for _ in range(8)]
+    return [Job(q + _tokens(rng, rng.randint(2, 8)), 0) for q in questions for _ in range(4)]
+
+
+def _seq2seq(rng: Random) -> list[Job]:
+    """Encoder-decoder requests of uneven length."""
+    return [_uneven(rng, [_T5_EOS]) for _ in range(64)]
+
+
+def _uneven(rng: Random, ending: list[int]) -> Job:
+    return Job(_tokens(rng, _log_uniform(rng, 16, 256)) + ending, _log_uniform(rng, 8, 128))
+
+
+def _tokens(rng: Random, count: int) -> list[int]:
+    return [rng.randrange(100, 30_000) for _ in range(count)]
+
+
+def _log_uniform(rng: Random, low: int, high: int) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
+WORKLOADS = {
+    "single": Workload(_DECODER, _single),
+    "mixed": Workload(_DECODER, _mixed),
+    "shared_prefix": Workload(_DECODER, _shared_prefix),
+    "choices": Workload(_DECODER, _choices),
+    "seq2seq": Workload("google-t5/t5-small", _seq2seq),
+}

@@ -1,0 +1,62 @@
+"""`octavo bench`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from octavo.bench.workloads import WORKLOADS
+from octavo.cli.progress import stage
+
+if TYPE_CHECKING:
+    from octavo.bench.comparison import Measurement
+
+
+def bench(
+    workload: Annotated[
+        list[str] | None,
+        Option(help=f"One of {', '.join(WORKLOADS)}. May be repeated. Default: all."),
+    ] = None,
+    model: Annotated[str | None, Option(help="Instead of the workload's own model.")] = None,
+    peers: Annotated[bool, Option(help="Also run transformers, both ways.")] = True,
+    repeats: Annotated[int, Option(min=1, help="Runs of each; the median is reported.")] = 1,
+    seed: Annotated[int, Option(help="Picks the workloads' prompts and lengths.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Time Octavo beside transformers on this machine's CPU, in float32."""
+    from octavo.bench.comparison import contenders_for, measure
+
+    if unknown := [name for name in workload or () if name not in WORKLOADS]:
+        raise typer.BadParameter(
+            f"no workload is called {unknown[0]!r}; there are {', '.join(WORKLOADS)}"
+        )
+    results: list[Measurement] = []
+    for name in workload or WORKLOADS:
+        ours = None
+        for contender in contenders_for(name) if peers else ["octavo"]:
+            with stage(f"Running {name} on {contender}"):
+                results.append(measure(name, contender, model, seed, repeats, ours))
+            ours = ours or results[-1]
+    if as_json:
+        print(json.dumps([{k: v for k, v in asdict(r).items() if k != "outputs"} for r in results]))
+    else:
+        Console().print(_table(results))
+
+
+def _table(results: list["Measurement"]) -> Table:
+    table = Table("Workload", "Engine", "Seconds", "Lead", "Agree", "Peak GB")
+    for result in results:
+        ours = result.contender == "octavo"
+        table.add_row(
+            result.workload if ours else "",
+            result.contender,
+            f"{result.seconds:.2f}",
+            "" if ours else f"{result.ratio:.1f}x",
+            "" if ours else f"{result.num_agreeing}/{len(result.outputs)}",
+            f"{result.peak_bytes / 1e9:.2f}",
+        )
+    return table

@@ -1,0 +1,36 @@
+"""Engine flags, made from `EngineConfig` so that the two cannot drift apart."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from octavo.engine.config import EngineConfig
+
+Command = Callable[..., None]
+MODEL_HELP = "A name on the Hugging Face hub, or a folder."
+
+
+def with_engine_flags(command: Command) -> Command:
+    """Give a command that takes `**engine` one flag per engine option."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    flags = [
+        inspect.Parameter(
+            option.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=option.default,
+            annotation=_annotation(option.type, option.metadata["help"]),
+        )
+        for option in fields(EngineConfig)
+        if option.metadata and option.name not in signature.parameters
+    ]
+    command.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+    return command
+
+
+def _annotation(kind: Any, help: str) -> Any:
+    return Annotated[kind, typer.Option(help=help, rich_help_panel="Engine")]

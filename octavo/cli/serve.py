@@ -1,0 +1,200 @@
+"""`octavo serve`."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from octavo.cli.options import MODEL_HELP, with_engine_flags
+from octavo.cli.progress import console, stage
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from octavo.cluster.config import ModelConfig
+    from octavo.cluster.serve_file import ServeFile
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@with_engine_flags
+def serve(
+    context: typer.Context,
+    model: Annotated[str, Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    replicas: Annotated[int, Option(min=1, help="Each has its GPUs, or a share of the cores.")] = 1,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535, help="The HTTP port.")] = 8000,
+    served_model_name: Annotated[
+        str | None, Option(help="The name clients use. Default: MODEL.")
+    ] = None,
+    routing: Annotated[str, Option(help="prefix, least_loaded or round_robin.")] = "prefix",
+    config: Annotated[Path | None, Option(help="A Serve YAML file. Flags override it.")] = None,
+    address: Annotated[
+        str | None, Option(help="A running Ray cluster, such as auto, instead of a private one.")
+    ] = None,
+    **engine: Any,
+) -> None:
+    """Serve models over OpenAI's API, on a private Ray on this machine or on your cluster."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
+    plan = _plan(config, given)
+    _stop_on_signals()
+    try:
+        with ExitStack() as stack:
+            if address is None:
+                logs, has_chat = _start_private_ray(plan, stack)
+            else:
+                logs, has_chat = stack.enter_context(_connected(address, plan)), False
+            _stop_on_signals()  # Ray has put in a handler of its own
+            _run(plan, logs, has_chat)
+    except KeyboardInterrupt:
+        console.print("Stopped.")
+
+
+def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
+    """The file, or one that serves the default model, with the flags that were given laid over."""
+    from octavo.cluster.config import ENGINE_KEYS, ModelConfig
+    from octavo.cluster.serve_file import IMPORT_PATH, ServeFile, read_serve_file
+
+    default = {"applications": [{"import_path": IMPORT_PATH, "args": {"model": DEFAULT_MODEL}}]}
+    plan = read_serve_file(path) if path else ServeFile.parse(default)
+    plan.http_options.host = flags.get("host", plan.http_options.host)
+    plan.http_options.port = flags.get("port", plan.http_options.port)
+
+    models = plan.applications[0].args.models
+    own = {name: flags[name] for name in flags.keys() & ModelConfig.model_fields}
+    engine = {name: flags[name] for name in flags.keys() & ENGINE_KEYS}
+    if len(models) > 1 and (naming := own.keys() & {"model", "served_model_name"}):
+        raise ConfigError(f"{min(naming)} cannot be given: {path} has several models")
+    if "replicas" in own:
+        own["autoscaling"] = None
+    models[:] = [
+        ModelConfig.parse(model.model_dump() | own | {"engine": model.engine | engine})
+        for model in models
+    ]
+    return plan
+
+
+def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
+    """Returns the folder of the logs, and whether the first model can chat."""
+    from octavo.cluster.embedded_ray import embedded_ray
+    from octavo.cluster.machine import check_port, divide
+
+    config = plan.applications[0].args
+    check_port(plan.http_options.host, plan.http_options.port)
+    with stage(f"Fetching {', '.join(model.model for model in config.models)}"):
+        import torch
+
+        resources = divide(config, torch.cuda.device_count(), torch.get_num_threads())
+        can_chat = [_fetch(model.engine_config()) for model in config.models]
+    os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
+    with stage("Starting Ray"):
+        return stack.enter_context(embedded_ray(**resources)), can_chat[0]
+
+
+@contextmanager
+def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
+    """On leaving, takes the application off the cluster, and leaves the rest as it was."""
+    import ray
+    from ray import serve
+
+    with stage(f"Connecting to {address}"):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise ConfigError(f"cannot connect to Ray at {address}: {error}") from None
+    name = plan.applications[0].name
+    if name in serve.status().applications:
+        raise ConfigError(f"the cluster already runs {name!r}; update it with `serve deploy`")
+    try:
+        yield "each node's Ray folder"
+    finally:
+        if name in serve.status().applications:
+            with stage("Draining"):
+                serve.delete(name)
+
+
+def _fetch(engine: EngineConfig) -> bool:
+    """Download the model once for all replicas, and return whether it has a chat template."""
+    from octavo.engine.models.files import ModelFiles
+    from octavo.engine.models.registry import describe
+    from octavo.replicas.tokenizer import load_tokenizer
+
+    files = ModelFiles(engine.model, engine.revision)
+    describe(files, engine.tensor_parallel_size)
+    tokenizer = load_tokenizer(engine)
+    if engine.load_format != "dummy":
+        files.weights()
+    return tokenizer is not None and bool(tokenizer.pretrained.chat_template)
+
+
+def _run(plan: "ServeFile", logs: str, has_chat: bool) -> None:
+    from ray import serve
+
+    from octavo.cluster.application import build_app
+
+    [application], http = plan.applications, plan.http_options
+    logging.getLogger("ray.serve").disabled = True  # in this process, it only narrates
+    with stage(
+        f"Loading {sum(model.min_replicas for model in application.args.models)} replica(s)"
+    ):
+        try:
+            serve.start(plan.proxy_location, http_options=http.model_dump())
+            _check_listener(http.host, http.port)
+            serve.run(build_app(application.args.model_dump()), name=application.name)
+        except RuntimeError as error:
+            # Serve reports a replica's whole traceback, which ends with the reason.
+            reasons = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", str(error), re.MULTILINE)
+            raise ConfigError(f"{reasons[-1] if reasons else error} (logs are in {logs})") from None
+    url = f"http://{f'[{http.host}]' if ':' in http.host else http.host}:{http.port}"
+    example = _example(application.args.models[0], url, has_chat)
+    print(f"Octavo is ready at {url}\n\n{example}\n", flush=True)
+    console.print(f"Logs are in {logs}. Ctrl-C stops serving.")
+    while True:
+        signal.pause()
+
+
+def _check_listener(host: str, port: int) -> None:
+    """A Serve that was already running keeps its own address."""
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    actual = client.http_config
+    if (actual.host, actual.port) != (host, port):
+        raise ConfigError(
+            f"Serve on this cluster already listens on {actual.host}:{actual.port}. To serve there,"
+            f" pass --host {actual.host} --port {actual.port}."
+        )
+
+
+def _example(model: "ModelConfig", url: str, has_chat: bool) -> str:
+    body: dict[str, Any] = {"model": model.name, "max_tokens": 32}
+    if has_chat:
+        body["messages"] = [{"role": "user", "content": "Hello!"}]
+    else:
+        body["prompt"] = [1, 2, 3] if model.engine_config().skip_tokenizer_init else "Hello"
+    route = f"{url}/v1/{'chat/' * has_chat}completions"
+    command = f"curl {shlex.quote(route)} -H 'Content-Type: application/json'"
+    return f"  {command} \\\n    -d {shlex.quote(json.dumps(body))}"
+
+
+def _stop_on_signals() -> None:
+    def stop(_: int, __: FrameType | None) -> None:
+        for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, stop)

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from octavo.bench import contenders
+from octavo.bench.workloads import Job
+from tests.support.tiny_models import random_prompts
+
+
+@pytest.mark.parametrize(
+    ("model", "new_tokens"), [("llama", [9, 2, 5]), ("llama", [0, 0, 0]), ("t5", [9, 2, 5])]
+)
+def test_contenders_do_the_same_work(tiny, model, new_tokens):
+    jobs = list(map(Job, random_prompts(5, 30, 12), new_tokens))
+    _, ours = contenders.load("octavo", tiny(model))(jobs)
+    _, theirs = contenders.load("transformers generate", tiny(model))(jobs)
+    assert [len(output) for output in ours] == [
+        job.new_tokens or len(job.prompt) - 1 for job in jobs
+    ]
+    assert ours == [pytest.approx(output, abs=1e-4) for output in theirs]
+
+
+@pytest.mark.slow
+def test_the_command_compares_all_contenders(tmp_path):
+    config = transformers.LlamaConfig(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    command = [
+        sys.executable,
+        "-m",
+        "octavo",
+        "bench",
+        "--workload",
+        "single",
+        "--model",
+        tmp_path,
+        "--json",
+    ]
+    rows = json.loads(subprocess.check_output(command))
+    assert [(row["contender"], row["num_agreeing"]) for row in rows] == [
+        ("octavo", 1),
+        ("transformers generate", 1),
+        ("transformers batching", 1),
+    ]
+    assert rows[1]["ratio"] == pytest.approx(rows[1]["seconds"] / rows[0]["seconds"])

@@ -1,0 +1,120 @@
+"""`octavo serve`, run as a user would."""
+
+import os
+import signal
+import socket
+import subprocess
+from ipaddress import ip_address
+
+import pytest
+
+from tests.support import oracle
+from tests.support.local_server import free_port
+from tests.support.names import SMOL
+from tests.support.serving import SERVE, is_alive, serving
+from tests.support.tiny_models import random_prompts
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with serving("--replicas", "2") as cluster:
+        yield cluster
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_streamed_chat_with_logprobs(cluster):
+    chunks = list(
+        cluster[0].chat.completions.create(
+            model=SMOL,
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            logprobs=True,
+            top_logprobs=2,
+            stream=True,
+            extra_body={"return_token_ids": True},
+        )
+    )
+    choices = [chunk.choices[0] for chunk in chunks]
+    prompt, token_ids = (
+        choices[0].prompt_token_ids,
+        [i for choice in choices for i in choice.token_ids],
+    )
+    assert "Paris" in "".join(choice.delta.content for choice in choices)
+    assert (token_ids, choices[-1].finish_reason) == (oracle.greedy(SMOL, prompt, 100), "stop")
+    expected = (
+        oracle.logits(SMOL, prompt + token_ids)[len(prompt) - 1 : -1].log_softmax(-1).amax(-1)
+    )
+    actual = [entry.logprob for choice in choices for entry in choice.logprobs.content]
+    assert actual == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+@pytest.mark.parametrize("form", ["text", "ids"])
+def test_a_repeated_prefix_reaches_the_replica_that_holds_it(cluster, form):
+    def send(prefix, tail):
+        prompt = prefix + [tail] * 5 if form == "ids" else f"{prefix} {tail}"
+        response = cluster[0].completions.with_raw_response.create(
+            model=SMOL, prompt=prompt, max_tokens=1
+        )
+        return response.headers[
+            "x-octavo-replica"
+        ], response.parse().usage.prompt_tokens_details.cached_tokens
+
+    prefixes = (
+        random_prompts(300, 300, 300, 300)
+        if form == "ids"
+        else [f" {word}" * 300 for word in ("red", "green", "blue", "black")]
+    )
+    homes, cached = zip(*(send(prefix, 1) for prefix in prefixes), strict=True)
+    assert (len(set(homes)), cached) == (2, (0, 0, 0, 0))
+    for tail, index in enumerate([3, 3, 1, 0, 2, 0], start=2):
+        assert send(prefixes[index], tail) == (homes[index], 288)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_every_connection_is_on_loopback(cluster):
+    peers = [
+        c.raddr.ip
+        for process in cluster[2]
+        if is_alive(process)
+        for c in process.net_connections()
+        if c.raddr
+    ]
+    assert peers
+    assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_the_printed_example_works_and_ctrl_c_leaves_nothing(tiny):
+    def ctrl_c(server):
+        os.killpg(server.pid, signal.SIGINT)  # a terminal signals the whole group
+
+    with serving(tiny("t5"), "--skip-tokenizer-init", stop=ctrl_c) as (_, server, _):
+        example = "".join(server.stdout.readline() for _ in range(3))
+        assert '"token_ids":[' in subprocess.check_output(example, shell=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["./no/such/model"], "'./no/such/model' was not found"),
+        (["--device", "cuda", "--replicas", "99"], "99 replica(s) need 99 GPU(s)"),
+        (["--dtype", "bfloat32"], "float32, float16, bfloat16"),
+        (["--port", "{taken}"], "Address already in use"),
+    ],
+)
+def test_a_bad_start_is_one_message_and_no_ray(arguments, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = [argument.format(taken=taken.getsockname()[1]) for argument in arguments]
+        result = subprocess.run(
+            [*SERVE, "--port", str(free_port()), *arguments], capture_output=True, text=True
+        )
+    *progress, last = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert last.startswith("error: ")
+    assert message in last
+    assert all(line.startswith("Fetching") for line in progress)

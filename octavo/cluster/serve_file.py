@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import yaml
 from pydantic import Field
-from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from octavo.cluster.config import Section, ServeConfig
 from octavo.engine.errors import ConfigError
@@ -13,19 +12,24 @@ from octavo.records import read_text
 
 IMPORT_PATH = "octavo.cluster.application:build_app"
 
-_SERVE_KEYS = {
-    key
-    for schema in (HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema)
-    for key in schema.model_fields
-}
-
 
 class _ServeSection(Section):
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
-        for key in (content.keys() & _SERVE_KEYS) - cls.model_fields.keys():
-            raise ValueError(f"`octavo serve` does not support {key!r} here; use `serve deploy`")
+        for key in content.keys() - cls.model_fields.keys():
+            if _is_serves_own(key):
+                raise ValueError(
+                    f"`octavo serve` does not support {key!r} here; use `serve deploy`"
+                )
         return content
+
+
+def _is_serves_own(key: str) -> bool:
+    # Only on the way to an error: once Ray is imported, it can no longer be kept on loopback.
+    from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+    schemas = HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+    return any(key in schema.model_fields for schema in schemas)
 
 
 class HttpOptions(_ServeSection):

@@ -1,5 +1,6 @@
 """`octavo serve` in a process of its own, as a user would start it."""
 
+import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -11,13 +12,19 @@ from tests.support.local_server import client_for, free_port
 SERVE = [sys.executable, "-m", "octavo", "serve"]
 
 
+def users_environment():
+    """Without the tests' own Ray settings: Octavo's launcher must make them itself."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+
+
 @contextmanager
 def serving(*arguments, stop=subprocess.Popen.terminate, port=None):
     """On leaving, checks that `stop` ends the server cleanly, with every process it started."""
     port = port or free_port()
     command = [*SERVE, *arguments, "--port", str(port), "--device", "cpu"]
+    env = None if "--address" in arguments else users_environment()
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True, env=env
     ) as server:
         try:
             assert server.stdout.readline() == f"Octavo is ready at http://127.0.0.1:{port}\n"

@@ -1,14 +1,14 @@
 """The documents of a file, for `octavo perplexity`."""
 
 import reprlib
-from pathlib import Path
 from typing import NamedTuple
 
+from octavo.cli.options import TEXT_COLUMNS
 from octavo.cli.progress import console
 from octavo.engine.errors import ConfigError
-from octavo.records import Record, column_key, is_table, read_records, read_text
-
-TEXT_COLUMNS = ("text", "target", "content", "document", "prompt")
+from octavo.records.files import File
+from octavo.records.reader import TABLE_SUFFIXES, read_records, read_text
+from octavo.records.record import Record, column_key
 
 
 class Document(NamedTuple):
@@ -18,23 +18,27 @@ class Document(NamedTuple):
 
 
 def read_documents(
-    path: Path, column: str | None, source_column: str | None, lines: bool, encoding: str | None
+    path: str, column: str | None, source_column: str | None, lines: bool, encoding: str | None
 ) -> list[Document]:
-    if is_table(path) or lines:
+    file = File.at(path)
+    if file.suffix in TABLE_SUFFIXES or lines:
         columns = (column_key(column),) if column else TEXT_COLUMNS
         documents = []
-        for record in read_records(path, columns, encoding):
-            columns = (_find_column(path, record, columns),)  # the first row settles it
+        for record in read_records(file, columns, encoding):
+            if record.problem:
+                raise ConfigError(f"{path}, line {record.line}: {record.problem}")
+            name = _find_column(path, record, columns)
+            columns = (column_key(name),)  # the first row settles it
             source = None
             if source_column:
                 source = _text(
                     path, record, _find_column(path, record, (column_key(source_column),))
                 )
-            documents.append(Document(record.line, _text(path, record, columns[0]), source))
+            documents.append(Document(record.line, _text(path, record, name), source))
     elif column or source_column:
         raise ConfigError(f"{path} is read as plain text; only JSONL, CSV and Parquet have columns")
     else:
-        rows = read_text(path, encoding).split("\n")
+        rows = read_text(file, encoding).split("\n")
         used = [index for index, row in enumerate(rows) if row.strip()] or [0]
         documents = [Document(used[0] + 1, "\n".join(rows[used[0] : used[-1] + 1]), None)]
 
@@ -46,17 +50,18 @@ def read_documents(
     return filled
 
 
-def _find_column(path: Path, record: Record, columns: tuple[str, ...]) -> str:
+def _find_column(path: str, record: Record, columns: tuple[str, ...]) -> str:
+    names = {column_key(name): name for name in record.fields}
     for column in columns:
-        if column in record.fields:
-            return column
+        if column in names:
+            return names[column]
     raise ConfigError(
         f"{path}, line {record.line}: no column is called {' or '.join(columns)}; there are"
         f" {reprlib.repr(list(record.fields))}. Choose with --column or --source-column."
     )
 
 
-def _text(path: Path, record: Record, column: str) -> str:
+def _text(path: str, record: Record, column: str) -> str:
     value = record.fields[column]
     if not isinstance(value, str | None):
         raise ConfigError(

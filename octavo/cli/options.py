@@ -11,6 +11,13 @@ from octavo.engine.config import EngineConfig
 
 Command = Callable[..., None]
 MODEL_HELP = "A name on the Hugging Face hub, or a folder."
+TEXT_COLUMNS = ("text", "target", "content", "document", "prompt")
+
+
+def given_flags(context: typer.Context) -> dict[str, Any]:
+    """Those on the command line, which override a file; defaults do not."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
 
 
 def with_engine_flags(command: Command) -> Command:

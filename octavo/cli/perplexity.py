@@ -4,7 +4,6 @@ import json
 import math
 import unicodedata
 from bisect import bisect
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,12 +12,12 @@ from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, Option
 
-from octavo.cli.documents import TEXT_COLUMNS, Document, read_documents
-from octavo.cli.options import MODEL_HELP, with_engine_flags
+from octavo.cli.options import MODEL_HELP, TEXT_COLUMNS, with_engine_flags
 from octavo.cli.progress import stage
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 
 if TYPE_CHECKING:
+    from octavo.cli.documents import Document
     from octavo.replicas.likelihood import Perplexity
     from octavo.replicas.tokenizer import Tokenizer
 
@@ -30,7 +29,7 @@ _PREVIEW_LENGTH = 60
 @with_engine_flags
 def perplexity(
     model: Annotated[str, Argument(help=MODEL_HELP)],
-    file: Annotated[Path, Argument(help=".jsonl, .json, .csv, .tsv, .parquet, or plain text.")],
+    file: Annotated[str, Argument(help=".jsonl, .json, .csv, .tsv, .parquet, or plain text.")],
     column: Annotated[
         str | None, Option(help=f"Holds the text. Default: {', '.join(TEXT_COLUMNS)}.")
     ] = None,
@@ -51,6 +50,8 @@ def perplexity(
     **engine: Any,
 ) -> None:
     """Score the documents in a file, without Ray."""
+    from octavo.cli.documents import read_documents
+
     if show and as_json:
         raise typer.BadParameter("--show and --json exclude each other")
     documents = read_documents(file, column, source_column, lines, encoding)
@@ -93,7 +94,7 @@ def perplexity(
         raise EngineError("the model's logits were not finite for some documents")
 
 
-def _table(documents: list[Document], results: list["Perplexity"], corpus: "Perplexity") -> Table:
+def _table(documents: list["Document"], results: list["Perplexity"], corpus: "Perplexity") -> Table:
     numbers = ("Line", "Tokens", "Perplexity", "Bits/byte")
     table = Table(*(Column(name, justify="right", no_wrap=True) for name in numbers), expand=True)
     table.add_column("Text", no_wrap=True, ratio=1)

@@ -9,14 +9,14 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from octavo.cli.options import MODEL_HELP, with_engine_flags
+from octavo.cli.options import MODEL_HELP, given_flags, with_engine_flags
 from octavo.cli.progress import console, stage
+from octavo.cli.signals import stop_on_signals
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from octavo.cluster.serve_file import ServeFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @with_engine_flags
@@ -46,17 +45,15 @@ def serve(
     **engine: Any,
 ) -> None:
     """Serve models over OpenAI's API, on a private Ray on this machine or on your cluster."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    given = {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
-    plan = _plan(config, given)
-    _stop_on_signals()
+    plan = _plan(config, given_flags(context))
+    stop_on_signals()
     try:
         with ExitStack() as stack:
             if address is None:
                 logs, has_chat = _start_private_ray(plan, stack)
             else:
                 logs, has_chat = stack.enter_context(_connected(address, plan)), False
-            _stop_on_signals()  # Ray has put in a handler of its own
+            stop_on_signals()  # Ray has put in a handler of its own
             _run(plan, logs, has_chat)
     except KeyboardInterrupt:
         console.print("Stopped.")
@@ -187,14 +184,3 @@ def _example(model: "ModelConfig", url: str, has_chat: bool) -> str:
     route = f"{url}/v1/{'chat/' * has_chat}completions"
     command = f"curl {shlex.quote(route)} -H 'Content-Type: application/json'"
     return f"  {command} \\\n    -d {shlex.quote(json.dumps(body))}"
-
-
-def _stop_on_signals() -> None:
-    def stop(_: int, __: FrameType | None) -> None:
-        for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, stop)

@@ -28,7 +28,7 @@ class Section(BaseModel, allow_inf_nan=False):
             return content
         content = {key: value for key, value in content.items() if value is not None}  # `key:`
         content = cls._prepare(content)
-        _check_keys(content, cls.model_fields)
+        check_keys(content, cls.model_fields)
         return content
 
     @classmethod
@@ -78,7 +78,7 @@ class ModelConfig(Section):
         return self.autoscaling.max_replicas if self.autoscaling else self.replicas or 1
 
     def engine_config(self) -> EngineConfig:
-        return TypeAdapter(EngineConfig).validate_python({"model": self.model, **self.engine})
+        return engine_config(self.model, self.engine)
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
@@ -92,13 +92,7 @@ class ModelConfig(Section):
     def _check_whole(self) -> Self:
         if self.replicas and self.autoscaling:
             raise ValueError("give replicas or autoscaling, not both")
-        try:
-            _check_keys(self.engine, ENGINE_KEYS)
-            self.engine_config()
-        except ValidationError as error:
-            raise ValueError(f"engine: {'; '.join(map(_explain, error.errors()))}") from None
-        except ValueError as error:
-            raise ValueError(f"engine: {error}") from None
+        self.engine_config()
         return self
 
 
@@ -117,7 +111,7 @@ class ServeConfig(Section):
                 raise ValueError(f"option {key!r} belongs in an entry of 'models'")
             return content
         ModelConfig._prepare(single)
-        _check_keys(single, [*ModelConfig.model_fields, *cls.model_fields])
+        check_keys(single, [*ModelConfig.model_fields, *cls.model_fields])
         shared = {key: value for key, value in content.items() if key not in single}
         return shared | {"models": [ModelConfig.parse(single)]}
 
@@ -130,7 +124,18 @@ class ServeConfig(Section):
         return self
 
 
-def _check_keys(content: dict[Any, Any], known: Collection[str]) -> None:
+def engine_config(model: str, options: dict[str, Any]) -> EngineConfig:
+    """From the `engine` key of a file."""
+    try:
+        check_keys(options, ENGINE_KEYS)
+        return TypeAdapter(EngineConfig).validate_python({"model": model, **options})
+    except ValidationError as error:
+        raise ConfigError(f"engine: {'; '.join(map(_explain, error.errors()))}") from None
+    except ValueError as error:
+        raise ConfigError(f"engine: {error}") from None
+
+
+def check_keys(content: dict[Any, Any], known: Collection[str]) -> None:
     for key in content:
         if key not in known:
             raise ValueError(unknown_option_message(str(key), known))

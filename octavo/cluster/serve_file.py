@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from pydantic import Field
 
 from octavo.cluster.config import Section, ServeConfig
+from octavo.cluster.yaml_file import read_yaml
 from octavo.engine.errors import ConfigError
-from octavo.records import read_text
 
 IMPORT_PATH = "octavo.cluster.application:build_app"
 
@@ -50,26 +49,9 @@ class ServeFile(_ServeSection):
     applications: list[Application] = Field(min_length=1, max_length=1)
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{name!r} is given twice", key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
 def read_serve_file(path: Path) -> ServeFile:
-    text = read_text(path, encoding=None)
+    content = read_yaml(path)
     try:
-        return ServeFile.parse(yaml.load(text, _Loader))
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise ConfigError(f"{path}{where}: not valid YAML: {problem}") from None
+        return ServeFile.parse(content)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None

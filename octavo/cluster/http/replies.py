@@ -1,91 +1,102 @@
-"""Runs a call's requests and sends the result, whole or as server-sent events."""
+"""A completion or chat call: the requests that it needs, and its reply, whole or in chunks."""
 
-import json
-import time
-import uuid
-from asyncio import to_thread
-from collections.abc import AsyncIterator, Callable
-from typing import Any
-
-from fastapi.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
-
-from octavo.cluster.generation import Generation, Update
+from octavo.cluster.generation import Update
 from octavo.cluster.http.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
-from octavo.cluster.http.errors import describe_error
 from octavo.cluster.http.schemas import ChatBody, CompletionBody, StreamOptions
-from octavo.cluster.served_model import ServedModel
+from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta, Request
-
-_INLINE_POSITIONS = 64
+from octavo.replicas.prompts import RequestBuilder
 
 
 class Reply:
-    def __init__(self, model: ServedModel, body: CompletionBody | ChatBody) -> None:
+    def __init__(
+        self,
+        body: CompletionBody | ChatBody,
+        builder: RequestBuilder,
+        *,
+        model: str,
+        key: str,
+        created: int,
+    ) -> None:
+        """Tokenizes, and refuses what cannot run. `key` makes the reply's id."""
         chat = isinstance(body, ChatBody)
-        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._model = model
+        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{key}"
+        self.streams = bool(body.stream)
         self._body = body
+        self._builder = builder
         self._options = body.stream_options or StreamOptions()
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = {
             "id": self.id,
             "object": chat_object if chat else "text_completion",
-            "created": int(time.time()),
-            "model": model.name,
+            "created": created,
+            "model": model,
         }
         self._prompts: list[PromptState] = []
         self._choices: dict[int, Choice] = {}
         self._num_generated = 0
+        body.check_extra_fields()
+        if isinstance(body, ChatBody):
+            self._add_chat(body)
+        else:
+            self._add_completions(body)
+        self.requests = [prompt.request for prompt in self._prompts]
 
-    def add(self, request: Request, text: str | None) -> None:
-        tokenizer = self._model.tokenizer if request.params.detokenize else None
-        self._prompts.append(PromptState(self._body, request, text, tokenizer))
+    def whole(self, update: Update) -> Json:
+        choices = sorted(self._render(update), key=lambda choice: choice["index"])
+        return self._envelope | {"choices": choices, "usage": self._usage()}
 
-    async def send(self) -> Response:
-        generation = self._model.start([prompt.request for prompt in self._prompts])
-        try:
-            # Even a stream waits for its first tokens, so that an early error has a real status.
-            update = await (anext(generation) if self._body.stream else generation.whole())
-        except BaseException:
-            generation.cancel()
-            raise
-        headers = {"x-octavo-replica": ",".join(sorted(generation.replicas))}
-        if self._body.stream:
-            return _EventStream(self._events(update, generation), generation, headers)
-        content = await self._written(self._whole, update)
-        return Response(content, media_type="application/json", headers=headers)
+    def chunks(self, update: Update) -> list[Json]:
+        choices, options = self._render(update), self._options
+        usage = {"usage": self._usage() if options.continuous_usage_stats else None}
+        envelope = self._envelope | usage if options.include_usage else self._envelope
+        return [envelope | {"choices": [choice]} for choice in choices]
 
-    async def _written(self, write: Callable[[Update], str], update: Update) -> str:
-        """Spelling many logprobs takes long enough to stall other streams, so it gets a thread."""
-        positions = sum(len(delta.scores or ()) for _, delta in update)
-        positions += sum(
+    def closing_chunks(self) -> list[Json]:
+        if not self._options.include_usage:
+            return []
+        return [self._envelope | {"choices": [], "usage": self._usage()}]
+
+    def num_scored(self, update: Update) -> int:
+        """The positions whose logprobs rendering this update would spell."""
+        return sum(len(delta.scores or ()) for _, delta in update) + sum(
             len(self._prompts[index].scores or delta.prompt_scores or ())
             for index, delta in update
             if self._choice_index(index, delta) not in self._choices
         )
-        return write(update) if positions < _INLINE_POSITIONS else await to_thread(write, update)
 
-    def _whole(self, update: Update) -> str:
-        choices = sorted(self._render(update), key=lambda choice: choice["index"])
-        return _dump(self._envelope | {"choices": choices, "usage": self._usage()})
+    def _add_completions(self, body: CompletionBody) -> None:
+        if body.echo and self._builder.limits.decoder_start_token_id is not None:
+            raise InvalidRequestError("echo", "is not supported for encoder-decoder models")
+        params = body.sampling_params()
+        for index, prompt in enumerate(body.prompts()):
+            self._add(self._builder.build(f"{self.id}-{index}", prompt, params), prompt)
 
-    async def _events(self, first: Update, generation: Generation) -> AsyncIterator[str]:
+    def _add_chat(self, body: ChatBody) -> None:
         try:
-            yield await self._written(self._chunks, first)
-            async for update in generation:
-                yield await self._written(self._chunks, update)
-            if self._options.include_usage:
-                yield _event(self._envelope | {"choices": [], "usage": self._usage()})
-        except Exception as error:  # the status has been sent, but the body must not just stop
-            yield _event(describe_error(error)[1])
-        yield "data: [DONE]\n\n"
+            prompt = body.own_prompt_fields() | self._builder.chat_prompt(
+                [message.model_dump() for message in body.messages],
+                add_generation_prompt=body.add_generation_prompt is not False,
+                continue_final_message=bool(body.continue_final_message),
+                template_kwargs=body.chat_template_kwargs,
+            )
+            self._add(self._builder.build(self.id, prompt, body.sampling_params()), prompt)
+        except InvalidRequestError as error:
+            error.param = body.own_name(error.param)
+            raise
 
-    def _chunks(self, update: Update) -> str:
-        choices, options = self._render(update), self._options
-        usage = {"usage": self._usage() if options.continuous_usage_stats else None}
-        envelope = self._envelope | usage if options.include_usage else self._envelope
-        return "".join(_event(envelope | {"choices": [choice]}) for choice in choices)
+    def _add(self, request: Request, prompt: Json) -> None:
+        # The engine would stop at the end of the context, but OpenAI's clients expect a refusal.
+        limits, wanted = self._builder.limits, request.params.max_tokens or 0
+        is_default = isinstance(self._body, CompletionBody) and self._body.max_tokens is None
+        if wanted > (room := limits.max_new_tokens(request)) and not is_default:
+            raise InvalidRequestError(
+                "max_tokens",
+                f"is {wanted}, but the prompt leaves room for {room} in this model's maximum"
+                f" context length of {limits.max_model_len} tokens",
+            )
+        tokenizer = self._builder.tokenizer if request.params.detokenize else None
+        self._prompts.append(PromptState(self._body, request, prompt.get("prompt"), tokenizer))
 
     def _render(self, update: Update) -> list[Json]:
         choices = []
@@ -119,29 +130,3 @@ class Reply:
                 "cached_tokens": sum(p.num_cached_tokens for p in self._prompts)
             },
         }
-
-
-class _EventStream(StreamingResponse):
-    def __init__(
-        self, events: AsyncIterator[str], generation: Generation, headers: dict[str, str]
-    ) -> None:
-        super().__init__(
-            events, headers=headers | {"cache-control": "no-cache"}, media_type="text/event-stream"
-        )
-        self._generation = generation
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Not in the generator, whose `finally` never runs if the client leaves before it starts.
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._generation.cancel()
-
-
-def _event(content: Json) -> str:
-    return f"data: {_dump(content)}\n\n"
-
-
-def _dump(content: Any) -> str:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    return json.dumps(content, allow_nan=False, separators=(",", ":"))

@@ -103,6 +103,10 @@ class GenerationBody(BaseModel):
                 raise InvalidRequestError(name, f"is not a field; did you mean {nearest[0]!r}?")
             _warn_once(name[:64])
 
+    def own_prompt_fields(self) -> dict[str, Any]:
+        """What each of this body's prompts carries besides its tokens."""
+        return {"cache_salt": self.cache_salt}
+
     def _sampling_params(self, **overrides: Any) -> SamplingParams:
         given = {
             name: value for name in _SAMPLING_FIELDS if (value := vars(self).get(name)) is not None
@@ -119,9 +123,8 @@ class CompletionBody(GenerationBody):
 
     def prompts(self) -> list[dict[str, Any]]:
         prompts = as_list("prompt", self.prompt)
-        shared = {
+        shared = self.own_prompt_fields() | {
             "add_special_tokens": self.add_special_tokens,
-            "cache_salt": self.cache_salt,
             "decoder_prompt_token_ids": self.decoder_prompt_token_ids,
         }
         return [

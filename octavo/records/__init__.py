@@ -1,0 +1,1 @@
+"""Users' files, on any filesystem that pyarrow knows, read one record at a time."""

@@ -1,0 +1,24 @@
+"""One row of a file."""
+
+import re
+from typing import Any, NamedTuple
+
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+class Record(NamedTuple):
+    line: int  # from 1; in Parquet and JSON arrays, the row
+    fields: dict[str, Any]
+    problem: str | None = None  # why the row could not be read; `fields` are then a guess
+    text: str | None = None  # of a row with a problem
+
+
+def column_key(name: str) -> str:
+    """Columns are found by this, whatever their case and padding."""
+    return name.strip().casefold()
+
+
+def encoding_problem(text: str) -> str | None:
+    if not _UNDECODED.search(text):
+        return None
+    return "this is not utf-8 text. If it is text, name its encoding, as in --encoding cp1252."

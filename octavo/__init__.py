@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from octavo.cluster.batch.stage import map_dataset
     from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
     from octavo.engine.sampling_params import SamplingParams
     from octavo.replicas.async_llm import AsyncLLM
@@ -26,6 +27,7 @@ __all__ = [
     "Perplexity",
     "RequestOutput",
     "SamplingParams",
+    "map_dataset",
 ]
 
 # Imported on first use, so that the command line and the gateway start without torch.
@@ -41,6 +43,7 @@ _HOMES = {
     "Perplexity": "replicas.likelihood",
     "RequestOutput": "replicas.outputs",
     "SamplingParams": "engine.sampling_params",
+    "map_dataset": "cluster.batch.stage",
 }
 
 

@@ -4,7 +4,6 @@ import hashlib
 import re
 from typing import Any
 
-import ray
 from ray import serve
 
 from octavo.cluster.autoscaling import ScalingPolicy
@@ -12,9 +11,9 @@ from octavo.cluster.config import ModelConfig, ServeConfig
 from octavo.cluster.gateway import Gateway
 from octavo.cluster.routing.router import PrefixRouter
 from octavo.engine.config import EngineConfig
-from octavo.engine.errors import ConfigError
 from octavo.replicas.deployment import Replica
 from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S
+from octavo.replicas.placement import count_gpus
 
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 2**20,  # Serve's 5 would starve a batch; the gateway bounds the queue
@@ -91,16 +90,5 @@ def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:
 
 def _bundle(engine: EngineConfig, cpus: int | None) -> dict[str, float]:
     """Each rank gets a GPU if there are any, and cores."""
-    ranks = engine.tensor_parallel_size
-    if engine.device.startswith("cuda:"):
-        raise ConfigError(
-            "Ray assigns the GPUs: use device 'cuda', and choose them with CUDA_VISIBLE_DEVICES"
-        )
-    if engine.device == "auto" and not ray.is_initialized():
-        raise ConfigError(
-            "engine.device must be cpu or cuda when the application is built outside Ray"
-        )
-    bundle: dict[str, float] = {"CPU": cpus or ranks}
-    if engine.device == "cuda" or (engine.device == "auto" and ray.cluster_resources().get("GPU")):
-        bundle["GPU"] = ranks
-    return bundle
+    bundle: dict[str, float] = {"CPU": cpus or engine.tensor_parallel_size}
+    return bundle | {"GPU": gpus} if (gpus := count_gpus(engine)) else bundle

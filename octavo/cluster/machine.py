@@ -3,6 +3,8 @@
 import os
 import socket
 
+import psutil
+
 from octavo.cluster.config import ServeConfig
 from octavo.engine.errors import ConfigError
 
@@ -16,6 +18,12 @@ def check_port(host: str, port: int) -> None:
         raise ConfigError(
             f"cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
         ) from None
+
+
+def count_cores() -> int:
+    """As torch counts them: a second thread on a core does not speed up arithmetic."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(filter(None, [allowed, psutil.cpu_count(logical=False)]), default=1)
 
 
 def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]:

@@ -92,7 +92,11 @@ def _fields(value: Any, column: str) -> dict[str, Any]:
 
 
 def _not_json(error: Exception) -> str:
-    reason = getattr(error, "msg", error)
+    reason = (
+        f"{error.msg} (character {error.colno})"
+        if isinstance(error, json.JSONDecodeError)
+        else error
+    )
     return f"not valid JSON: {reason}. Each line must hold one object, or the file one array."
 
 

@@ -4,16 +4,15 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Any
 
-import ray
 from ray import serve
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import EngineError
 from octavo.replicas import wire
 from octavo.replicas.engine_client import EngineClient
+from octavo.replicas.placement import sharing_host_memory
 from octavo.replicas.tokenizer import load_tokenizer_without_torch
 
 logger = logging.getLogger("ray.serve")
@@ -23,9 +22,7 @@ class Replica:
     """The engine's processes inherit this actor's GPUs and its share of the cores from Ray."""
 
     def __init__(self, config: EngineConfig, cpus: float) -> None:
-        # Replicas may share a machine, and each measures its free memory before any is used.
-        share = config.cpu_memory_utilization * min(cpus / _node_cpus(), 1)
-        config = replace(config, cpu_memory_utilization=share)
+        config = sharing_host_memory(config, cpus)
         self._name = serve.get_replica_context().replica_id.unique_id
         self._keepalive_s = config.stall_timeout_s / 4
         self._client = EngineClient(config, load_tokenizer_without_torch(config))
@@ -66,8 +63,3 @@ class Replica:
     def __del__(self) -> None:
         if hasattr(self, "_client"):
             self._client.close()
-
-
-def _node_cpus() -> float:
-    node_id = ray.get_runtime_context().get_node_id()
-    return float(next(n["Resources"]["CPU"] for n in ray.nodes() if n["NodeID"] == node_id))

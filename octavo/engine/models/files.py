@@ -27,13 +27,16 @@ class ModelFiles:
         self.location = os.path.expanduser(model)
         self._folder = Path(self.location)
 
-    def config(self) -> dict[str, Any]:
-        config = self.read_json("config.json")
-        if config is not None:
-            return config
+    def folder(self) -> Path:
+        """Where the files are on this machine. In the hub's cache, it is named after the commit."""
+        if (config := self._find("config.json")) is not None:
+            return config.parent
         if self._folder.is_dir():
             raise ConfigError(f"the folder {self.model!r} has no config.json")
         raise self._not_found("the hub could not be reached or does not serve it")
+
+    def config(self) -> dict[str, Any]:
+        return _read_json(self.folder() / "config.json")
 
     def weights(self) -> list[Path]:
         if single := self._find("model.safetensors"):
@@ -54,15 +57,7 @@ class ModelFiles:
         return self._find(name) is not None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        if (path := self._find(name)) is None:
-            return None
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ConfigError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise ConfigError(f"{path} must hold a JSON object")
-        return content
+        return None if (path := self._find(name)) is None else _read_json(path)
 
     def _find(self, name: str) -> Path | None:
         if self._folder.is_dir():
@@ -86,3 +81,13 @@ class ModelFiles:
 
     def _not_found(self, reason: str) -> ConfigError:
         return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return content

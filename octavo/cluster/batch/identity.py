@@ -1,0 +1,61 @@
+"""What makes two runs the same job: the input, the model and the settings."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from octavo.cluster.batch.config import BatchConfig
+from octavo.engine.config import EngineConfig
+from octavo.engine.models.files import ModelFiles
+from octavo.records.files import File
+
+Identity = dict[str, Any]
+
+_MODEL_SUFFIXES = (".json", ".jinja", ".model", ".safetensors", ".bin")
+_PIECES, _PIECE_BYTES = 256, 2**16  # of a large file: reading all weights would take minutes
+
+
+def identify(config: BatchConfig, inputs: dict[str, File], output_format: str) -> Identity:
+    identity: Identity = {
+        "input": [{"name": name, "sha256": file.digest()} for name, file in inputs.items()],
+        "model": _model_identity(config.engine_config()),
+        "settings": config.decisive_settings() | {"format": output_format},
+    }
+    as_stored: Identity = json.loads(json.dumps(identity))
+    return as_stored
+
+
+def difference(saved: Identity, now: Identity) -> str | None:
+    before, after = ({f["name"]: f["sha256"] for f in each["input"]} for each in (saved, now))
+    if list(before.values()) != list(after.values()):
+        for name in sorted(before.keys() | after.keys()):
+            if before.get(name) != after.get(name):
+                change = (
+                    "is gone" if name not in after else "changed" if name in before else "is new"
+                )
+                return f"the input is not the same: {name} {change}"
+    if saved["model"] != now["model"]:
+        return f"the model is not the same: it was {saved['model']}, and is {now['model']}"
+    for name in sorted(saved["settings"].keys() | now["settings"].keys()):
+        old, new = (each["settings"].get(name, "not set") for each in (saved, now))
+        if old != new:
+            return f"the settings are not the same: {name} was {old}, and is {new}"
+    return None
+
+
+def _model_identity(engine: EngineConfig) -> str:
+    files = ModelFiles(engine.model, engine.revision)
+    folder = files.folder()
+    if not Path(files.location).is_dir():
+        return f"{engine.model} at revision {folder.name}"
+    hasher = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _MODEL_SUFFIXES:
+            size = path.stat().st_size
+            hasher.update(f"{path.name} {size}".encode())
+            with path.open("rb") as file:
+                for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
+                    file.seek(start)
+                    hasher.update(file.read(_PIECE_BYTES))
+    return f"a folder with digest {hasher.hexdigest()[:16]}"

@@ -1,0 +1,89 @@
+"""One pass of a job's unsaved rows through Ray Data."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import ray
+from ray.data import DataContext, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from octavo.cluster.batch.config import StageConfig
+from octavo.cluster.batch.engines import Engines
+from octavo.cluster.batch.spool import Chunk, Spool, read_chunk
+from octavo.cluster.batch.stage import ChunkStage
+from octavo.engine.errors import EngineError
+
+
+class Finished(NamedTuple):
+    results: pa.Table  # as the checkpoint stores them
+    tokens: Counter[str]
+    engine_seconds: float  # since its engine was ready
+
+
+def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finished]:
+    """Chunks in the order they finish. Those that were on a lost node are left out."""
+    engines = Engines.on_cluster(config)
+    chunk_rows = engines.chunk_rows(num_rows)
+    chunks = spool.queue_unsaved(chunk_rows)
+    _configure(DataContext.get_current())
+    # Only this node sees the spool, so the cluster needs no shared filesystem.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    orders = ray.data.read_datasource(
+        _Queue(chunks),
+        override_num_blocks=len(chunks),
+        compute=ray.data.TaskPoolStrategy(size=1 + engines.replicas // 32),
+        num_cpus=0,
+        label_selector=here,
+    )
+    # A restarting actor would keep its chunks until its node came back, which may be never.
+    reports = orders.map_batches(
+        ChunkStage, fn_constructor_args=[config], max_restarts=0, **engines.options(chunk_rows)
+    )
+    for bundle in reports.iter_internal_ref_bundles():
+        for block in bundle.block_refs:
+            try:
+                table = ray.get(block)
+            except ray.exceptions.RayError:
+                continue
+            yield from map(_finished, table.to_pylist())
+
+
+def _finished(report: dict[str, Any]) -> Finished:
+    if "failure" in report:
+        raise EngineError(report["failure"])
+    results = pa.table({name: report[name] for name in ("number", "result", "failed")})
+    return Finished(results, Counter(json.loads(report["tokens"])), report["engine_seconds"])
+
+
+def _configure(context: DataContext) -> None:
+    context.max_errored_blocks = -1
+    context.execution_no_progress_timeout_s = -1  # engines watch their own progress
+    context.target_max_block_size = None  # a chunk is never split
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for handler in logging.getLogger("ray.data").handlers:
+        if type(handler).__name__ == "PlainRayHandler":  # its log file still gets everything
+            handler.setLevel(logging.CRITICAL)
+
+
+class _Queue(Datasource):
+    def __init__(self, chunks: list[Chunk]) -> None:
+        super().__init__()
+        self._chunks = chunks
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, *_: Any, **__: Any) -> list[ReadTask]:
+        return [
+            ReadTask(partial(_blocks, chunk), BlockMetadata(len(chunk.places), None, None, None))
+            for chunk in self._chunks
+        ]
+
+
+def _blocks(chunk: Chunk) -> Iterable[pa.Table]:
+    return [read_chunk(chunk)]

@@ -1,0 +1,58 @@
+"""Hands a batch job to a running cluster through the Ray Jobs API."""
+
+import asyncio
+import os
+import shlex
+import sysconfig
+from collections.abc import Callable
+from typing import Any
+
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from octavo.cluster.batch.config import BatchConfig
+from octavo.engine.errors import ConfigError, EngineError
+
+
+class Submission:
+    def __init__(self, address: str, config: BatchConfig, flags: list[str]) -> None:
+        try:
+            self._client = JobSubmissionClient(address)
+            self.id = self._client.submit_job(entrypoint=_command(config, flags))
+        except Exception as error:  # Ray raises a different kind for each thing that can be wrong
+            raise ConfigError(f"cannot submit a job to {address}: {error}") from None
+
+    def follow(self, show: Callable[[str], object]) -> int:
+        """Pass on the job's log until it ends, and return its exit status."""
+
+        async def relay() -> None:
+            async for text in self._client.tail_job_logs(self.id):
+                show(text)
+
+        try:
+            asyncio.run(relay())
+            job: Any = self._client.get_job_info(self.id)
+        except Exception as error:
+            raise EngineError(
+                f"lost sight of job {self.id}, which may still run: {error}"
+            ) from None
+        if job.status == JobStatus.SUCCEEDED:
+            return 0
+        if (job.driver_exit_code or 0) > 0:
+            return int(job.driver_exit_code)
+        raise EngineError(f"job {self.id} is {job.status}: {str(job.message).splitlines()[0]}")
+
+
+def _command(config: BatchConfig, flags: list[str]) -> str:
+    """The job starts in another folder, so what is relative here is made absolute."""
+    places = {"input": config.input, "output": config.output}
+    if os.path.isdir(config.model):
+        places |= {"model": config.model}
+    absolute = {
+        name: os.path.abspath(os.path.expanduser(path))
+        for name, path in places.items()
+        if "://" not in path
+    }
+    options = config.model_copy(update=absolute).model_dump_json(exclude_defaults=True)
+    # For a Ray that was started from this environment without activating it.
+    path = f'PATH="$PATH":{shlex.quote(sysconfig.get_path("scripts"))}'
+    return f"{path} {shlex.join(['octavo', 'batch', '--options', options, *flags])}"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -41,9 +42,9 @@ def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finis
         label_selector=here,
     )
     # A restarting actor would keep its chunks until its node came back, which may be never.
-    reports = orders.map_batches(
-        ChunkStage, fn_constructor_args=[config], max_restarts=0, **engines.options(chunk_rows)
-    )
+    options = engines.options(chunk_rows) | {"max_restarts": 0}
+    with warnings.catch_warnings(action="ignore"):  # that option has no other spelling yet
+        reports = orders.map_batches(ChunkStage, fn_constructor_args=[config], **options)
     for bundle in reports.iter_internal_ref_bundles():
         for block in bundle.block_refs:
             try:

@@ -18,8 +18,12 @@ def pytest_collection_modifyitems(items):
     """A file stays on one worker, for its fixtures. Ray's tests take longest, so they go first."""
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
     for item in items:
-        group = "ray" if item.get_closest_marker("ray") else item.path.stem
+        group = "ray" if item.get_closest_marker("ray") else _group_of(item.path)
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _group_of(path):
+    return "batch" if path.parent.name == "batch" else path.stem  # those files share an engine
 
 
 @pytest.fixture(scope="session")

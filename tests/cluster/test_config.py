@@ -18,7 +18,9 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 CPU = (CONFIGS / "cpu.yaml").read_text()
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted({*CONFIGS.glob("*.yaml")} - {CONFIGS / "batch.yaml"}), ids=lambda path: path.name
+)
 def test_every_shipped_file_suits_both_commands(path, tmp_path, monkeypatch):
     content = yaml.safe_load(path.read_text())
     if content.get("kind") == "RayService":

@@ -10,7 +10,7 @@ from ray import serve
 from octavo.cluster.application import build_app
 from tests.support.local_server import client_for
 from tests.support.names import CAT, GPT2
-from tests.support.ray_nodes import SMALL, metric, processes, ray_nodes
+from tests.support.ray_nodes import SMALL, metric, processes, ray_nodes, start_serve
 from tests.support.serving import is_alive
 from tests.support.tiny_models import random_prompts
 from tests.support.waiting import eventually
@@ -23,7 +23,8 @@ NUM_STREAMS = 32
 
 @pytest.fixture(scope="module")
 def cluster():
-    with ray_nodes() as (nodes, port):
+    with ray_nodes() as nodes:
+        port = start_serve()
         worker = nodes.add_node(num_cpus=4, num_gpus=4, **SMALL)
         nodes.wait_for_nodes()
         engine = {"tensor_parallel_size": 2, "num_kv_blocks": 256, "stall_timeout_s": 20}

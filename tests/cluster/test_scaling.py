@@ -15,7 +15,7 @@ from ray import serve
 from octavo.cluster.application import build_app
 from octavo.cluster.serve_file import IMPORT_PATH
 from tests.support.local_server import client_for
-from tests.support.ray_nodes import SMALL, metric, metrics_text, ray_nodes
+from tests.support.ray_nodes import SMALL, metric, metrics_text, ray_nodes, start_serve
 from tests.support.serving import serving
 from tests.support.waiting import eventually
 
@@ -41,7 +41,8 @@ def args(tiny):
 def cluster(args, tmp_path_factory):
     path = tmp_path_factory.mktemp("config") / "serve.yaml"
     path.write_text(yaml.dump({"applications": [{"import_path": IMPORT_PATH, "args": args}]}))
-    with ray_nodes() as (nodes, port):
+    with ray_nodes() as nodes:
+        port = start_serve()
         nodes.add_node(num_cpus=4, **SMALL)
         with serving("--config", path, "--address", nodes.address, port=port):
             yield nodes, port

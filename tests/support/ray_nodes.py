@@ -16,20 +16,26 @@ SMALL = {"object_store_memory": 100 * 2**20}
 
 
 @contextmanager
-def ray_nodes():
-    """Yields the cluster, whose head has no resources, and Serve's port."""
+def ray_nodes(**head):
+    """Yields the cluster, whose head has no resources."""
     with quiet_environment(), ending_new_processes() as before_shutdown:
-        cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **SMALL})
+        options = {"num_cpus": 0, "include_dashboard": False, **SMALL, **head}
+        cluster = Cluster(True, head_node_args=options)
         try:
             ray.init(cluster.address, log_to_driver=False)
-            port = free_port()
-            serve.start("HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-            yield cluster, port
+            yield cluster
         finally:
             before_shutdown()
             serve.context._set_global_client(None)
             ray.shutdown()
             cluster.shutdown()
+
+
+def start_serve():
+    """Returns its port."""
+    port = free_port()
+    serve.start("HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+    return port
 
 
 def processes(module):

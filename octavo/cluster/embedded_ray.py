@@ -62,6 +62,9 @@ def quiet_environment() -> Iterator[None]:
             "PYTHONUSERBASE": site.getuserbase(),
             # On a busy machine Serve would kill its own proxy for being slow to start.
             "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+            # Nobody reads these here, and collecting them takes time from an engine on the CPU.
+            "RAY_enable_metrics_collection": "0",
+            "RAY_task_events_report_interval_ms": "0",
         }
         os.environ.update(defaults | original)
         os.environ.update(

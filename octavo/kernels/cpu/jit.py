@@ -78,6 +78,17 @@ def _add_to_pointer(base: Any, count: Any) -> Any:
 
 
 @intrinsic
+def take(_: Any, counter: Any, count: Any) -> Any:
+    """Atomically add `count` to an array's first element, and return what it was."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        cell = context.make_array(signature.args[0])(context, builder, args[0]).data
+        return builder.atomic_rmw("add", cell, args[1], "monotonic")
+
+    return types.intp(counter, types.intp), build
+
+
+@intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Any:
     """A float32 `max` that vectorises in a reduction, because it may ignore NaN."""
 

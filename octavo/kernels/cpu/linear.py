@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import ELEMENTS, floats, helper, kernel, pointer, prange
-from octavo.kernels.cpu.tile import LANES, multiply
+from octavo.kernels.cpu.jit import ELEMENTS, floats, helper, kernel, pointer, prange, take
+from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply
 
 # A thread keeps this much of the weight in its L2 cache while all rows pass over it.
 _GROUP_PANELS = 4
@@ -71,9 +71,42 @@ def _product(
     panels: int,
     depth: int,
 ) -> None:
-    for thread in prange(threads):
-        first, last = np.intp(thread) * panels // threads, (np.intp(thread) + 1) * panels // threads
-        _partial_product(first, last, out, x, x_stride, weight, element, rows, panels, depth)
+    # Threads take panels as they go, so one that loses its core for a moment holds nobody up.
+    taken = np.zeros(1, np.intp)
+    for _ in prange(threads):
+        _take_panels(taken, threads, out, x, x_stride, weight, element, rows, panels, depth)
+
+
+@helper
+def _take_panels(
+    taken: np.ndarray,
+    threads: int,
+    out: int,
+    x: int,
+    x_stride: int,
+    weight: int,
+    element: np.generic,
+    rows: int,
+    panels: int,
+    depth: int,
+) -> None:
+    first = 0
+    while first < panels:
+        share = (panels - take(taken, 0)) // (2 * threads)
+        share = max(share - share % _GROUP_PANELS, _GROUP_PANELS if rows < TILE_ROWS else 1)
+        first = take(taken, share)
+        _partial_product(
+            first,
+            min(first + share, panels),
+            out,
+            x,
+            x_stride,
+            weight,
+            element,
+            rows,
+            panels,
+            depth,
+        )
 
 
 @helper

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -119,7 +121,7 @@ def _run(plan: "BatchConfig", as_json: bool) -> int:
     except KeyboardInterrupt:
         console.print("Stopped. The same command resumes.")
         return INTERRUPTED
-    print((summary_json if as_json else summary)(job.tally, str(job.destination.place)))
+    print((summary_json if as_json else summary)(job.tally, str(job.destination.place)), flush=True)
     return ROW_ERRORS if job.tally.errors else 0
 
 
@@ -174,7 +176,10 @@ def _submit(plan: "BatchConfig", address: str, wait: bool, as_json: bool) -> int
         print(job.id)
         return 0
     try:
-        return job.follow(lambda text: print(text, end="", flush=True))
+        status = job.follow(lambda text: print(text, end="", flush=True, file=sys.stderr))
     except KeyboardInterrupt:
         console.print(f"Job {job.id} is still running.")
         return INTERRUPTED
+    if as_json:
+        print(*re.findall(r'^{"output": .*', job.log(), re.MULTILINE)[-1:])
+    return status

@@ -47,8 +47,11 @@ def _receive(channel: Channel, inbox: SimpleQueue[Any]) -> None:
 
 
 def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
+    gc.disable()  # collections during these imports would only slow the start
     from octavo.engine.engine import Engine  # slow, so the parent is being watched by now
 
+    gc.freeze()
+    gc.enable()
     engine = Engine(inbox.get())
     scheduler = engine.scheduler
     gc.freeze()  # a full collection need not walk torch's modules in the middle of a step

@@ -68,5 +68,6 @@ class Engines(NamedTuple):
             "compute": pool,
             "num_cpus": self.cpus,
             "num_gpus": self.gpus,
+            "batch_size": chunk_rows,
             "batch_format": "pyarrow",
         }

@@ -55,7 +55,7 @@ def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finis
 
 
 def _finished(report: dict[str, Any]) -> Finished:
-    if "failure" in report:
+    if report.get("failure"):
         raise EngineError(report["failure"])
     results = pa.table({name: report[name] for name in ("number", "result", "failed")})
     return Finished(results, Counter(json.loads(report["tokens"])), report["engine_seconds"])

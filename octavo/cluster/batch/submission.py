@@ -1,6 +1,7 @@
 """Hands a batch job to a running cluster through the Ray Jobs API."""
 
 import asyncio
+import logging
 import os
 import shlex
 import sysconfig
@@ -15,11 +16,15 @@ from octavo.engine.errors import ConfigError, EngineError
 
 class Submission:
     def __init__(self, address: str, config: BatchConfig, flags: list[str]) -> None:
+        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)  # it only narrates
         try:
             self._client = JobSubmissionClient(address)
             self.id = self._client.submit_job(entrypoint=_command(config, flags))
         except Exception as error:  # Ray raises a different kind for each thing that can be wrong
             raise ConfigError(f"cannot submit a job to {address}: {error}") from None
+
+    def log(self) -> str:
+        return str(self._client.get_job_logs(self.id))
 
     def follow(self, show: Callable[[str], object]) -> int:
         """Pass on the job's log until it ends, and return its exit status."""

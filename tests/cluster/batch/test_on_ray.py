@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -21,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.ray]
 ENGINE = "octavo.replicas.engine_process"
 ROWS = [{"id": index, "prompt": f"Row {index}"} for index in range(200)]
 # Few rows at once, so that the job lasts long enough to be disturbed.
-FLAGS = ["--max-tokens", "40", "--ignore-eos", "--logprobs", "0", "--max-num-seqs", "2"]
+FLAGS = ["--max-tokens", "12", "--ignore-eos", "--logprobs", "0", "--max-num-seqs", "1"]
 
 
 def start(model, *arguments, **options):
@@ -35,24 +36,30 @@ def num_saved(folder):
 
 async def test_a_killed_engine_and_then_a_killed_driver(batch, tiny, tmp_path):
     job = [tiny("llama"), write_rows("in.jsonl", ROWS), "out.jsonl", "--device", "cpu"]
+    others = processes(ENGINE)
     with start(*job, env=users_environment()) as driver:
         try:
             await eventually(lambda: num_saved(tmp_path), bool)
             started = psutil.Process(driver.pid).children(recursive=True)
             [engine] = set(processes(ENGINE)) & set(started)
             engine.kill()
-            await asyncio.sleep(1)  # for what had finished to be saved
+            [restarted] = await eventually(
+                lambda: set(processes(ENGINE)) - {*others, engine}, bool, 0.2
+            )
             before = num_saved(tmp_path)
             await eventually(lambda: num_saved(tmp_path), lambda now: now > before)
             started += psutil.Process(driver.pid).children(recursive=True)
         finally:
             driver.kill()
-    await eventually(lambda: list(filter(is_alive, started)), lambda left: not left)
+    await eventually(lambda: is_alive(restarted), lambda alive: not alive)
+    for process in filter(is_alive, started):  # Ray's agents would linger for a minute
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
     saved = num_saved(tmp_path)
     summary = await asyncio.to_thread(batch, "in.jsonl", "out.jsonl", *FLAGS)
     assert saved <= summary["resumed_rows"] < 200
-    assert summary["generated_tokens"] == 40 * (200 - summary["resumed_rows"])
+    assert summary["generated_tokens"] == 12 * (200 - summary["resumed_rows"])
     await asyncio.to_thread(batch, "in.jsonl", "undisturbed.jsonl", *FLAGS)
     assert read_rows("out.jsonl") == read_rows("undisturbed.jsonl")
 
@@ -71,14 +78,14 @@ async def test_a_submitted_job_outlives_a_node_and_equals_llm(cluster, llm, tiny
     others = set(processes(ENGINE))
     write_rows(tmp_path / "in's.jsonl", [row | {"seed": row["id"]} for row in ROWS] + ["{"])
     with start(tiny("llama"), "in's.jsonl", "out.jsonl", "--address", address, cwd=tmp_path) as job:
-        await eventually(lambda: num_saved(tmp_path), bool)
+        await eventually(lambda: num_saved(tmp_path) or job.poll(), bool)
         gpus = [e.environ()["CUDA_VISIBLE_DEVICES"] for e in set(processes(ENGINE)) - others]
         nodes.remove_node(worker, False)
         log = job.stdout.read()
     assert (gpus, job.returncode) == (["0", "0"], 3), log
-    assert json.loads(log.splitlines()[-1])["rows"] == 201
+    assert json.loads(log)["rows"] == 201
 
-    params = [SamplingParams(max_tokens=40, ignore_eos=True, seed=row["id"]) for row in ROWS]
+    params = [SamplingParams(max_tokens=12, ignore_eos=True, seed=row["id"]) for row in ROWS]
     expected = llm.generate([row["prompt"] for row in ROWS], params)
     assert [
         (row["id"], row["outputs"][0]["token_ids"], row["outputs"][0]["text"])

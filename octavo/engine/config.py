@@ -53,6 +53,13 @@ class EngineConfig:
     kernel_backend: str = _option("auto", "cpu, triton or reference. auto: the device's tuned one.")
     max_logprobs: int = _option(20, "Most alternatives a request may ask for at one position.")
     max_logits_bytes: int = _option(2**29, "Most bytes of logits that one request may return.")
+    prompt_lookup_tokens: int = _option(
+        0, "Guess up to this many tokens a step from earlier text. The output stays the same."
+    )
+    enable_lora: bool = _option(True, "Let requests use LoRA adapters.")
+    max_loras: int = _option(8, "Most adapters in one batch.")
+    max_lora_rank: int = _option(64, "Largest rank of an adapter.")
+    max_lora_bytes: int = _option(2**31, "Most bytes of adapters, in float32, kept in host memory.")
     stall_timeout_s: float = _option(
         120.0, "An engine or rank that makes no progress for this long counts as lost."
     )
@@ -85,10 +92,10 @@ class EngineConfig:
         for name in ("num_kv_blocks", "max_model_len", "max_num_batched_tokens"):
             if getattr(self, name) is not None:
                 self._check_count(name, minimum=1)
-        self._check_count("block_size", minimum=1)
-        self._check_count("max_num_seqs", minimum=1)
-        self._check_count("max_logprobs", minimum=0)
-        self._check_count("max_logits_bytes", minimum=0)
+        for name in ("block_size", "max_num_seqs", "max_loras", "max_lora_rank"):
+            self._check_count(name, minimum=1)
+        for name in ("max_logprobs", "max_logits_bytes", "max_lora_bytes", "prompt_lookup_tokens"):
+            self._check_count(name, minimum=0)
         if (
             not isinstance(self.stall_timeout_s, int | float)
             or not 2 <= self.stall_timeout_s <= 1e6

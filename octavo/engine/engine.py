@@ -45,6 +45,8 @@ class Engine:
             max_num_seqs=self._config.max_num_seqs,
             token_budget=self.runner.token_budget,
             prefix_caching=self._config.enable_prefix_caching,
+            max_loras=self._config.max_loras,
+            prompt_lookup_tokens=self._config.prompt_lookup_tokens,
         )
 
     def step(self) -> list[Delta]:

@@ -1,8 +1,9 @@
 """What a running engine can accept. Plain data, so that a gateway can refuse requests for it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Request
 
@@ -17,15 +18,28 @@ class Limits:
     eos_token_ids: list[int]
     decoder_start_token_id: int | None = None  # set only for encoder-decoder models
     max_logits_bytes: int = 0
+    hidden_size: int = 0
+    # Like `Adapter.shapes`, for all that can be adapted. Empty if LoRA is off.
+    projections: dict[str, list[int]] = field(default_factory=dict)
+    max_lora_rank: int = 0
+    max_lora_bytes: int = 0
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""
         params = request.params
-        prompt_param = "prompt"
-        if self.decoder_start_token_id is not None:
-            self._check_prompt("prompt", request.encoder_token_ids, reserve=0)
-            prompt_param = "decoder_prompt_token_ids"
-        self._check_prompt(prompt_param, request.prompt_token_ids, _reserve(request))
+        num_virtual = self._check_table(request)
+        if self.decoder_start_token_id is None:
+            self._check_prompt("prompt", request.prompt_token_ids, _reserve(request), num_virtual)
+        else:
+            self._check_prompt("prompt", request.encoder_token_ids, 0, num_virtual)
+            self._check_prompt("decoder_prompt_token_ids", request.prompt_token_ids, _reserve(request))
+        if request.adapter is not None:
+            self.check_adapter("lora_request", request.adapter)
+        if request.draft_token_ids and params.beam_width:
+            raise InvalidRequestError("draft_token_ids", "is not supported in a beam search")
+        self.check_ids("draft_token_ids", request.draft_token_ids)
+        for word in request.stop_word_ids:
+            self.check_ids("stop_words_list", word)
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         self.check_ids("logit_bias", params.logit_bias or ())
         for word in request.bad_word_ids:
@@ -56,6 +70,21 @@ class Limits:
             )
         self._check_logits(request, new_tokens)
 
+    def check_adapter(self, param: str, adapter: Adapter) -> None:
+        if not self.projections:
+            raise InvalidRequestError(param, "needs enable_lora")
+        for option, size in {"max_lora_rank": adapter.rank, "max_lora_bytes": adapter.num_bytes}.items():
+            if size > (limit := getattr(self, option)):
+                raise InvalidRequestError(param, f"needs {option} of {size:,}, but it is {limit:,}")
+        for family, (layers, *shape) in adapter.shapes.items():
+            name, (own_layers, *own_shape) = family.replace("{}", str(layers - 1)), self.projections.get(family, [0])
+            if layers > own_layers:
+                raise InvalidRequestError(param, f"adapts {name}, which is no projection in this model's blocks")
+            if shape != own_shape:
+                raise InvalidRequestError(
+                    param, f"is for another model: {name} has inputs and outputs {shape}, not {own_shape}"
+                )
+
     def max_new_tokens(self, request: Request) -> int:
         """`max_tokens`, cut to the context. Without it, as many as the context and cache hold."""
         wanted = request.params.max_tokens
@@ -77,7 +106,7 @@ class Limits:
         params = request.params
         rows = {
             "return_prompt_logits": params.return_prompt_logits * len(request.prompt_token_ids),
-            "return_logits": params.return_logits * params.n * new_tokens,
+            "return_logits": params.return_logits * (params.beam_width or params.n) * new_tokens,
         }
         if (size := sum(rows.values()) * self.vocab_size * 4) > self.max_logits_bytes:
             raise InvalidRequestError(
@@ -86,7 +115,18 @@ class Limits:
                 f" of {self.max_logits_bytes:,} (max_logits_bytes)",
             )
 
-    def _check_prompt(self, param: str, token_ids: list[int], reserve: int) -> None:
+    def _check_table(self, request: Request) -> int:
+        """Returns the number of virtual token ids."""
+        if (table := request.prompt_table) is None:
+            return 0
+        if not 0 < len(table) <= self.max_model_len or table.shape[1:] != (self.hidden_size,):
+            raise InvalidRequestError(
+                "prompt_embedding_table",
+                f"has shape {table.shape}, but needs 1 to {self.max_model_len} rows of {self.hidden_size}",
+            )
+        return len(table)
+
+    def _check_prompt(self, param: str, token_ids: list[int], reserve: int, num_virtual: int = 0) -> None:
         if not token_ids:
             raise InvalidRequestError(param, "is empty")
         if len(token_ids) + reserve > self.max_model_len:
@@ -95,14 +135,15 @@ class Limits:
                 f"has {len(token_ids)} tokens, but the context holds {self.max_model_len}"
                 f"{', output included' if reserve > 0 else ''} (max_model_len)",
             )
-        self.check_ids(param, token_ids)
+        self.check_ids(param, token_ids, num_virtual)
 
-    def check_ids(self, param: str, token_ids: Collection[int]) -> None:
+    def check_ids(self, param: str, token_ids: Collection[int], num_virtual: int = 0) -> None:
+        size = self.vocab_size + num_virtual
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < self.vocab_size:
+            if not 0 <= token_id < size:
                 raise InvalidRequestError(
                     param,
-                    f"has token id {token_id}, outside the vocabulary (0 to {self.vocab_size - 1})",
+                    f"has token id {token_id}, outside the vocabulary (0 to {size - 1})",
                 )
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scores import TokenScores
 
@@ -23,6 +24,12 @@ class Request:
     first_scored: int = 0  # the scores of prompt tokens before this one will not be read
     # After a failover: the samples that are unfinished, each with the tokens it has delivered.
     resumed: dict[int, list[int]] | None = None
+    adapter: Adapter | None = None
+    prompt_table: np.ndarray | None = None  # [rows, hidden] float32; id vocab_size + i is row i
+    draft_token_ids: list[int] = field(default_factory=list)  # the caller's guess at the output
+    stop_word_ids: list[list[int]] = field(default_factory=list)
+    # For beams: the text of each token that can be part of a stop string.
+    stop_pieces: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def samples(self) -> dict[int, list[int]]:
@@ -48,6 +55,8 @@ class Delta:
     prompt_scores: TokenScores | None = None  # row 0 means nothing: no position predicts token 0
     prompt_logits: np.ndarray | None = None  # row i predicts token i + 1
     num_cached_tokens: int = 0
+    num_drafted: int = 0  # guessed tokens that were run, and how many of them were right
+    num_accepted: int = 0
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     error: str | None = None  # ends the whole request

@@ -12,6 +12,7 @@ from octavo.engine.errors import InvalidRequestError
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 MAX_SAMPLES = 1024
+MAX_BEAMS = 256
 MAX_PHRASES = 256  # stop strings, or bad words
 MAX_PHRASE_LENGTH = 1024
 _MAX_COUNT = 2**31 - 1
@@ -23,9 +24,11 @@ _FLOAT_RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.001, 1000),
+    "length_penalty": (-5, 5),
 }
 _INTEGER_RANGES = {"n": (1, MAX_SAMPLES), "top_k": (-1, _MAX_COUNT), "min_tokens": (0, _MAX_COUNT)}
 _OPTIONAL_INTEGER_RANGES = {
+    "beam_width": (1, MAX_BEAMS),
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (0, _MAX_COUNT),
     "logprobs": (0, _MAX_COUNT),
@@ -40,6 +43,15 @@ _FLAGS = (
     "skip_special_tokens",
     "include_stop_str_in_output",
 )
+# With the values at which they do nothing.
+_ONLY_FOR_BEAMS: dict[str, tuple[Any, ...]] = {"length_penalty": (1,), "early_stopping": (False,)}
+_ONLY_FOR_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "temperature": (0, 1),
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "min_p": (0,),
+    "logprobs_mode": ("raw_logprobs",),
+}
 
 
 @dataclass(kw_only=True)
@@ -74,6 +86,9 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
+    beam_width: int | None = None
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
     def __post_init__(self) -> None:
         """Check every field, and copy it into plain Python values."""
@@ -102,6 +117,20 @@ class SamplingParams:
             raise _refusal("logprobs_mode", " or ".join(get_args(LogprobsMode)), self.logprobs_mode)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        if self.early_stopping not in (True, False, "never"):
+            raise _refusal("early_stopping", "true, false or 'never'", self.early_stopping)
+        if self.early_stopping != "never":
+            self.early_stopping = bool(self.early_stopping)
+        without_effect = _ONLY_FOR_SAMPLING if self.beam_width else _ONLY_FOR_BEAMS
+        for name, neutral in without_effect.items():
+            if getattr(self, name) not in neutral:
+                problem = "is not supported in" if self.beam_width else "needs"
+                raise InvalidRequestError(name, f"{problem} a beam search")
+        if self.beam_width and self.n > self.beam_width:
+            raise _refusal("n", f"at most beam_width ({self.beam_width})", self.n)
 
 
 def as_token_ids(param: str, values: Any) -> list[int]:

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.request import Request
 from octavo.engine.scores import TokenScores
 
 NULL_BLOCK = 0  # never given to a sequence; padding points at it
 FAILED = -1  # in place of a sampled token
+NO_ADAPTER = -1
+MAX_DRAFTED_PER_STEP = 256  # each takes a row of logits, like a sequence
 
 
 class Span(NamedTuple):
@@ -23,7 +26,7 @@ class Span(NamedTuple):
     score_from: int = 0  # each position in this range scores the prompt token that follows it
     score_until: int = 0
     returns_logits: bool = False  # of all its positions
-    samples: bool = False  # its last position chooses a new token
+    samples: int = 0  # its last so many positions each choose a token: one, or more with a draft
 
 
 class Spans(NamedTuple):
@@ -61,6 +64,8 @@ class RowSetup:
     blocks: list[int]
     encoder_blocks: list[int] = field(default_factory=list)
     encode: bool = False  # the encoder's blocks are still to be filled
+    adapter_slot: int = NO_ADAPTER
+    num_candidates: int = 0  # if set, it reports its best tokens instead of sampling one
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +73,28 @@ class StepPlan:
     spans: Spans
     setups: list[RowSetup] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, block
+    new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
+    # These two come before everything else.
+    block_copies: dict[int, int] = field(default_factory=dict)  # target to source
+    adapters: dict[int, Adapter] = field(default_factory=dict)  # by slot
+
+
+class Candidates(NamedTuple):
+    """The best next tokens of beams, best first. Each field is [beams, count], or one row of it."""
+
+    token_ids: np.ndarray
+    scores: np.ndarray  # log-probabilities after bias, bans and penalties
+    logprobs: np.ndarray  # raw, like the next
+    ranks: np.ndarray
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """Everything is in the order of the spans. Scores are as wide as the widest request."""
 
-    token_ids: list[int]  # one per span that samples; FAILED if its logits were not finite
+    token_ids: list[int]  # one per position that samples; FAILED if its logits were not finite
     scores: TokenScores | None  # one row per sampled token whose request wants logprobs
     prompt_scores: TokenScores | None  # one row per scoring position
     logits: np.ndarray | None = None  # one row per sampled token whose request wants them
     prompt_logits: np.ndarray | None = None  # one row per position of a span that returns them
+    candidates: Candidates | None = None

@@ -12,7 +12,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from octavo.kernels.interface import Activation, AttentionSpec, CacheShape, Kernels, PagedLayout
+from octavo.kernels.interface import Activation, AttentionSpec, CacheShape, Kernels, LoraBank, PagedLayout
 from octavo.kernels.reference import ReferenceKernels
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -109,6 +109,17 @@ def _linear(rows: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
     return torch.cat([result.float().flatten() for result in results])
 
 
+def _add_lora(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    ranks, depth = inputs.tensor([3, 0, 32, 17]), 150
+    slots = inputs.tensor([2] * 20 + [-1, 0, 3, 1, 0, 0, -1, 3] * 2 + [0])
+    used = torch.arange(32, device=ranks.device) < ranks[:, None]
+    a = inputs.normal(4, depth, 32) * used[:, None, :] * depth**-0.5
+    b = inputs.normal(4, 32, _WIDTH) * used[:, :, None] * 0.2
+    out, x = inputs.normal(len(slots), _WIDTH + 9), inputs.normal(len(slots), depth + 3)[:, 3:]
+    kernels.add_lora(out[:, 4:-5], x, LoraBank(a, b, ranks), slots)
+    return out
+
+
 def _add_norm(centered: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
     x, residual = (
         inputs.normal(5, _WIDTH + 8)[:, 8:],
@@ -161,6 +172,7 @@ CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
     "attention windowed": partial(_attention, _RAGGED, window=19, soft_cap=2.0),
     **{f"linear {rows} rows": partial(_linear, rows, 40) for rows in (1, 2, 3, 4, 5)},
     "linear deep": partial(_linear, 19, 1100),
+    "lora": _add_lora,
     "rms norm": partial(_add_norm, False),
     "layer norm": partial(_add_norm, True),
     "rotary": _rotate,
@@ -175,6 +187,7 @@ ESSENTIAL_CASES = [
     "attention ragged",
     "attention decoding",
     "attention encoder",
+    "lora",
     "rms norm",
     "layer norm",
     "rotary",

@@ -8,6 +8,8 @@ from torch import Tensor
 
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 
+RANK_TILE = 16
+
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
@@ -49,6 +51,15 @@ class AttentionSpec:
     soft_cap: float = 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class LoraBank:
+    """One projection's adapters. Ranks are padded with zeros, to a multiple of `RANK_TILE`."""
+
+    a: Tensor  # [slots, in, rank]
+    b: Tensor  # [slots, rank, out]
+    ranks: Tensor  # [slots]; 0 if the slot's adapter leaves this projection alone
+
+
 class Linear(Protocol):
     """A weight matrix, in the form that its backend multiplies fastest."""
 
@@ -69,6 +80,9 @@ class Kernels(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
         """Prepare a [out, in] weight of any float type for inputs and outputs of `dtype`."""
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
+        """Add `x @ a @ b` to [tokens, out], with each token's own slot. A slot of -1 is skipped."""
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device

@@ -14,6 +14,7 @@ from octavo.kernels.interface import (
     CacheShape,
     KVCache,
     Linear,
+    LoraBank,
     PagedLayout,
 )
 from octavo.kernels.noise import gumbel_noise
@@ -54,6 +55,12 @@ class ReferenceKernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
         return TorchLinear(weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype))
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
+        for slot in slots.unique().tolist():
+            if slot >= 0 and bank.ranks[slot]:
+                shrunk = (x[slots == slot].float() @ bank.a[slot].float()).to(x.dtype)
+                out[slots == slot] += (shrunk.float() @ bank.b[slot].float()).to(out.dtype)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device

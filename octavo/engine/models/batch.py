@@ -16,3 +16,5 @@ class Batch:
     slots: Tensor  # [tokens], where each token's KV goes, or -1
     layout: PagedLayout
     cross_layout: PagedLayout | None = None  # the same queries, over the encoder's blocks
+    adapter_slots: Tensor | None = None  # [tokens], or -1; None if no token has an adapter
+    virtual: tuple[Tensor, Tensor] | None = None  # where token ids are -1, and their embeddings

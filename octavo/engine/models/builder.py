@@ -1,15 +1,17 @@
 """Turns stored tensors into layers for one backend, dtype, device and rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.layers import AddNorm, Layer
-from octavo.engine.models.sharding import Axis, ShardedEmbedding, ShardedHead, Summed
+from octavo.engine.models.layers import AddNorm, Layer, TokenEmbedding
+from octavo.engine.models.projection import LoraSite, Projection
+from octavo.engine.models.sharding import Axis, ShardedEmbedding, ShardedHead
 from octavo.engine.models.weights import Part, Weights
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Activation, Kernels, Linear
@@ -34,29 +36,29 @@ class LayerBuilder:
     dtype: torch.dtype
     device: torch.device
     group: Group
+    sites: dict[str, LoraSite] = field(default_factory=dict)  # by the names that adapters use
 
     def fan_out(
         self, outputs: dict[str, Axis], inputs: int, *, bias: bool = False, transposed: bool = False
-    ) -> Linear:
+    ) -> Projection:
         """One matrix product for all the named projections. Ranks divide their outputs."""
-        weights, biases = [], []
+        sites, start = [], 0
         for name, axis in outputs.items():
-            for rows in axis.slices(self.group):
-                weights.append(self._matrix(name, (axis.length, inputs), (rows, _ALL), transposed))
-                if bias:
-                    biases.append(self.weights.read(f"{name}.bias", axis.length, part=(rows,)))
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self.kernels.linear(weight, torch.cat(biases) if bias else None, self.dtype)
+            own = axis.slices(self.group)
+            columns = slice(start, start := start + sum(rows.stop - rows.start for rows in own))
+            sites.append(self._site(name, inputs, axis.length, _ALL, own, columns))
+        return Projection(self.kernels, self._fused(outputs, inputs, bias, transposed), sites)
 
     def fan_in(
         self, name: str, inputs: Axis, outputs: int, *, bias: bool = False, transposed: bool = False
-    ) -> Layer:
+    ) -> Projection:
         """The projection that follows a `fan_out`, back to outputs that every rank has whole."""
         [columns] = inputs.slices(self.group)
         weight = self._matrix(name, (outputs, inputs.length), (_ALL, columns), transposed)
         shift = self.weights.read(f"{name}.bias", outputs) if bias else None
         linear = self.kernels.linear(weight, None if self.group.rank else shift, self.dtype)
-        return linear if self.group.size == 1 else Summed(linear, self.group)
+        site = self._site(name, inputs.length, outputs, columns, [_ALL], _ALL)
+        return Projection(self.kernels, linear, [site], self.group if self.group.size > 1 else None)
 
     def per_head(self, name: str, rows: int, heads: int) -> Tensor:
         """A table with a column for each of this rank's heads."""
@@ -76,16 +78,33 @@ class LayerBuilder:
         table = self.weights.read(f"{name}.weight", count, size, part=(rows,))
         return partial(F.embedding, weight=table.to(self.dtype))
 
-    def vocabulary(self, name: str, count: int, size: int, *, tied: bool) -> tuple[Layer, Layer]:
+    def vocabulary(self, name: str, count: int, size: int, *, tied: bool) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
         tokens = Axis(count)
         tied = tied and "lm_head.weight" not in self.weights
-        head = self.fan_out({name if tied else "lm_head": tokens}, size)
+        head = self._fused({name if tied else "lm_head": tokens}, size, bias=False, transposed=False)
         embed = head.rows if tied else self.embedding(name, count, size, *tokens.slices(self.group))
         if self.group.size == 1:
-            return embed, head.unrounded
-        share = tokens.share(self.group)
-        return ShardedEmbedding(embed, share, self.group), ShardedHead(head, count, self.group)
+            return TokenEmbedding(embed), head.unrounded
+        embed = ShardedEmbedding(embed, tokens.share(self.group), self.group)
+        return TokenEmbedding(embed), ShardedHead(head, count, self.group)
+
+    def _fused(self, outputs: dict[str, Axis], inputs: int, bias: bool, transposed: bool) -> Linear:
+        weights, biases = [], []
+        for name, axis in outputs.items():
+            for rows in axis.slices(self.group):
+                weights.append(self._matrix(name, (axis.length, inputs), (rows, _ALL), transposed))
+                if bias:
+                    biases.append(self.weights.read(f"{name}.bias", axis.length, part=(rows,)))
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return self.kernels.linear(weight, torch.cat(biases) if bias else None, self.dtype)
+
+    def _site(
+        self, name: str, inputs: int, outputs: int, own_in: slice, own_out: list[slice], columns: slice
+    ) -> LoraSite:
+        site = LoraSite(inputs, outputs, own_in, own_out, columns, self.dtype, self.device)
+        self.sites[projection_name(name)] = site
+        return site
 
     def _matrix(self, name: str, shape: tuple[int, int], part: Part, transposed: bool) -> Tensor:
         """Both `shape` and `part` are [out, in], however the weight is stored."""

@@ -32,7 +32,7 @@ class GPT2:
         )
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        x = self._embed(batch.token_ids) + self._embed_position(batch.positions)
+        x = self._embed(batch) + self._embed_position(batch.positions)
         return self._stack(x, batch, caches)
 
 

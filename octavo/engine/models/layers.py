@@ -7,9 +7,22 @@ import torch
 from torch import Tensor
 
 from octavo.engine.models.batch import Batch
+from octavo.engine.models.projection import Projection
 from octavo.kernels.interface import Activation, AttentionSpec, Kernels, KVCache
 
 Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenEmbedding:
+    rows: Layer
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if batch.virtual is None:
+            return self.rows(batch.token_ids)
+        x, (places, embeddings) = self.rows(batch.token_ids.clamp(min=0)), batch.virtual
+        x[places] = embeddings.to(x.dtype)
+        return x
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +41,14 @@ class AddNorm:
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
     kernels: Kernels
-    qkv: Layer
-    output: Layer
+    qkv: Projection
+    output: Projection
     spec: AttentionSpec
     cos_sin: Tensor | None = None
 
     def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         kv_heads = cache.shape.kv_heads
-        qkv = self.qkv(x).view(x.shape[0], -1, cache.shape.head_dim)  # [tokens, all heads, dim]
+        qkv = self.qkv(x, batch).view(x.shape[0], -1, cache.shape.head_dim)  # [tokens, all heads, dim]
         if self.cos_sin is not None:
             self.kernels.rotate(qkv[:, :-kv_heads], batch.positions, self.cos_sin)
         queries, keys, values = qkv.split_with_sizes(
@@ -43,41 +56,41 @@ class SelfAttention:
         )
         self.kernels.store_kv(keys, values, cache, batch.slots)
         attended = self.kernels.attention(queries, cache, batch.layout, self.spec)
-        return self.output(attended.flatten(1))
+        return self.output(attended.flatten(1), batch)
 
 
 @dataclass(frozen=True, slots=True)
 class CrossAttention:
     kernels: Kernels
-    query: Layer
-    key_value: Layer
-    output: Layer
+    query: Projection
+    key_value: Projection
+    output: Projection
     spec: AttentionSpec
 
-    def store(self, encoded: Tensor, slots: Tensor, cache: KVCache) -> None:
-        key_value = self.key_value(encoded).view(encoded.shape[0], -1, cache.shape.head_dim)
+    def store(self, encoded: Tensor, batch: Batch, cache: KVCache) -> None:
+        key_value = self.key_value(encoded, batch).view(encoded.shape[0], -1, cache.shape.head_dim)
         keys, values = key_value.chunk(2, dim=1)
-        self.kernels.store_kv(keys, values, cache, slots)
+        self.kernels.store_kv(keys, values, cache, batch.slots)
 
     def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         assert batch.cross_layout is not None
-        queries = self.query(x).view(x.shape[0], -1, cache.shape.head_dim)
+        queries = self.query(x, batch).view(x.shape[0], -1, cache.shape.head_dim)
         attended = self.kernels.attention(queries, cache, batch.cross_layout, self.spec)
-        return self.output(attended.flatten(1))
+        return self.output(attended.flatten(1), batch)
 
 
 @dataclass(frozen=True, slots=True)
 class FeedForward:
     kernels: Kernels
-    up: Layer  # if gated, the gate's rows and then its own
-    down: Layer
+    up: Projection  # if gated, the gate's rows and then its own
+    down: Projection
     activation: Activation
     gated: bool
     widen: bool = False  # `down` works in float32
 
-    def __call__(self, x: Tensor) -> Tensor:
-        inner = self.up(x).float() if self.widen else self.up(x)
-        return self.down(self.kernels.activate(inner, self.activation, self.gated))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        inner = self.up(x, batch).float() if self.widen else self.up(x, batch)
+        return self.down(self.kernels.activate(inner, self.activation, self.gated), batch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +108,7 @@ class Block:
         if self.cross is not None:
             norm, cross_attention = self.cross
             x = cross_attention(norm(x, residual), batch, cache)
-        return self.feed_forward(self.feed_forward_norm(x, residual))
+        return self.feed_forward(self.feed_forward_norm(x, residual), batch)
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,7 @@ class Llama:
         )
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self._stack(self._embed(batch.token_ids), batch, caches)
+        return self._stack(self._embed(batch), batch, caches)
 
 
 def _block(config: Any, build: LayerBuilder, name: str, cos_sin: Tensor) -> Block:

@@ -48,17 +48,6 @@ def check_divisible(config: Any, size: int) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Summed:
-    """A product over divided inputs: each rank has a part of every output's sum."""
-
-    part: Callable[[Tensor], Tensor]
-    group: Group
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.group.sum(self.part(x))
-
-
-@dataclass(frozen=True, slots=True)
 class ShardedEmbedding:
     rows: Callable[[Tensor], Tensor]
     share: range

@@ -40,13 +40,13 @@ class T5:
     def encode(self, batch: Batch, caches: list[KVCache]) -> None:
         # The encoder's own KV lives for one layer, so it borrows the slots it is about to fill.
         scratch = caches[:1] * len(self._encoder.blocks)
-        encoded = self._encoder(self._embed(batch.token_ids), batch, scratch)
+        encoded = self._encoder(self._embed(batch), batch, scratch)
         for block, cache in zip(self._decoder.blocks, caches, strict=True):
             assert block.cross is not None
-            block.cross[1].store(encoded, batch.slots, cache)
+            block.cross[1].store(encoded, batch, cache)
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self._decoder(self._embed(batch.token_ids), batch, caches) * self._output_scale
+        return self._decoder(self._embed(batch), batch, caches) * self._output_scale
 
 
 def _stack(config: Any, build: LayerBuilder, side: str, num_layers: int) -> Stack:

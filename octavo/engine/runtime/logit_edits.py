@@ -124,7 +124,8 @@ def _penalise(logits: Tensor, targets: list[Target], history: Tensor) -> None:
 
     token_ids = history[rows, : max(target.length for target in targets)].long()
     positions = torch.arange(token_ids.shape[1], device=logits.device)
-    known = positions < lengths[:, None]
+    known = (positions < lengths[:, None]) & (token_ids >= 0)  # not the virtual ones
+    token_ids.clamp_(min=0)
     generated = known & (positions >= prompt_lengths[:, None])
     edited = logits[indices]
     seen = torch.zeros_like(edited).scatter_add_(1, token_ids, known.float()) > 0

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from octavo.engine.models.interface import Encoder, Model
+from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import DecodeGraphs, graph_sizes
 from octavo.engine.runtime.rows import Rows, expand
 from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.runtime.scoring import score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import FAILED, NULL_BLOCK, Spans, StepPlan, StepResult
+from octavo.engine.step import FAILED, NULL_BLOCK, Candidates, Spans, StepPlan, StepResult
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import CacheShape, Kernels, KVCache
 
@@ -37,6 +38,7 @@ class Runner:
         model: Model,
         kernels: Kernels,
         group: Group,
+        adapters: AdapterSlots,
         *,
         vocab_size: int,
         num_rows: int,
@@ -48,6 +50,7 @@ class Runner:
         self.model = model
         self.kernels = kernels
         self.group = group
+        self.adapters = adapters
         self.vocab_size = vocab_size
         self.token_budget = token_budget
         self.dtype = dtype
@@ -56,7 +59,7 @@ class Runner:
         self.caches: list[KVCache] = []
         self.graphs: DecodeGraphs | None = None
         self._encoder = model if isinstance(model, Encoder) else None
-        self.rows = Rows(num_rows, model.max_length, block_size, self._encoder is not None, device)
+        self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, self._encoder is not None, device)
         self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prompt_top_k = np.zeros(num_rows, np.int32)
         self._returns_logits = np.zeros(num_rows, np.bool_)
@@ -91,19 +94,23 @@ class Runner:
             downloads = [download(tensors) for tensors in outputs]
 
         def wait() -> StepResult:
-            token_ids, scores, logits, prompt_scores, prompt_logits = (get() for get in downloads)
+            token_ids, scores, logits, best, prompt_scores, prompt_logits = (get() for get in downloads)
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
                 TokenScores(*scores) if scores else None,
                 TokenScores(*prompt_scores) if prompt_scores else None,
                 logits[0] if logits else None,
                 np.concatenate(prompt_logits) if prompt_logits else None,
+                Candidates(*best) if best else None,
             )
 
         return wait
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The hidden states of the plan's tokens, perhaps followed by padding."""
+        self._copy_blocks(plan.block_copies)
+        for slot, adapter in plan.adapters.items():
+            self.adapters.load(slot, adapter)
         self.rows.update(plan)
         for setup in plan.setups:
             self._sampler.set_row(setup)
@@ -113,18 +120,23 @@ class Runner:
             self._encoder.encode(self.rows.encoder_batch(inputs), self.caches)
 
         spans = plan.spans
-        decoding = (spans.ends - spans.starts == 1).all()
+        decoding = (spans.ends - spans.starts == 1).all() and self.rows.are_plain(spans)
         if self.graphs and decoding and (size := self.graphs.size_for(len(spans.rows))):
             return self.graphs.run(self.rows.batch(self.rows.padded(spans, size)))
         return self.model.forward(self.rows.batch(spans), self.caches)
 
+    def _copy_blocks(self, copies: dict[int, int]) -> None:
+        if copies:
+            targets, sources = upload(np.array(list(copies.items())).T, self.device)
+            for cache in self.caches:
+                cache.keys[targets], cache.values[targets] = cache.keys[sources], cache.values[sources]
+
     def _sample(self, hidden: Tensor, spans: Spans) -> tuple[Sequence[Tensor], ...]:
-        """The tokens, their scores and their logits. What nobody wants is empty."""
-        sampling = np.flatnonzero(spans.samples)
-        if not sampling.size:
-            return (), (), ()
-        rows, ends = spans.rows[sampling], spans.ends[sampling]
-        last_tokens = spans.offsets[sampling] + ends - 1
+        """The tokens, their scores, logits and candidates. What nobody wants is empty."""
+        if not spans.samples.any():
+            return (), (), (), ()
+        rows, ends = expand(spans.rows, spans.ends - spans.samples + 1, spans.samples)
+        last_tokens = np.repeat(spans.offsets, spans.samples) + ends - 1
         indices, row_of, position_of = upload_indices(self.device, last_tokens, rows, ends)
         logits = self.model.head(hidden[indices])
         wanted = np.flatnonzero(self._returns_logits[rows])
@@ -133,7 +145,7 @@ class Runner:
         self.group.broadcast(sampled.token_ids)  # a GPU's sums may round differently on each rank
         self.rows.token_ids[row_of, position_of] = sampled.token_ids.int()
         token_ids = torch.where(sampled.finite, sampled.token_ids, FAILED)
-        return [token_ids], sampled.scores or (), returned
+        return [token_ids], sampled.scores or (), returned, sampled.candidates
 
     def _score_prompts(self, hidden: Tensor, spans: Spans) -> Sequence[Tensor]:
         counts = spans.score_until - spans.score_from

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.engine.runtime.logit_edits import RowEdits, Target, edit_logits, has_edits
-from octavo.engine.runtime.scoring import DeviceScores, score_tokens
+from octavo.engine.runtime.scoring import DeviceScores, best_candidates, score_tokens
 from octavo.engine.runtime.transfer import upload
 from octavo.engine.step import RowSetup
 from octavo.kernels.interface import Kernels
@@ -24,6 +24,7 @@ _SETTINGS = np.dtype(
         ("logprobs", np.int32),
         ("processed", np.bool_),
         ("edited", np.bool_),
+        ("candidates", np.int32),
     ]
 )
 
@@ -32,6 +33,7 @@ class Sampled(NamedTuple):
     token_ids: Tensor  # [spans] int64, always in the vocabulary
     finite: Tensor  # [spans] bool; where not, the token means nothing
     scores: DeviceScores | None  # for the spans that want logprobs
+    candidates: list[Tensor]  # for the spans of beams
 
 
 class Sampler:
@@ -46,8 +48,9 @@ class Sampler:
         params = setup.request.params
         if edited := has_edits(setup):
             self._edits[setup.row] = RowEdits(setup)
+        temperature = 0 if setup.num_candidates else params.temperature
         self._settings[setup.row] = (
-            params.temperature and min(max(params.temperature, 1e-30), 1e30),
+            temperature and min(max(temperature, 1e-30), 1e30),
             min(params.top_k, self._vocab_size) if params.top_k > 0 else self._vocab_size,
             params.top_p,
             math.log(params.min_p) if params.min_p else -math.inf,
@@ -55,6 +58,7 @@ class Sampler:
             _NO_LOGPROBS if params.logprobs is None else params.logprobs,
             params.logprobs_mode == "processed_logprobs",
             edited,
+            setup.num_candidates,
         )
 
     def sample(self, logits: Tensor, rows: np.ndarray, lengths: np.ndarray) -> Sampled:
@@ -64,9 +68,7 @@ class Sampler:
         reporters = self._upload(np.flatnonzero(reporting)) if reporting.any() else None
         reported = None if reporters is None else logits[reporters]  # a copy, so it stays raw
 
-        if edited := np.flatnonzero(settings["edited"]).tolist():
-            targets = [Target(i, self._edits[rows[i]], int(lengths[i])) for i in edited]
-            edit_logits(logits, targets, self._history)
+        candidates = self._edit(logits, settings, rows, lengths)
         peaks, token_ids = logits.max(dim=-1)  # a NaN counts as the maximum
 
         if (random := np.flatnonzero(settings["temperature"])).size:
@@ -80,13 +82,29 @@ class Sampler:
                 logits[indices] = scores
 
         if reporters is None or reported is None:
-            return Sampled(token_ids, peaks.isfinite(), None)
+            return Sampled(token_ids, peaks.isfinite(), None, candidates)
         if (processed := settings["processed"][reporting]).any():
             reported = torch.where(self._upload(processed)[:, None], logits[reporters], reported)
         top_k = int(settings["logprobs"].max())
         return Sampled(
-            token_ids, peaks.isfinite(), score_tokens(reported, token_ids[reporters], top_k)
+            token_ids, peaks.isfinite(), score_tokens(reported, token_ids[reporters], top_k), candidates
         )
+
+    def _edit(
+        self, logits: Tensor, settings: np.ndarray, rows: np.ndarray, lengths: np.ndarray
+    ) -> list[Tensor]:
+        """Returns the beams' candidates. As in transformers, their edits follow the softmax."""
+        if (searching := np.flatnonzero(settings["candidates"])).size:
+            beams = self._upload(searching)
+            logits[beams] = logprobs = logits[beams].log_softmax(dim=-1)
+        if edited := np.flatnonzero(settings["edited"]).tolist():
+            targets = [Target(i, self._edits[rows[i]], int(lengths[i])) for i in edited]
+            edit_logits(logits, targets, self._history)
+        if not searching.size:
+            return []
+        differ = bool(settings["edited"][searching].any())
+        scores = logits[beams] if differ else logprobs
+        return best_candidates(scores, logprobs, int(settings["candidates"].max()), differ)
 
     def _draw(
         self, scores: Tensor, best: Tensor, settings: np.ndarray, positions: np.ndarray

@@ -12,6 +12,7 @@ from octavo.engine.models.files import ModelFiles
 from octavo.engine.models.registry import ModelDescription, describe
 from octavo.engine.models.weights import Checkpoint, RandomWeights, Weights
 from octavo.engine.runtime import warmup
+from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.memory import count_kv_blocks
 from octavo.engine.runtime.runner import Runner, running_on
 from octavo.kernels import load_kernels
@@ -46,6 +47,10 @@ def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
         eos_token_ids=description.eos_token_ids,
         decoder_start_token_id=description.decoder_start_token_id,
         max_logits_bytes=config.max_logits_bytes,
+        hidden_size=description.config.hidden_size,
+        projections=runner.adapters.shapes(),
+        max_lora_rank=config.max_lora_rank,
+        max_lora_bytes=config.max_lora_bytes,
     )
 
 
@@ -81,6 +86,7 @@ def _load(
         model,
         kernels,
         group,
+        AdapterSlots(build.sites if config.enable_lora else {}, config.max_loras),
         vocab_size=description.config.vocab_size,
         num_rows=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],

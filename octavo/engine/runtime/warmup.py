@@ -1,12 +1,14 @@
 """Made-up steps, run before any request: they compile kernels, measure memory and check results."""
 
+import math
+
 import torch
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.request import Request
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.step import NULL_BLOCK, RowSetup, Span, Spans, StepPlan
+from octavo.engine.step import MAX_DRAFTED_PER_STEP, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
 from octavo.kernels import conformance
 
 _DEMANDING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
@@ -26,7 +28,7 @@ def run_largest_step(runner: Runner) -> None:
     lengths = [min(-(-runner.token_budget // count), rows.max_length)] * count
     if rows.has_encoder:  # one input may overdraw the budget
         lengths[0] = rows.max_length
-    runner.launch(_plan(runner, lengths, _DEMANDING))()
+    runner.launch(_plan(runner, lengths, _DEMANDING, drafted=True))()
 
 
 def check_kernels(runner: Runner) -> None:
@@ -65,11 +67,12 @@ def check_graphs(runner: Runner) -> None:
         )
 
 
-def _plan(runner: Runner, lengths: list[int], params: SamplingParams) -> StepPlan:
+def _plan(runner: Runner, lengths: list[int], params: SamplingParams, drafted: bool = False) -> StepPlan:
     """Whole prompts that live in the null block, with the decoder's writes off."""
+    samples = 1 + math.ceil(MAX_DRAFTED_PER_STEP / len(lengths)) * drafted
     setups = [_setup(runner, row, length, params, NULL_BLOCK) for row, length in enumerate(lengths)]
     spans = [
-        Span(row, 0, length, write_from=length, score_until=length - 1, samples=True)
+        Span(row, 0, length, write_from=length, score_until=length - 1, samples=min(samples, length))
         for row, length in enumerate(lengths)
     ]
     return StepPlan(Spans.of(spans), setups)

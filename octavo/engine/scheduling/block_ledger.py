@@ -1,7 +1,9 @@
-"""Which blocks each sequence holds, and how much of its work they save."""
+"""Which blocks and adapter slot each sequence holds, and how much of its work they save."""
 
 import numpy as np
 
+from octavo.engine.adapters import Adapter
+from octavo.engine.scheduling.leases import Leases
 from octavo.engine.limits import Limits
 from octavo.engine.scheduling.block_pool import BlockPool
 from octavo.engine.scheduling.keys import encoder_keys, extend_keys
@@ -16,7 +18,9 @@ class BlockLedger:
     in order, and every layer stores all of a step's KV before it attends.
     """
 
-    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, prefix_caching: bool, num_adapter_slots: int) -> None:
+        self._leases = Leases(num_adapter_slots)
+        self._copies: dict[int, int] = {}
         self.pool = BlockPool(limits.num_kv_blocks)
         self._limits = limits
         self._block_size = limits.block_size
@@ -27,6 +31,8 @@ class BlockLedger:
 
         Returns the number of tokens to encode, or None if the blocks or the budget fall short.
         """
+        if not self._leases.has_room_for(sequence.request.adapter):
+            return None
         encoder_length = len(sequence.request.encoder_token_ids)
         keys = encoder_keys(sequence.root_key, self._limits.blocks_for(encoder_length))
         encoder_hits = self.pool.acquire_prefix(keys)
@@ -45,6 +51,7 @@ class BlockLedger:
             self.pool.release(encoder_hits + hits)
             return None
 
+        sequence.adapter_slot = self._leases.acquire(sequence.request.adapter)
         sequence.blocks = hits + self.pool.allocate(missing)
         sequence.encoder_blocks = encoder_hits or self.pool.allocate(len(keys))
         if self._prefix_caching:
@@ -56,6 +63,38 @@ class BlockLedger:
                 encoder_length - to_encode if encoder_length else num_reused
             )
         return to_encode
+
+    def fork(self, parent: Sequence, child: Sequence) -> bool:
+        """Share the parent's full blocks, and copy the one that both will write to."""
+        num_full, num_partial = divmod(parent.num_computed, self._block_size)
+        if num_partial and not self.pool.num_free:
+            return False
+        child.blocks, child.encoder_blocks = parent.blocks[:num_full], parent.encoder_blocks
+        self.pool.share(child.encoder_blocks + child.blocks)
+        if num_partial:
+            child.blocks += self.pool.allocate(1)
+            self._copies[child.blocks[-1]] = parent.blocks[num_full]
+        child.adapter_slot = self._leases.acquire(child.request.adapter)
+        child.num_computed = parent.num_computed
+        return True
+
+    def spare_slots(self, sequence: Sequence) -> int:
+        """How many more tokens it could compute without anybody being preempted."""
+        return (len(sequence.blocks) + self.pool.num_free) * self._block_size - sequence.num_computed
+
+    def grow(self, sequence: Sequence) -> list[tuple[int, int]]:
+        """Add the blocks that its planned tokens lack, and return each with its index."""
+        held = len(sequence.blocks)
+        if held * self._block_size >= sequence.num_computed:
+            return []
+        sequence.blocks += self.pool.allocate(self._limits.blocks_for(sequence.num_computed) - held)
+        return list(enumerate(sequence.blocks[held:], held))
+
+    def take_transfers(self) -> tuple[dict[int, int], dict[int, Adapter]]:
+        """The blocks to copy and the adapters to load before the next step."""
+        transfers = self._copies, self._leases.loads
+        self._copies, self._leases.loads = {}, {}
+        return transfers
 
     def publish(self, sequence: Sequence) -> None:
         """Publish the blocks that are full of known tokens whose KV is planned."""
@@ -71,6 +110,7 @@ class BlockLedger:
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.encoder_blocks + sequence.blocks)
+        self._leases.release(sequence.adapter_slot)
         sequence.blocks, sequence.encoder_blocks, sequence.num_computed = [], [], 0
 
     def _skip_cached_work(self, sequence: Sequence, num_hits: int) -> int:

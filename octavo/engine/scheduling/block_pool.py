@@ -45,6 +45,11 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def share(self, blocks: list[int]) -> None:
+        """Add a holder to blocks that have one."""
+        for block in blocks:
+            self._holders[block] += 1
+
     def release(self, blocks: list[int]) -> None:
         # Last block first: a tail is useless without its head, so it should be evicted sooner.
         for block in reversed(blocks):

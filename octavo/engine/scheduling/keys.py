@@ -16,7 +16,14 @@ _TOKEN_BYTES = array("i").itemsize
 def root_key(request: Request) -> bytes:
     """Everything besides the decoder's tokens on which its KV depends."""
     salt = (request.cache_salt or "").encode(errors="surrogatepass")
-    return _hash(b"root", _hash(b"salt", salt) + _pack(request.encoder_token_ids))
+    adapter, table = request.adapter, request.prompt_table
+    parts = [
+        _hash(b"salt", salt),
+        _hash(b"adapter", b"" if adapter is None else adapter.digest.encode()),
+        _hash(b"table", b"" if table is None else table.tobytes()),
+        _pack(request.encoder_token_ids),
+    ]
+    return _hash(b"root", b"".join(parts))
 
 
 def extend_keys(keys: list[bytes], root: bytes, token_ids: Sequence[int], block_size: int) -> None:

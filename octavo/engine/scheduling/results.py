@@ -7,7 +7,7 @@ import numpy as np
 
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import StepResult
+from octavo.engine.step import Candidates, StepResult
 
 
 class Choice(NamedTuple):
@@ -16,6 +16,7 @@ class Choice(NamedTuple):
     token_id: int | None
     scores: TokenScores | None = None
     logits: np.ndarray | None = None
+    candidates: Candidates | None = None
 
 
 NO_CHOICE = Choice(None)
@@ -29,15 +30,19 @@ class ResultReader:
         self._token_ids = iter(result.token_ids)
         self._num_read: Counter[str] = Counter()
 
-    def choice(self, params: SamplingParams) -> Choice:
-        scores = logits = None
+    def choice(self, params: SamplingParams, num_candidates: int) -> Choice:
+        scores = logits = candidates = None
         if params.logprobs is not None:
             assert self._result.scores is not None
             scores = self._result.scores.view(*self._next_rows("scores", 1), params.logprobs)
         if params.return_logits:
             assert self._result.logits is not None
             logits = self._result.logits[slice(*self._next_rows("logits", 1))]
-        return Choice(next(self._token_ids), scores, logits)
+        if num_candidates:
+            assert self._result.candidates is not None
+            row, _ = self._next_rows("candidates", 1)
+            candidates = Candidates(*(each[row, :num_candidates] for each in self._result.candidates))
+        return Choice(next(self._token_ids), scores, logits, candidates)
 
     def prompt_scores(self, count: int, top_k: int) -> TokenScores:
         assert self._result.prompt_scores is not None

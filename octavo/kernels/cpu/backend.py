@@ -4,9 +4,9 @@ import numba
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu import attention, pointwise, sampling
+from octavo.kernels.cpu import attention, lora, pointwise, sampling
 from octavo.kernels.cpu.linear import PanelLinear
-from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear
+from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear, LoraBank
 from octavo.kernels.reference import ReferenceKernels
 
 
@@ -22,6 +22,12 @@ class CpuKernels(ReferenceKernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
         return PanelLinear(weight, bias, dtype)
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
+        if x.dtype == torch.float32:
+            lora.add_lora(out, x, bank, slots)
+        else:
+            super().add_lora(out, x, bank, slots)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device

@@ -1,7 +1,7 @@
 """The Triton backend. Matrix products stay with cuBLAS, and top-k and top-p with torch's sort."""
 
 from octavo.kernels.reference import ReferenceKernels
-from octavo.kernels.triton import attention, pointwise, sampling
+from octavo.kernels.triton import attention, lora, pointwise, sampling
 
 
 class TritonKernels(ReferenceKernels):
@@ -9,6 +9,7 @@ class TritonKernels(ReferenceKernels):
 
     store_kv = staticmethod(attention.store_kv)
     attention = staticmethod(attention.attention)
+    add_lora = staticmethod(lora.add_lora)
     add_norm = staticmethod(pointwise.add_norm)
     rotate = staticmethod(pointwise.rotate)
     activate = staticmethod(pointwise.activate)

@@ -1,0 +1,84 @@
+"""LoRA adapters as plain data, known by their content and never by a name."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+
+import numpy as np
+
+from octavo.engine.errors import InvalidRequestError
+
+_LAYER = re.compile(r"\.(0|[1-9]\d{0,5})\.")
+
+
+def projection_name(module: str) -> str:
+    """GPT-2's checkpoints come with and without this root."""
+    return module.removeprefix("transformer.")
+
+
+def split_layer(projection: str) -> tuple[str, int]:
+    """`h.3.mlp.c_fc` is layer 3 of the family `h.{}.mlp.c_fc`."""
+    match = _LAYER.search(projection)
+    return _LAYER.sub(".{}.", projection, count=1), int(match[1]) if match else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A projection's output gains `x @ a.T @ b.T`. The scale is already in `b`."""
+
+    digest: str
+    num_bytes: int
+    rank: int  # the largest
+    shapes: dict[str, list[int]]  # by family: the layers it needs, its inputs and its outputs
+    weights: dict[str, list[np.ndarray]] | None  # by projection: a [rank, in] and b [out, rank]
+
+    @staticmethod
+    def of(pairs: Mapping[str, tuple[np.ndarray, np.ndarray]], param: str) -> "Adapter":
+        if not pairs:
+            raise InvalidRequestError(param, "has no LoRA weights")
+        hasher = blake2b(digest_size=16)
+        weights: dict[str, list[np.ndarray]] = {}
+        shapes: dict[str, list[int]] = {}
+        for name in sorted(pairs):
+            a, b = weights[name] = [np.ascontiguousarray(x, np.float32) for x in pairs[name]]
+            if not (a.ndim == b.ndim == 2 and 0 < len(a) == b.shape[1]):
+                raise InvalidRequestError(param, f"has shapes {a.shape} and {b.shape} for {name}")
+            if not (np.isfinite(a).all() and np.isfinite(b).all()):
+                raise InvalidRequestError(param, f"has values that are not finite in {name}")
+            family, layer = split_layer(name)
+            shape = shapes.setdefault(family, [0, a.shape[1], len(b)])
+            if shape[1:] != [a.shape[1], len(b)]:
+                raise InvalidRequestError(param, f"has another shape for {name} than for its like")
+            shape[0] = max(shape[0], layer + 1)
+            for part in (f"{name} {a.shape} {b.shape}".encode(), a.data, b.data):
+                hasher.update(part)
+        num_bytes = sum(a.nbytes + b.nbytes for a, b in weights.values())
+        rank = max(len(a) for a, _ in weights.values())
+        return Adapter(hasher.hexdigest(), num_bytes, rank, shapes, weights)
+
+    def without_weights(self) -> "Adapter":
+        """Enough for whoever has seen them before."""
+        return replace(self, weights=None)
+
+
+class AdapterCache:
+    """Least recently used first out. Two caches that see the same adapters hold the same ones."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._spare_bytes = max_bytes
+        self._adapters: OrderedDict[str, Adapter] = OrderedDict()
+
+    def __contains__(self, adapter: Adapter) -> bool:
+        return adapter.digest in self._adapters
+
+    def use(self, adapter: Adapter) -> Adapter:
+        """Returns it as it was first given."""
+        if adapter not in self:
+            self._spare_bytes -= adapter.num_bytes
+            while self._spare_bytes < 0 and self._adapters:
+                self._spare_bytes += self._adapters.popitem(last=False)[1].num_bytes
+            self._adapters[adapter.digest] = adapter
+        self._adapters.move_to_end(adapter.digest)
+        return self._adapters[adapter.digest]

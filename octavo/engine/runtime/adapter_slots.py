@@ -1,0 +1,22 @@
+"""The adapters that are on the device."""
+
+from collections.abc import Mapping
+
+from octavo.engine.adapters import Adapter, split_layer
+from octavo.engine.models.projection import LoraSite
+
+
+class AdapterSlots:
+    def __init__(self, sites: Mapping[str, LoraSite], count: int) -> None:
+        self._sites = sites
+        self._count = count
+
+    def load(self, slot: int, adapter: Adapter) -> None:
+        assert adapter.weights is not None
+        for name, site in self._sites.items():
+            site.load(slot, self._count, adapter.weights.get(name))
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Like `Adapter.shapes`. Sites are in the order of their layers, so the last one counts."""
+        layers = ((*split_layer(name), site) for name, site in self._sites.items())
+        return {family: [layer + 1, site.inputs, site.outputs] for family, layer, site in layers}

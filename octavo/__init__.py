@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
     from octavo.engine.sampling_params import SamplingParams
     from octavo.replicas.async_llm import AsyncLLM
+    from octavo.replicas.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from octavo.replicas.likelihood import Loglikelihood, Perplexity
     from octavo.replicas.llm import LLM
     from octavo.replicas.logprobs import Logprob
+    from octavo.replicas.lora import LoRARequest
     from octavo.replicas.outputs import CompletionOutput, RequestOutput
 
 __version__ = "0.1.0"
@@ -18,10 +20,14 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "ConfigError",
     "EngineError",
     "InvalidRequestError",
+    "LoRARequest",
     "Loglikelihood",
     "Logprob",
     "Perplexity",
@@ -34,10 +40,14 @@ __all__ = [
 _HOMES = {
     "LLM": "replicas.llm",
     "AsyncLLM": "replicas.async_llm",
+    "BeamSearchOutput": "replicas.beam_search",
+    "BeamSearchParams": "replicas.beam_search",
+    "BeamSearchSequence": "replicas.beam_search",
     "CompletionOutput": "replicas.outputs",
     "ConfigError": "engine.errors",
     "EngineError": "engine.errors",
     "InvalidRequestError": "engine.errors",
+    "LoRARequest": "replicas.lora",
     "Loglikelihood": "replicas.likelihood",
     "Logprob": "replicas.logprobs",
     "Perplexity": "replicas.likelihood",

@@ -32,7 +32,9 @@ class Limits:
             self._check_prompt("prompt", request.prompt_token_ids, _reserve(request), num_virtual)
         else:
             self._check_prompt("prompt", request.encoder_token_ids, 0, num_virtual)
-            self._check_prompt("decoder_prompt_token_ids", request.prompt_token_ids, _reserve(request))
+            self._check_prompt(
+                "decoder_prompt_token_ids", request.prompt_token_ids, _reserve(request)
+            )
         if request.adapter is not None:
             self.check_adapter("lora_request", request.adapter)
         if request.draft_token_ids and params.beam_width:
@@ -73,16 +75,25 @@ class Limits:
     def check_adapter(self, param: str, adapter: Adapter) -> None:
         if not self.projections:
             raise InvalidRequestError(param, "needs enable_lora")
-        for option, size in {"max_lora_rank": adapter.rank, "max_lora_bytes": adapter.num_bytes}.items():
+        for option, size in {
+            "max_lora_rank": adapter.rank,
+            "max_lora_bytes": adapter.num_bytes,
+        }.items():
             if size > (limit := getattr(self, option)):
                 raise InvalidRequestError(param, f"needs {option} of {size:,}, but it is {limit:,}")
         for family, (layers, *shape) in adapter.shapes.items():
-            name, (own_layers, *own_shape) = family.replace("{}", str(layers - 1)), self.projections.get(family, [0])
+            name, (own_layers, *own_shape) = (
+                family.replace("{}", str(layers - 1)),
+                self.projections.get(family, [0]),
+            )
             if layers > own_layers:
-                raise InvalidRequestError(param, f"adapts {name}, which is no projection in this model's blocks")
+                raise InvalidRequestError(
+                    param, f"adapts {name}, which is no projection in this model's blocks"
+                )
             if shape != own_shape:
                 raise InvalidRequestError(
-                    param, f"is for another model: {name} has inputs and outputs {shape}, not {own_shape}"
+                    param,
+                    f"is for another model: {name} has inputs and outputs {shape}, not {own_shape}",
                 )
 
     def max_new_tokens(self, request: Request) -> int:
@@ -122,11 +133,14 @@ class Limits:
         if not 0 < len(table) <= self.max_model_len or table.shape[1:] != (self.hidden_size,):
             raise InvalidRequestError(
                 "prompt_embedding_table",
-                f"has shape {table.shape}, but needs 1 to {self.max_model_len} rows of {self.hidden_size}",
+                f"has shape {table.shape}, but needs 1 to {self.max_model_len} rows"
+                f" of {self.hidden_size}",
             )
         return len(table)
 
-    def _check_prompt(self, param: str, token_ids: list[int], reserve: int, num_virtual: int = 0) -> None:
+    def _check_prompt(
+        self, param: str, token_ids: list[int], reserve: int, num_virtual: int = 0
+    ) -> None:
         if not token_ids:
             raise InvalidRequestError(param, "is empty")
         if len(token_ids) + reserve > self.max_model_len:

@@ -12,7 +12,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from octavo.kernels.interface import Activation, AttentionSpec, CacheShape, Kernels, LoraBank, PagedLayout
+from octavo.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    CacheShape,
+    Kernels,
+    LoraBank,
+    PagedLayout,
+)
 from octavo.kernels.reference import ReferenceKernels
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -145,6 +152,29 @@ def _activate(activation: Activation, gated: bool, kernels: Kernels, inputs: _In
     return kernels.activate(x, activation, gated)
 
 
+def _logits(inputs: _Inputs) -> Tensor:
+    logits = (inputs.normal(6, _VOCAB_SIZE + 5, dtype=torch.float32) * 5 - 100)[:, 5:]
+    logits[1, :-3] = -torch.inf
+    logits[2] = logits[2].sort().values
+    logits[3] = logits[3].round()
+    return logits
+
+
+def _survey(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    logits = _logits(inputs)
+    logits[4, 77], logits[5, -1] = torch.nan, torch.inf
+    survey = kernels.survey(logits, logits[:, -2])
+    found = torch.cat([survey.logprobs(logits[:, -2:]), survey.num_above[:, None]], dim=1)
+    return found.nan_to_num(nan=1)
+
+
+def _top_tokens(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    logits = _logits(inputs)
+    best = [kernels.top_tokens(logits, count) for count in (1, 5, 300)]
+    num_repeated = (best[-1].sort().values.diff() == 0).sum(dim=1, keepdim=True)
+    return torch.cat([logits.gather(1, torch.cat(best, dim=1)), num_repeated], dim=1)
+
+
 def _cutoffs(kernels: Kernels, inputs: _Inputs) -> Tensor:
     top_k = inputs.tensor([1, 50, _VOCAB_SIZE, _VOCAB_SIZE, 20, 4000, _VOCAB_SIZE, 3000])
     top_p = inputs.tensor([1, 1, 0.7, 1e-30, 0.5, 1, 1, 1], torch.float32)
@@ -178,6 +208,8 @@ CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
     "rotary": _rotate,
     **{kind: partial(_activate, kind, False) for kind in get_args(Activation)},
     **{f"gated {kind}": partial(_activate, kind, True) for kind in get_args(Activation)},
+    "survey": _survey,
+    "top tokens": _top_tokens,
     "cutoffs": _cutoffs,
     "gumbel argmax": _gumbel_argmax,
 }
@@ -193,5 +225,6 @@ ESSENTIAL_CASES = [
     "rotary",
     "gated silu",
     "gelu_tanh",
+    "survey",
     "gumbel argmax",
 ]

@@ -1,7 +1,7 @@
 """What a backend provides. Index tensors are int32 unless stated."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -58,6 +58,18 @@ class LoraBank:
     a: Tensor  # [slots, in, rank]
     b: Tensor  # [slots, rank, out]
     ranks: Tensor  # [slots]; 0 if the slot's adapter leaves this projection alone
+
+
+class Survey(NamedTuple):
+    """Of each row of logits."""
+
+    peaks: Tensor
+    log_sums: Tensor  # of exp(logit - peak); NaN if any logit is NaN or infinitely large
+    num_above: Tensor  # logits above the row's bar
+
+    def logprobs(self, logits: Tensor) -> Tensor:
+        """Of [rows, any] of those logits."""
+        return logits - self.peaks[:, None] - self.log_sums[:, None]
 
 
 class Linear(Protocol):
@@ -117,6 +129,12 @@ class Kernels(Protocol):
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, the first half of the last axis is activated and multiplies the second."""
+
+    def survey(self, logits: Tensor, bars: Tensor) -> Survey:
+        """[rows, vocab] logits and [rows] bars, both float32."""
+
+    def top_tokens(self, logits: Tensor, count: int) -> Tensor:
+        """[rows, count] int64 ids, best first. They are distinct even if a row is NaN."""
 
     def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         """The lowest score that survives top-k and then top-p: [rows, vocab] -> [rows].

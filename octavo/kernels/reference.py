@@ -16,6 +16,7 @@ from octavo.kernels.interface import (
     Linear,
     LoraBank,
     PagedLayout,
+    Survey,
 )
 from octavo.kernels.noise import gumbel_noise
 
@@ -117,6 +118,14 @@ class ReferenceKernels:
             return _ACTIVATIONS[activation](x)
         gate, up = x.float().chunk(2, dim=-1)
         return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
+
+    def survey(self, logits: Tensor, bars: Tensor) -> Survey:
+        peaks = logits.amax(dim=1)
+        log_sums = (logits - peaks[:, None]).exp().sum(dim=1).log()
+        return Survey(peaks, log_sums, (logits > bars[:, None]).sum(dim=1, dtype=torch.int32))
+
+    def top_tokens(self, logits: Tensor, count: int) -> Tensor:
+        return logits.topk(count, dim=1).indices
 
     def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         ranked = scores.sort(dim=-1, descending=True).values

@@ -3,6 +3,7 @@
 import os
 import uuid
 import weakref
+from asyncio import to_thread
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from octavo.engine.errors import EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.replicas.engine_client import EngineClient, RequestStream
+from octavo.replicas.lora import LoRARequest, adapter_of
 from octavo.replicas.outputs import OutputBuilder, RequestOutput
 from octavo.replicas.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.replicas.tokenizer import load_tokenizer
@@ -34,12 +36,16 @@ class AsyncLLM:
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Each output holds everything so far. Closing or cancelling this aborts the request."""
         request_id = uuid.uuid4().hex if request_id is None else request_id
+        adapter = None if lora_request is None else await to_thread(adapter_of, lora_request)
         if request_id in self._streams:
             raise InvalidRequestError("request_id", f"{request_id!r} is already running")
-        request = self._requests.build(request_id, prompt, sampling_params or SamplingParams())
+        request = self._requests.build(
+            request_id, prompt, sampling_params or SamplingParams(), adapter
+        )
         builder = OutputBuilder(request, prompt_text(prompt), self._tokenizer)
         with self._client.submit(request) as stream:
             self._streams[request_id] = stream

@@ -10,8 +10,10 @@ from ray import serve
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import EngineError
+from octavo.engine.request import Request
 from octavo.replicas import wire
-from octavo.replicas.engine_client import EngineClient
+from octavo.replicas.adapter_store import AdapterStore, RayStorage
+from octavo.replicas.engine_client import EngineClient, RequestStream
 from octavo.replicas.placement import sharing_host_memory
 from octavo.replicas.tokenizer import load_tokenizer_without_torch
 
@@ -23,7 +25,12 @@ class Replica:
 
     def __init__(self, config: EngineConfig, cpus: float) -> None:
         config = sharing_host_memory(config, cpus)
-        self._name = serve.get_replica_context().replica_id.unique_id
+        context = serve.get_replica_context()
+        self._name = context.replica_id.unique_id
+        self._store = AdapterStore(
+            RayStorage(context.app_name, context.deployment), config.max_lora_bytes
+        )
+        self._fetching = asyncio.Lock()
         self._keepalive_s = config.stall_timeout_s / 4
         self._client = EngineClient(config, load_tokenizer_without_torch(config))
         if os.environ.get("CUDA_VISIBLE_DEVICES") and self._client.heartbeat.on_cpu:
@@ -34,7 +41,7 @@ class Replica:
 
         The ticket is for the router, and arrives empty.
         """
-        with self._client.submit(wire.unpack(request)) as stream:
+        with await self._submit(wire.unpack(request)) as stream:
             while not stream.exhausted:
                 try:
                     async with asyncio.timeout(self._keepalive_s):
@@ -59,6 +66,16 @@ class Replica:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         heartbeat = self._client.heartbeat
         return {"queued_tokens": heartbeat.queued_tokens, "kv_usage": heartbeat.kv_usage}
+
+    async def _submit(self, request: Request) -> RequestStream:
+        """An adapter comes without its weights. A burst that needs new ones fetches them once."""
+        client, adapter = self._client, request.adapter
+        if adapter is None or adapter in client.adapters:
+            return client.submit(request)
+        async with self._fetching:
+            if adapter not in client.adapters:
+                request.adapter = await asyncio.to_thread(self._store.with_weights, adapter)
+            return client.submit(request)
 
     def __del__(self) -> None:
         if hasattr(self, "_client"):

@@ -14,6 +14,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, Self
 
+from octavo.engine.adapters import AdapterCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
 from octavo.engine.request import Delta, Request
@@ -34,6 +35,9 @@ class EngineClient:
         # Callers may reuse an id while reports about its last request are still on their way.
         self._ids = map(str, count())
         self._ending = threading.Lock()
+        # The engine's cache, without the weights, so that they cross the socket only once.
+        self.adapters = AdapterCache(config.max_lora_bytes)
+        self._sending_adapter = threading.Lock()
 
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
@@ -64,6 +68,7 @@ class EngineClient:
         threading.Thread(target=self._receive, args=(messages,), daemon=True).start()
 
     def submit(self, request: Request) -> "RequestStream":
+        """The request's adapter needs its weights unless it is in `adapters`."""
         self.limits.check(request)
         request = replace(request, request_id=next(self._ids))
         stream = RequestStream(
@@ -74,7 +79,13 @@ class EngineClient:
         if self.failure is not None:
             del self._streams[request.request_id]
             raise EngineLostError(self.failure, accepted=False)
-        self._send(request)
+        if (adapter := request.adapter) is None:
+            self._send(request)
+            return stream
+        with self._sending_adapter:  # both caches must see adapters in the same order
+            is_known, bare = adapter in self.adapters, adapter.without_weights()
+            self.adapters.use(bare)
+            self._send(replace(request, adapter=bare if is_known else adapter))
         return stream
 
     def abort(self, request_id: str, index: int | None = None) -> None:

@@ -16,6 +16,7 @@ import traceback
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
+from octavo.engine.adapters import AdapterCache
 from octavo.engine.errors import ConfigError
 from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
 from octavo.replicas.wire import Abort, Channel, Failure, StepReport
@@ -52,7 +53,8 @@ def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
 
     gc.freeze()
     gc.enable()
-    engine = Engine(inbox.get())
+    engine = Engine(config := inbox.get())
+    adapters = AdapterCache(config.max_lora_bytes)
     scheduler = engine.scheduler
     gc.freeze()  # a full collection need not walk torch's modules in the middle of a step
     next_heartbeat = 0.0
@@ -73,6 +75,7 @@ def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
             if isinstance(message, Abort):
                 scheduler.abort(message.request_id, message.index)
             else:
+                message.adapter = message.adapter and adapters.use(message.adapter)
                 scheduler.add(message)
         channel.send(StepReport(engine.step(), scheduler.stats()))
 

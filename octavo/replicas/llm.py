@@ -16,7 +16,9 @@ from octavo.engine.errors import EngineError, InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
+from octavo.replicas.beam_search import BeamSearchOutput, BeamSearchParams
 from octavo.replicas.likelihood import Loglikelihood, Perplexity
+from octavo.replicas.lora import LoRARequest, adapter_of
 from octavo.replicas.outputs import OutputBuilder, RequestOutput
 from octavo.replicas.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.replicas.scoring import Results, ScoringJob, ScoringPlanner, Text
@@ -26,6 +28,7 @@ from octavo.replicas.tokenizer import Message, load_tokenizer
 logger = logging.getLogger("octavo")
 
 OneOrManyParams = SamplingParams | Sequence[SamplingParams] | None
+OneOrManyLoras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -47,16 +50,14 @@ class LLM:
         sampling_params: OneOrManyParams = None,
         *,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
-        lora_request: None = None,
+        lora_request: OneOrManyLoras = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. Bad input raises before any work starts."""
-        if lora_request is not None:
-            raise InvalidRequestError("lora_request", "is not supported")
         if (prompts is None) == (prompt_token_ids is None):
             raise InvalidRequestError("prompts", "or prompt_token_ids must be given, and not both")
         prompt_list = _as_list(prompt_token_ids if prompts is None else prompts)
-        requests = self._build(prompt_list, sampling_params)
+        requests = self._build(prompt_list, sampling_params, lora_request)
         builders = {
             request.request_id: OutputBuilder(request, prompt_text(prompt), self._tokenizer)
             for request, prompt in zip(requests, prompt_list, strict=True)
@@ -73,7 +74,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: OneOrManyLoras = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Generate the next message of one conversation, or of each of several."""
@@ -85,11 +86,32 @@ class LLM:
         prompts = [self._requests.chat_prompt(each, *options) for each in conversations]
         return self.generate(prompts, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm)
 
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: OneOrManyLoras = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        if not isinstance(params, BeamSearchParams):
+            raise InvalidRequestError("params", "must be BeamSearchParams")
+        outputs = self.generate(
+            prompts, params.sampling_params(), lora_request=lora_request, use_tqdm=use_tqdm
+        )
+        return [BeamSearchOutput.of(output, self._tokenizer) for output in outputs]
+
     def loglikelihood(
-        self, pairs: Iterable[tuple[Text, Text]], *, use_tqdm: bool = True
+        self,
+        pairs: Iterable[tuple[Text, Text]],
+        *,
+        lora_request: LoRARequest | None = None,
+        use_tqdm: bool = True,
     ) -> list[Loglikelihood]:
         """Score each continuation given its context. Either may be text or token ids."""
-        jobs = ScoringPlanner(self._requests, next(self._request_ids)).pairs(list(pairs))
+        planner = ScoringPlanner(
+            self._requests, next(self._request_ids), adapter=adapter_of(lora_request)
+        )
+        jobs = planner.pairs(list(pairs))
         results = self._score(jobs, use_tqdm)
         return [job.loglikelihood(results) for job in jobs]
 
@@ -101,11 +123,17 @@ class LLM:
         *,
         window: int | None = None,
         sources: Text | Iterable[Text] | None = None,
+        lora_request: LoRARequest | None = None,
         use_tqdm: bool = True,
     ) -> list[Perplexity]:
         """Score each text, in sliding windows if it is long; for T5, given its source."""
         planner = ScoringPlanner(
-            self._requests, next(self._request_ids), window=window, stride=stride, add_bos=add_bos
+            self._requests,
+            next(self._request_ids),
+            window=window,
+            stride=stride,
+            add_bos=add_bos,
+            adapter=adapter_of(lora_request),
         )
         jobs = planner.texts(_as_list(texts), None if sources is None else _as_list(sources))
         results = self._score(jobs, use_tqdm)
@@ -148,15 +176,17 @@ class LLM:
             raise EngineError("this LLM is closed")
         return self._open_engine
 
-    def _build(self, prompts: list[Prompt], params: OneOrManyParams) -> list[Request]:
-        if not isinstance(params, Sequence):
-            params = [SamplingParams() if params is None else params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InvalidRequestError(
-                "sampling_params", f"has {len(params)} entries for {len(prompts)} prompts"
-            )
+    def _build(
+        self, prompts: list[Prompt], params: OneOrManyParams, loras: OneOrManyLoras
+    ) -> list[Request]:
+        each_params = _one_each(
+            "sampling_params", SamplingParams() if params is None else params, prompts
+        )
+        each_lora = _one_each("lora_request", loras, prompts)
+        adapters = {key: adapter_of(lora) for key, lora in {id(x): x for x in each_lora}.items()}
         request_ids = [next(self._request_ids) for _ in prompts]
-        return for_each(self._requests.build, request_ids, prompts, params)
+        each_adapter = [adapters[id(lora)] for lora in each_lora]
+        return for_each(self._requests.build, request_ids, prompts, each_params, each_adapter)
 
     def _score(self, jobs: list[ScoringJob], use_tqdm: bool) -> Results:
         # Sorted, so that a shared prefix is used up before it can be evicted.
@@ -192,6 +222,14 @@ class LLM:
             except BaseException:  # Ctrl-C too: the LLM stays usable
                 engine.reset()
                 raise
+
+
+def _one_each(param: str, given: Any, prompts: list[Prompt]) -> Sequence[Any]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
+        raise InvalidRequestError(param, f"has {len(given)} entries for {len(prompts)} prompts")
+    return given
 
 
 def _as_list(prompts: Any) -> list[Any]:

@@ -53,7 +53,8 @@ Position = dict[int, Logprob]
 class Logprobs(Sequence[Position | None]):
     """Per position, token id to `Logprob`, the actual token first. Built from `arrays` when read.
 
-    Row i of `arrays` is about `token_ids[start + i]`. The very first token has no logprob.
+    Row i of `arrays` is about `token_ids[start + i]`. The very first token has no logprob, and
+    neither has a virtual one.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class Logprobs(Sequence[Position | None]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         index = range(len(self))[index]
-        return self._position(index) if self._start + index > 0 else None
+        has_logprob = self._start + index > 0 and self.arrays.token_ids[index, 0] >= 0
+        return self._position(index) if has_logprob else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -22,6 +22,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: int | str | None
     logits: np.ndarray | None = field(default=None, compare=False)  # [tokens, vocab] float32
+    num_draft_tokens: int = field(default=0, compare=False)
+    num_accepted_tokens: int = field(default=0, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -93,4 +95,6 @@ class OutputBuilder:
             finish_reason=sample.finish_reason or ("error" if failed else None),
             stop_reason=sample.stop_reason,
             logits=sample.logits,
+            num_draft_tokens=sample.num_drafted,
+            num_accepted_tokens=sample.num_accepted,
         )

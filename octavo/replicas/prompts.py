@@ -6,10 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
+from octavo.replicas.lora import as_floats
+from octavo.replicas.stop_strings import stop_pieces
 from octavo.replicas.tokenizer import Message, Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -20,6 +25,8 @@ _PROMPT_KEYS = (
     "add_special_tokens",
     "decoder_prompt_token_ids",
     "cache_salt",
+    "draft_token_ids",
+    "prompt_embedding_table",
 )
 
 
@@ -29,7 +36,13 @@ class RequestBuilder:
         self.limits = limits
         self._seeds = random.Random(seed)
 
-    def build(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+    def build(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        adapter: Adapter | None = None,
+    ) -> Request:
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(
                 "sampling_params", f"must be SamplingParams, got {reprlib.repr(params)}"
@@ -39,8 +52,11 @@ class RequestBuilder:
         token_ids = self._token_ids(fields)
         if params.truncate_prompt_tokens is not None:
             token_ids = token_ids[-params.truncate_prompt_tokens :]
+        pieces = {}
         if params.stop:
-            self.require_tokenizer("stop")
+            tokenizer = self.require_tokenizer("stop")
+            pieces = stop_pieces(tokenizer, tuple(params.stop)) if params.beam_width else {}
+        draft = fields.get("draft_token_ids")
         if not isinstance(salt := fields.get("cache_salt"), str | None):
             raise InvalidRequestError("cache_salt", "must be a string")
 
@@ -53,6 +69,10 @@ class RequestBuilder:
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             bad_word_ids=self._bad_word_ids(params.bad_words or ()),
             cache_salt=salt,
+            adapter=adapter,
+            prompt_table=_table(fields.get("prompt_embedding_table")),
+            draft_token_ids=[] if draft is None else as_token_ids("draft_token_ids", draft),
+            stop_pieces=pieces,
         )
         self.limits.check(request)
         return request
@@ -120,6 +140,15 @@ class RequestBuilder:
 def prompt_text(prompt: Prompt) -> str | None:
     text: str | None = _as_fields(prompt).get("prompt")
     return text
+
+
+def _table(given: Any) -> np.ndarray | None:
+    if given is None:
+        return None
+    table = as_floats("prompt_embedding_table", given)
+    if table.ndim != 2 or not np.isfinite(table).all():
+        raise InvalidRequestError("prompt_embedding_table", "must be rows of finite numbers")
+    return table
 
 
 def _spellings(word: str) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
@@ -69,6 +70,7 @@ class ScoringPlanner:
         add_bos: bool | None = None,
         cache_salt: str | None = None,
         max_requests: int | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self._builder = builder
         self._name = name
@@ -84,6 +86,7 @@ class ScoringPlanner:
         self._add_bos = add_bos
         self._cache_salt = cache_salt
         self._max_requests = max_requests
+        self._adapter = adapter
         self._num_requests = 0
         self._has_warned = False
 
@@ -183,8 +186,12 @@ class ScoringPlanner:
             "cache_salt": self._cache_salt,
         }
         try:
-            request = self._builder.build(f"{self._name}-{self._num_requests}", prompt, _SCORE_ONLY)
+            request = self._builder.build(
+                f"{self._name}-{self._num_requests}", prompt, _SCORE_ONLY, self._adapter
+            )
         except InvalidRequestError as error:
+            if error.param == "lora_request":
+                raise
             if source and error.param == "prompt":
                 param = "source" if param == "text" else "context"
             raise InvalidRequestError(param, error.problem) from None

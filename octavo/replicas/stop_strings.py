@@ -1,6 +1,10 @@
 """Finds stop strings in text that arrives piece by piece."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
+
+from octavo.replicas.tokenizer import Tokenizer
 
 
 class StopStrings:
@@ -36,3 +40,20 @@ def _possible_start(text: str, stop: str) -> int:
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start
+
+
+@lru_cache(maxsize=64)
+def stop_pieces(tokenizer: Tokenizer, stops: tuple[str, ...]) -> dict[int, bytes]:
+    """The tokens that can overlap a stop string: all that a beam search needs to find one."""
+    encoded = [stop.encode(errors="surrogatepass") for stop in stops]
+    sizes = range(1, max(map(len, tokenizer.pieces.values())) + 1)
+    heads = {stop[:size] for stop in encoded for size in sizes}
+    tails = {stop[-size:] for stop in encoded for size in sizes}
+    any_stop, all_stops = re.compile(b"|".join(map(re.escape, encoded))), b"\xff".join(encoded)
+    return {
+        token_id: piece
+        for token_id, piece in tokenizer.pieces.items()
+        if piece in all_stops
+        or any_stop.search(piece)
+        or any(piece[-n:] in heads or piece[:n] in tails for n in range(1, len(piece)))
+    }

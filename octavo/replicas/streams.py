@@ -92,5 +92,7 @@ def _joined(parts: list[Delta]) -> Delta:
         prompt_scores=parts[0].prompt_scores,
         prompt_logits=parts[0].prompt_logits,
         num_cached_tokens=parts[0].num_cached_tokens,
+        num_drafted=sum(part.num_drafted for part in parts),
+        num_accepted=sum(part.num_accepted for part in parts),
         text="".join(part.text for part in parts),
     )

@@ -66,6 +66,12 @@ class Tokenizer:
         before = [] if first else self._some_word
         return self.decode([*before, token_id])[len(self.decode(before)) :].encode()
 
+    @cached_property
+    def pieces(self) -> dict[int, bytes]:
+        """The bytes of every ordinary token, in the middle of a text."""
+        ordinary = set(range(self._backend.get_vocab_size())) - self.special_ids
+        return {token_id: self.token_bytes(token_id, first=False) for token_id in ordinary}
+
     def render_chat(
         self, messages: Sequence[Message], template: str | None, options: Mapping[str, Any]
     ) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
@@ -51,6 +52,7 @@ class Failure:
 # A type's extension code is its place here. Both ends always run the same version.
 _RECORDS = (
     Abort,
+    Adapter,
     Delta,
     EngineConfig,
     Failure,

@@ -5,8 +5,8 @@ import pytest
 
 from octavo import LLM, SamplingParams
 from octavo.engine.runtime.runner import running_on
-from tests.support import oracle
-from tests.support.tiny_models import TINY_MODELS, random_prompts
+from tests.support import oracle, peft_oracle
+from tests.support.tiny_models import TINY_MODELS, VOCAB_SIZE, random_prompts
 
 SETTINGS = {
     "plain": {},
@@ -20,6 +20,7 @@ SETTINGS = {
         "max_num_batched_tokens": 19,
     },
     "padded for graphs": {"max_num_seqs": 20, "overlap_steps": True},
+    "prompt lookup": {"prompt_lookup_tokens": 4, "overlap_steps": True, "max_loras": 1},
     "reference kernels": {"kernel_backend": "reference"},
 }
 
@@ -54,14 +55,49 @@ def workload(model):
     return prompts, params
 
 
+def featured_workload(folder, max_tokens=9):
+    """Beams, a draft, two adapters and a prompt table: prompts, their params and their adapters."""
+    [shared], [first, second] = random_prompts(35), peft_oracle.lora_requests(folder)
+    table = peft_oracle.prompt_table(folder)
+    virtual = {"prompt_token_ids": [*range(VOCAB_SIZE, VOCAB_SIZE + len(table)), *shared]}
+    common = {"max_tokens": max_tokens, "logprobs": 1}
+    beams = SamplingParams(n=3, beam_width=3, **common)
+    seeded = SamplingParams(seed=0, repetition_penalty=1.2, **common)
+    jobs = [
+        (shared, beams, None),
+        (shared, seeded, first),
+        (shared[:20], beams, second),
+        ({"prompt_token_ids": shared, "draft_token_ids": shared}, seeded, second),
+        (virtual | {"prompt_embedding_table": table}, seeded, None),
+        (virtual | {"prompt_embedding_table": -table}, beams, first),
+    ]
+    return [list(column) for column in zip(*jobs, strict=True)]
+
+
+def generate_all(llm, model):
+    """The plain workload's outputs, and the featured one's, from one batch."""
+    (prompts, params), (more, more_params, loras) = (
+        workload(model),
+        featured_workload(llm.config.model),
+    )
+    loras = [None] * len(prompts) + loras
+    outputs = llm.generate(prompts + more, params + more_params, lora_request=loras, use_tqdm=False)
+    return outputs[: len(prompts)], outputs[len(prompts) :]
+
+
+def assert_close(actual, expected):
+    for ours, theirs in zip(samples(actual), samples(expected), strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+
+
 def run(folder, model, settings, padded=False):
     with LLM(folder, device="cpu", **settings) as llm:
         if padded:
             with running_on(llm._engine.runner.device):
                 llm._engine.runner.capture_graphs()
-        cold = llm.generate(*workload(model), use_tqdm=False)
-        warm = llm.generate(*workload(model), use_tqdm=False)
-        return cold + warm, llm._engine.scheduler.stats()
+        (cold, featured_cold), (warm, featured_warm) = (generate_all(llm, model) for _ in range(2))
+        return cold + warm, featured_cold + featured_warm, llm._engine.scheduler.stats()
 
 
 def samples(outputs):
@@ -70,18 +106,19 @@ def samples(outputs):
 
 @pytest.fixture(scope="module", params=TINY_MODELS)
 def baseline(request, tiny):
-    return request.param, run(tiny(request.param), request.param, {})[0]
+    return request.param, *run(tiny(request.param), request.param, {})[:2]
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_results_do_not_depend_on_settings(tiny, baseline, name):
-    model, expected = baseline
-    outputs, stats = run(tiny(model), model, SETTINGS[name], padded="graphs" in name)
+    model, expected, expected_featured = baseline
+    outputs, featured, stats = run(tiny(model), model, SETTINGS[name], padded="graphs" in name)
 
     assert [s.token_ids for s in samples(outputs)] == [s.token_ids for s in samples(expected)]
+    assert_close(featured, expected_featured)
     for output in outputs:
         oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)
-    assert (stats.num_preemptions > 0) == ("preempted" in name)
+    assert (stats.num_preemptions > 0) == ("preempted" in name or name == "one at a time")
     if "preempted" not in name:  # so small a pool may keep nothing for long
         assert any(output.num_cached_tokens for output in outputs) == (name != "one at a time")
     assert stats.num_used_blocks == 0
@@ -118,7 +155,10 @@ def test_whole_engine_on_triton(tiny, model):
         llm._engine.runner.capture_graphs()
     outputs = llm.generate(prompts, params)
 
-    expected = LLM(tiny(model), device="cpu").generate(prompts, params)
+    on_cpu = LLM(tiny(model), device="cpu")
+    *job, loras = (column[3::2] for column in featured_workload(tiny(model), max_tokens=2))
+    assert_close(*(each.generate(*job, lora_request=loras) for each in (llm, on_cpu)))
+    expected = on_cpu.generate(prompts, params)
     assert [s.token_ids for s in samples(outputs)] == [s.token_ids for s in samples(expected)]
     for output in outputs:
         oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)

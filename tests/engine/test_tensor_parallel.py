@@ -3,7 +3,7 @@ import pytest
 
 from octavo import LLM, EngineError, SamplingParams
 from octavo.engine.models.weights import Checkpoint
-from tests.engine.test_equivalence import samples, workload
+from tests.engine.test_equivalence import assert_close, generate_all
 from tests.support import oracle
 
 pytestmark = pytest.mark.slow
@@ -24,12 +24,12 @@ def followers():
     ],
 )
 def test_ranks_give_one_ranks_results(tiny, model, size, options):
-    expected = LLM(tiny(model), device="cpu").generate(*workload(model))
+    expected, expected_featured = generate_all(LLM(tiny(model), device="cpu"), model)
     with LLM(tiny(model), device="cpu", tensor_parallel_size=size, **options) as llm:
         assert len(followers()) == size - 1
-        outputs = llm.generate(*workload(model))
+        outputs, featured = generate_all(llm, model)
     assert followers() == []
-    assert [s.token_ids for s in samples(outputs)] == [s.token_ids for s in samples(expected)]
+    assert_close(outputs + featured, expected + expected_featured)
     for output in outputs:
         oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)
 

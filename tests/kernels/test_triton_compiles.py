@@ -19,9 +19,14 @@ def test_every_kernel_compiles(capability):
     reports = [json.loads(line) for line in lines]
 
     kernels = {"_attention", "_store_kv", "_add_norm", "_rotate", "_activate", "_tile_winners"}
+    kernels |= {"_shrink", "_expand", "_survey_tiles"}
     assert {report["kernel"] for report in reports} == kernels
     for report in reports:
         assert report["binary_bytes"] > 0
         assert report["shared_bytes"] <= 99 * 1024  # the least that any Ampere GPU offers
-        if report["kernel"] == "_attention":  # float32 must not be rounded to TF32
+        if report["kernel"] in (
+            "_attention",
+            "_shrink",
+            "_expand",
+        ):  # float32 must not be rounded to TF32
             assert report["tensor_cores"] == (report["dtype"] != "torch.float32")

@@ -23,6 +23,28 @@ def logits(model, token_ids, encoder_token_ids=None, dtype="float32"):
     return peer(torch.tensor([encoder_token_ids]), decoder_input_ids=inputs).logits[0].float()
 
 
+def beams(model, prompt, width, max_tokens, **options):
+    """The new tokens of each beam, best first, with its score."""
+    peer, inputs = load(model, "float32"), torch.tensor([prompt])
+    found = peer.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        num_beams=width,
+        num_return_sequences=width,
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **options,
+    )
+    start = 1 if peer.config.is_encoder_decoder else len(prompt)
+    lengths = (found.beam_indices >= 0).sum(dim=1).tolist()
+    tokens = [
+        row[start : start + n] for row, n in zip(found.sequences.tolist(), lengths, strict=True)
+    ]
+    return tokens, found.sequences_scores.tolist()
+
+
 def greedy(model, prompt, max_tokens):
     peer = load(model, "float32")
     inputs = torch.tensor([prompt])

@@ -78,11 +78,15 @@ class LayerBuilder:
         table = self.weights.read(f"{name}.weight", count, size, part=(rows,))
         return partial(F.embedding, weight=table.to(self.dtype))
 
-    def vocabulary(self, name: str, count: int, size: int, *, tied: bool) -> tuple[TokenEmbedding, Layer]:
+    def vocabulary(
+        self, name: str, count: int, size: int, *, tied: bool
+    ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
         tokens = Axis(count)
         tied = tied and "lm_head.weight" not in self.weights
-        head = self._fused({name if tied else "lm_head": tokens}, size, bias=False, transposed=False)
+        head = self._fused(
+            {name if tied else "lm_head": tokens}, size, bias=False, transposed=False
+        )
         embed = head.rows if tied else self.embedding(name, count, size, *tokens.slices(self.group))
         if self.group.size == 1:
             return TokenEmbedding(embed), head.unrounded
@@ -100,7 +104,13 @@ class LayerBuilder:
         return self.kernels.linear(weight, torch.cat(biases) if bias else None, self.dtype)
 
     def _site(
-        self, name: str, inputs: int, outputs: int, own_in: slice, own_out: list[slice], columns: slice
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        own_in: slice,
+        own_out: list[slice],
+        columns: slice,
     ) -> LoraSite:
         site = LoraSite(inputs, outputs, own_in, own_out, columns, self.dtype, self.device)
         self.sites[projection_name(name)] = site

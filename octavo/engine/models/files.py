@@ -29,17 +29,17 @@ class ModelFiles:
 
     def folder(self) -> Path:
         """Where the files are on this machine. In the hub's cache, it is named after the commit."""
-        if (config := self._find("config.json")) is not None:
+        if (config := self.find("config.json")) is not None:
             return config.parent
         if self._folder.is_dir():
             raise ConfigError(f"the folder {self.model!r} has no config.json")
         raise self._not_found("the hub could not be reached or does not serve it")
 
     def config(self) -> dict[str, Any]:
-        return _read_json(self.folder() / "config.json")
+        return read_json(self.folder() / "config.json")
 
     def weights(self) -> list[Path]:
-        if single := self._find("model.safetensors"):
+        if single := self.find("model.safetensors"):
             return [single]
         index = self.read_json("model.safetensors.index.json")
         if index is None:
@@ -48,18 +48,18 @@ class ModelFiles:
             )
         shards = []
         for name in sorted(set(index["weight_map"].values())):
-            if (shard := self._find(name)) is None:
+            if (shard := self.find(name)) is None:
                 raise ConfigError(f"model {self.model!r} lacks its shard {name}")
             shards.append(shard)
         return shards
 
     def has(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self.find(name) is not None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        return None if (path := self._find(name)) is None else _read_json(path)
+        return None if (path := self.find(name)) is None else read_json(path)
 
-    def _find(self, name: str) -> Path | None:
+    def find(self, name: str) -> Path | None:
         if self._folder.is_dir():
             return path if (path := self._folder / name).is_file() else None
         try:
@@ -83,7 +83,7 @@ class ModelFiles:
         return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:

@@ -48,7 +48,9 @@ class SelfAttention:
 
     def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         kv_heads = cache.shape.kv_heads
-        qkv = self.qkv(x, batch).view(x.shape[0], -1, cache.shape.head_dim)  # [tokens, all heads, dim]
+        qkv = self.qkv(x, batch).view(
+            x.shape[0], -1, cache.shape.head_dim
+        )  # [tokens, all heads, dim]
         if self.cos_sin is not None:
             self.kernels.rotate(qkv[:, :-kv_heads], batch.positions, self.cos_sin)
         queries, keys, values = qkv.split_with_sizes(

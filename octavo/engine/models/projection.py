@@ -33,7 +33,9 @@ class LoraSite:
         b = torch.tensor(np.concatenate([pair[1][rows] for rows in self.own_outputs]).T)
         rank = len(b)
         if self.bank is None or self.bank.b.shape[1] < rank:
-            self.bank = self._grown(num_slots, len(a), -(-rank // RANK_TILE) * RANK_TILE, b.shape[1])
+            self.bank = self._grown(
+                num_slots, len(a), -(-rank // RANK_TILE) * RANK_TILE, b.shape[1]
+            )
         self.bank.a[slot], self.bank.b[slot] = 0, 0
         self.bank.a[slot, :, :rank], self.bank.b[slot, :rank] = a, b
         self.bank.ranks[slot].fill_(rank)

@@ -79,16 +79,18 @@ def _tensors(batch: Batch) -> list[Tensor]:
 
 
 def _front(batch: Batch, size: int) -> Batch:
-    layouts = (
-        PagedLayout(x.query_starts[: size + 1], x.kv_lengths[:size], x.block_tables[:size], 1)
-        for x in _layouts(batch)
-    )
-    return Batch(batch.token_ids[:size], batch.positions[:size], batch.slots[:size], *layouts)
+    def front(x: PagedLayout) -> PagedLayout:
+        return PagedLayout(
+            x.query_starts[: size + 1], x.kv_lengths[:size], x.block_tables[:size], 1
+        )
+
+    own, cross = front(batch.layout), batch.cross_layout and front(batch.cross_layout)
+    return Batch(batch.token_ids[:size], batch.positions[:size], batch.slots[:size], own, cross)
 
 
 def _with_table_width(batch: Batch, width: int) -> Batch:
-    layouts = (
-        replace(x, block_tables=F.pad(x.block_tables, (0, width - x.block_tables.shape[1])))
-        for x in _layouts(batch)
-    )
-    return Batch(batch.token_ids, batch.positions, batch.slots, *layouts)
+    def wide(x: PagedLayout) -> PagedLayout:
+        return replace(x, block_tables=F.pad(x.block_tables, (0, width - x.block_tables.shape[1])))
+
+    cross = batch.cross_layout and wide(batch.cross_layout)
+    return replace(batch, layout=wide(batch.layout), cross_layout=cross)

@@ -18,7 +18,13 @@ class Rows:
     """
 
     def __init__(
-        self, count: int, max_length: int, block_size: int, vocab_size: int, has_encoder: bool, device: torch.device
+        self,
+        count: int,
+        max_length: int,
+        block_size: int,
+        vocab_size: int,
+        has_encoder: bool,
+        device: torch.device,
     ) -> None:
         self.count = count  # one more row follows, which stays empty and pads a batch
         self.max_length = max_length
@@ -73,8 +79,13 @@ class Rows:
             cross_layout = self._layout(self._encoder_tables, spans.rows, lengths, encoder_lengths)
         layout = self._layout(self._tables, spans.rows, lengths, spans.ends)
         return Batch(
-            self.token_ids[row_of, position_of], position_of, slot_of, layout, cross_layout,
-            self._adapters_of(rows), None if self.has_encoder else self._virtual(spans),
+            self.token_ids[row_of, position_of],
+            position_of,
+            slot_of,
+            layout,
+            cross_layout,
+            self._adapters_of(rows),
+            None if self.has_encoder else self._virtual(spans),
         )
 
     def encoder_batch(self, setups: list[RowSetup]) -> Batch:
@@ -88,8 +99,18 @@ class Rows:
             self._slots(self._encoder_tables, rows, positions),
         )
         layout = self._layout(self._encoder_tables, span_rows, lengths, lengths)
-        spans = Spans.of([Span(row, 0, length) for row, length in zip(span_rows, lengths, strict=True)])
-        return Batch(token_ids, position_of, slots, layout, None, self._adapters_of(rows), self._virtual(spans))
+        spans = Spans.of(
+            [Span(row, 0, length) for row, length in zip(span_rows, lengths, strict=True)]
+        )
+        return Batch(
+            token_ids,
+            position_of,
+            slots,
+            layout,
+            None,
+            self._adapters_of(rows),
+            self._virtual(spans),
+        )
 
     def _real(self, token_ids: np.ndarray) -> np.ndarray:
         return np.where(token_ids < self._vocab_size, token_ids, -1)
@@ -116,7 +137,9 @@ class Rows:
             embeddings.append(request.prompt_table[table_rows[virtual]])
         if not places:
             return None
-        return upload(np.concatenate(places), self._device), upload(np.concatenate(embeddings), self._device)
+        return upload(np.concatenate(places), self._device), upload(
+            np.concatenate(embeddings), self._device
+        )
 
     def _slots(self, tables: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         indices, offsets = np.divmod(positions, self.block_size)

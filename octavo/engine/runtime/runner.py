@@ -59,7 +59,9 @@ class Runner:
         self.caches: list[KVCache] = []
         self.graphs: DecodeGraphs | None = None
         self._encoder = model if isinstance(model, Encoder) else None
-        self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, self._encoder is not None, device)
+        self.rows = Rows(
+            num_rows, model.max_length, block_size, vocab_size, self._encoder is not None, device
+        )
         self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prompt_top_k = np.zeros(num_rows, np.int32)
         self._returns_logits = np.zeros(num_rows, np.bool_)
@@ -94,7 +96,9 @@ class Runner:
             downloads = [download(tensors) for tensors in outputs]
 
         def wait() -> StepResult:
-            token_ids, scores, logits, best, prompt_scores, prompt_logits = (get() for get in downloads)
+            token_ids, scores, logits, best, prompt_scores, prompt_logits = (
+                get() for get in downloads
+            )
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
                 TokenScores(*scores) if scores else None,
@@ -129,7 +133,10 @@ class Runner:
         if copies:
             targets, sources = upload(np.array(list(copies.items())).T, self.device)
             for cache in self.caches:
-                cache.keys[targets], cache.values[targets] = cache.keys[sources], cache.values[sources]
+                cache.keys[targets], cache.values[targets] = (
+                    cache.keys[sources],
+                    cache.values[sources],
+                )
 
     def _sample(self, hidden: Tensor, spans: Spans) -> tuple[Sequence[Tensor], ...]:
         """The tokens, their scores, logits and candidates. What nobody wants is empty."""
@@ -157,7 +164,7 @@ class Runner:
         targets = self.rows.token_ids[row_of, next_position].split(self._slice_rows)
         top_k = int(self._prompt_top_k[rows].max())
         slices = [
-            score_tokens(logits, token_ids, top_k)
+            score_tokens(self.kernels, logits, token_ids, top_k)
             for logits, token_ids in zip(self._logits(hidden, indices), targets, strict=True)
         ]
         return [torch.cat(parts) for parts in zip(*slices, strict=True)]

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from octavo.engine.runtime.logit_edits import RowEdits, Target, edit_logits, has_edits
-from octavo.engine.runtime.scoring import DeviceScores, best_candidates, score_tokens
+from octavo.engine.runtime.scoring import (
+    DeviceScores,
+    all_logprobs,
+    best_candidates,
+    best_edited_candidates,
+    score_tokens,
+)
 from octavo.engine.runtime.transfer import upload
 from octavo.engine.step import RowSetup
 from octavo.kernels.interface import Kernels
@@ -65,8 +71,8 @@ class Sampler:
         """Consumes [spans, vocab] float32 logits. `lengths` are the new tokens' positions."""
         settings = self._settings[rows]
         reporting = settings["logprobs"] != _NO_LOGPROBS
-        reporters = self._upload(np.flatnonzero(reporting)) if reporting.any() else None
-        reported = None if reporters is None else logits[reporters]  # a copy, so it stays raw
+        changed = settings["edited"] | settings["processed"]
+        reported = self._rows_of(logits, reporting, copy=bool(changed.any()))
 
         candidates = self._edit(logits, settings, rows, lengths)
         peaks, token_ids = logits.max(dim=-1)  # a NaN counts as the maximum
@@ -81,30 +87,33 @@ class Sampler:
             if settings["processed"].any():
                 logits[indices] = scores
 
-        if reporters is None or reported is None:
+        if not reporting.any():
             return Sampled(token_ids, peaks.isfinite(), None, candidates)
         if (processed := settings["processed"][reporting]).any():
-            reported = torch.where(self._upload(processed)[:, None], logits[reporters], reported)
-        top_k = int(settings["logprobs"].max())
-        return Sampled(
-            token_ids, peaks.isfinite(), score_tokens(reported, token_ids[reporters], top_k), candidates
-        )
+            reported = self._rows_of(logits, reporting).where(
+                self._upload(processed)[:, None], reported
+            )
+        chosen, top_k = self._rows_of(token_ids, reporting), int(settings["logprobs"].max())
+        scored = score_tokens(self._kernels, reported, chosen, top_k)
+        return Sampled(token_ids, peaks.isfinite(), scored, candidates)
 
     def _edit(
         self, logits: Tensor, settings: np.ndarray, rows: np.ndarray, lengths: np.ndarray
     ) -> list[Tensor]:
         """Returns the beams' candidates. As in transformers, their edits follow the softmax."""
-        if (searching := np.flatnonzero(settings["candidates"])).size:
-            beams = self._upload(searching)
-            logits[beams] = logprobs = logits[beams].log_softmax(dim=-1)
+        searching, count = settings["candidates"] > 0, int(settings["candidates"].max())
+        edits_beams = bool(settings["edited"][searching].any())
+        raw = self._rows_of(logits, searching, copy=edits_beams)
+        if edits_beams:
+            logits[self._upload(np.flatnonzero(searching))] = all_logprobs(self._kernels, raw)
         if edited := np.flatnonzero(settings["edited"]).tolist():
             targets = [Target(i, self._edits[rows[i]], int(lengths[i])) for i in edited]
             edit_logits(logits, targets, self._history)
-        if not searching.size:
-            return []
-        differ = bool(settings["edited"][searching].any())
-        scores = logits[beams] if differ else logprobs
-        return best_candidates(scores, logprobs, int(settings["candidates"].max()), differ)
+        if edits_beams:
+            return best_edited_candidates(
+                self._kernels, self._rows_of(logits, searching), raw, count
+            )
+        return best_candidates(self._kernels, raw, count) if count else []
 
     def _draw(
         self, scores: Tensor, best: Tensor, settings: np.ndarray, positions: np.ndarray
@@ -126,6 +135,12 @@ class Sampler:
         drawn = self._kernels.gumbel_argmax(scores, seeds, self._upload(positions))
         # top_k=1 is a common way to ask for greedy, so it must break ties as greedy does.
         return torch.where(self._upload(top_k == 1), best, drawn) if (top_k == 1).any() else drawn
+
+    def _rows_of(self, tensor: Tensor, wanted: np.ndarray, copy: bool = False) -> Tensor:
+        """Logits are large, so all or none of them are a view unless `copy` is set."""
+        if not wanted.any():
+            return tensor[:0]
+        return tensor if wanted.all() and not copy else tensor[self._upload(np.flatnonzero(wanted))]
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self._history.device)

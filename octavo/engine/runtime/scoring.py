@@ -1,9 +1,11 @@
-"""Logprobs, ranks and best alternatives, computed on the device."""
+"""Logprobs, ranks and best alternatives, computed on the device from [rows, vocab] logits."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from octavo.kernels.interface import Kernels
 
 
 class DeviceScores(NamedTuple):
@@ -14,25 +16,37 @@ class DeviceScores(NamedTuple):
     ranks: Tensor
 
 
-def score_tokens(logits: Tensor, token_ids: Tensor, top_k: int) -> DeviceScores:
-    """Score one token in each row of [rows, vocab] float32 logits. Tied tokens share a rank.
+def score_tokens(kernels: Kernels, logits: Tensor, token_ids: Tensor, top_k: int) -> DeviceScores:
+    """Score one token in each row. Tied tokens share a rank.
 
     A virtual token's id is -1 here, and stays so. It gets a logprob of 0.
     """
-    logprobs = logits.log_softmax(dim=-1)
     ids = token_ids.long()[:, None]
-    ranks = (logprobs > logprobs.gather(1, ids.clamp(min=0))).sum(dim=-1, dtype=torch.int32) + 1
     if top_k:
-        ids = torch.cat([ids, logprobs.topk(top_k, dim=-1).indices], dim=1)
-    return DeviceScores(ids.int(), logprobs.gather(1, ids.clamp(min=0)).where(ids >= 0, 0), ranks)
+        ids = torch.cat([ids, kernels.top_tokens(logits, top_k)], dim=1)
+    chosen = logits.gather(1, ids.clamp(min=0))
+    survey = kernels.survey(logits, chosen[:, 0])
+    return DeviceScores(ids.int(), survey.logprobs(chosen).where(ids >= 0, 0), survey.num_above + 1)
 
 
-def best_candidates(scores: Tensor, logprobs: Tensor, count: int, edited: bool) -> list[Tensor]:
-    """The fields of `Candidates`. Unless `edited`, the two [beams, vocab] inputs are equal."""
-    best, token_ids = scores.topk(count, dim=-1)
-    raw = logprobs.gather(1, token_ids)
-    if edited:
-        better = torch.stack([(logprobs > each[:, None]).sum(dim=-1) for each in raw.T], dim=1)
-    else:
-        better = torch.searchsorted(-raw, -raw)
-    return [token_ids, best, raw, better + 1]
+def all_logprobs(kernels: Kernels, logits: Tensor) -> Tensor:
+    return kernels.survey(logits, logits[:, 0]).logprobs(logits)
+
+
+def best_candidates(kernels: Kernels, logits: Tensor, count: int) -> list[Tensor]:
+    """The fields of `Candidates`."""
+    token_ids = kernels.top_tokens(logits, count)
+    best = logits.gather(1, token_ids)
+    logprobs = kernels.survey(logits, best[:, 0]).logprobs(best)
+    return [token_ids, logprobs, logprobs, torch.searchsorted(-best, -best) + 1]
+
+
+def best_edited_candidates(
+    kernels: Kernels, scores: Tensor, logits: Tensor, count: int
+) -> list[Tensor]:
+    """The same, for `scores` that are the logprobs after bias, bans and penalties."""
+    token_ids = kernels.top_tokens(scores, count)
+    raw = logits.gather(1, token_ids)
+    surveys = [kernels.survey(logits, column) for column in raw.T]
+    ranks = torch.stack([survey.num_above for survey in surveys], dim=1) + 1
+    return [token_ids, scores.gather(1, token_ids), surveys[0].logprobs(raw), ranks]

@@ -67,12 +67,16 @@ def check_graphs(runner: Runner) -> None:
         )
 
 
-def _plan(runner: Runner, lengths: list[int], params: SamplingParams, drafted: bool = False) -> StepPlan:
+def _plan(
+    runner: Runner, lengths: list[int], params: SamplingParams, drafted: bool = False
+) -> StepPlan:
     """Whole prompts that live in the null block, with the decoder's writes off."""
     samples = 1 + math.ceil(MAX_DRAFTED_PER_STEP / len(lengths)) * drafted
     setups = [_setup(runner, row, length, params, NULL_BLOCK) for row, length in enumerate(lengths)]
     spans = [
-        Span(row, 0, length, write_from=length, score_until=length - 1, samples=min(samples, length))
+        Span(
+            row, 0, length, write_from=length, score_until=length - 1, samples=min(samples, length)
+        )
         for row, length in enumerate(lengths)
     ]
     return StepPlan(Spans.of(spans), setups)

@@ -75,10 +75,19 @@ class BeamSearch:
             if index < len(self._finished):
                 _, path, last = self._finished[index]
                 deltas = [
-                    Delta(prompt.request_id, index, [_token(step)], step.choice.scores, step.choice.logits)
+                    Delta(
+                        prompt.request_id,
+                        index,
+                        [_token(step)],
+                        step.choice.scores,
+                        step.choice.logits,
+                    )
                     for step in reversed(list(_steps(path)))
                 ]
-                deltas[-1].finish_reason, deltas[-1].stop_reason = last.finish_reason, last.stop_reason
+                deltas[-1].finish_reason, deltas[-1].stop_reason = (
+                    last.finish_reason,
+                    last.stop_reason,
+                )
             deltas[0].num_cached_tokens = prompt.num_cached_tokens
             if index == 0:
                 deltas[0].prompt_scores = prompt.prompt_scores
@@ -96,7 +105,10 @@ class BeamSearch:
                 return
             beam, before = beams[row]
             choice = _with_candidate(self._reports[beam], column)
-            yield beam, Path(before, choice, before.length + 1 if before else 1, scores[row, column])
+            yield (
+                beam,
+                Path(before, choice, before.length + 1 if before else 1, scores[row, column]),
+            )
 
     def _ending(self, parent: Sequence, path: Path) -> Delta | None:
         delta = parent.delta_for(_token(path))

@@ -3,10 +3,10 @@
 import numpy as np
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.scheduling.leases import Leases
 from octavo.engine.limits import Limits
 from octavo.engine.scheduling.block_pool import BlockPool
 from octavo.engine.scheduling.keys import encoder_keys, extend_keys
+from octavo.engine.scheduling.leases import Leases
 from octavo.engine.scheduling.prompt_scores import PromptScores
 from octavo.engine.scheduling.sequence import Sequence
 
@@ -80,7 +80,9 @@ class BlockLedger:
 
     def spare_slots(self, sequence: Sequence) -> int:
         """How many more tokens it could compute without anybody being preempted."""
-        return (len(sequence.blocks) + self.pool.num_free) * self._block_size - sequence.num_computed
+        return (
+            len(sequence.blocks) + self.pool.num_free
+        ) * self._block_size - sequence.num_computed
 
     def grow(self, sequence: Sequence) -> list[tuple[int, int]]:
         """Add the blocks that its planned tokens lack, and return each with its index."""

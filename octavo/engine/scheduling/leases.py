@@ -16,7 +16,9 @@ class Leases:
         self._holders = Counter[int]()
 
     def has_room_for(self, adapter: Adapter | None) -> bool:
-        return adapter is None or adapter.digest in self._slots or len(self._holders) < self._num_slots
+        return (
+            adapter is None or adapter.digest in self._slots or len(self._holders) < self._num_slots
+        )
 
     def acquire(self, adapter: Adapter | None) -> int:
         if adapter is None:

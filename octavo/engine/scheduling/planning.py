@@ -44,7 +44,9 @@ class Planning:
         draft = []
         if reaches_end and sequence.drafter is not None:
             spare_slots = self._ledger.spare_slots(sequence) - length
-            draft = sequence.guess(min(self.budget - length - reserved, self._draft_budget, spare_slots))
+            draft = sequence.guess(
+                min(self.budget - length - reserved, self._draft_budget, spare_slots)
+            )
             self._new_tokens += [(row, *cell) for cell in enumerate(draft, num_known)]
             self._draft_budget -= len(draft)
         span = sequence.start_span(length, len(draft))
@@ -52,7 +54,9 @@ class Planning:
         self._ledger.publish(sequence)
         self.budget -= span.end - span.start
         self.planned.append(
-            Planned(sequence, span, reaches_end, draft, sequence.prompt_scores, sequence.prompt_logits)
+            Planned(
+                sequence, span, reaches_end, draft, sequence.prompt_scores, sequence.prompt_logits
+            )
         )
         if reaches_end:
             sequence.owes_prompt = False
@@ -60,4 +64,6 @@ class Planning:
 
     def finish(self) -> StepPlan:
         spans = Spans.of([planned.span for planned in self.planned])
-        return StepPlan(spans, self._setups, self._new_blocks, self._new_tokens, *self._ledger.take_transfers())
+        return StepPlan(
+            spans, self._setups, self._new_blocks, self._new_tokens, *self._ledger.take_transfers()
+        )

@@ -41,7 +41,9 @@ class ResultReader:
         if num_candidates:
             assert self._result.candidates is not None
             row, _ = self._next_rows("candidates", 1)
-            candidates = Candidates(*(each[row, :num_candidates] for each in self._result.candidates))
+            candidates = Candidates(
+                *(each[row, :num_candidates] for each in self._result.candidates)
+            )
         return Choice(next(self._token_ids), scores, logits, candidates)
 
     def prompt_scores(self, count: int, top_k: int) -> TokenScores:

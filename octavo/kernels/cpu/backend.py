@@ -4,7 +4,7 @@ import numba
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu import attention, lora, pointwise, sampling
+from octavo.kernels.cpu import attention, lora, pointwise, sampling, scoring
 from octavo.kernels.cpu.linear import PanelLinear
 from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear, LoraBank
 from octavo.kernels.reference import ReferenceKernels
@@ -13,6 +13,8 @@ from octavo.kernels.reference import ReferenceKernels
 class CpuKernels(ReferenceKernels):
     store_kv = staticmethod(attention.store_kv)
     attention = staticmethod(attention.attention)
+    survey = staticmethod(scoring.survey)
+    top_tokens = staticmethod(scoring.top_tokens)
 
     def __init__(self) -> None:
         # The two share one OpenMP pool, and starting Numba resets its size to every core.

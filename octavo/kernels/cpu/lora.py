@@ -1,66 +1,71 @@
 """LoRA updates on float32, through the same register tile as every other product."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, floats, helper, integers, kernel, prange
 from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply
 from octavo.kernels.interface import LoraBank
 
+_TOKENS_PER_TURN = 2 * TILE_ROWS
+
+# What the kernel is told, in groups. Tensors are addresses.
+Rows = tuple[int, int, int, int, int, int]  # out, its stride, x, its stride, slots, tokens
+Bank = tuple[int, int, int]  # a, b, ranks
+Sizes = tuple[int, int, int, int]  # slots, inputs, largest rank, outputs
+
 
 def add_lora(out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
-    (tokens, outputs), (_, inputs, max_rank) = out.shape, bank.a.shape
-    shrunk = x.new_empty((tokens, max_rank))
+    tokens, outputs = out.shape
     _add_lora(
-        (out.data_ptr(), out.stride(0), x.data_ptr(), x.stride(0), shrunk.data_ptr()),
-        (bank.a.data_ptr(), bank.b.data_ptr(), bank.ranks.data_ptr(), slots.data_ptr()),
-        (inputs, max_rank, outputs),
-        tokens,
+        torch.get_num_threads(),
+        (out.data_ptr(), out.stride(0), x.data_ptr(), x.stride(0), slots.data_ptr(), tokens),
+        (bank.a.data_ptr(), bank.b.data_ptr(), bank.ranks.data_ptr()),
+        (*bank.a.shape, outputs),
     )
 
 
 @kernel
-def _add_lora(
-    rows: tuple[int, int, int, int, int],
-    bank: tuple[int, int, int, int],
-    sizes: tuple[int, int, int],
-    tokens: int,
-) -> None:
-    for tile in prange(-(-tokens // TILE_ROWS)):
-        first = np.intp(tile) * TILE_ROWS
-        _update_tile(first, min(first + TILE_ROWS, tokens), rows, bank, sizes)
+def _add_lora(threads: int, rows: Rows, bank: Bank, sizes: Sizes) -> None:
+    for thread in prange(threads):
+        _update_share(np.intp(thread), threads, rows, bank, sizes)
 
 
 @helper
-def _update_tile(
-    first: int,
-    last: int,
-    rows: tuple[int, int, int, int, int],
-    bank: tuple[int, int, int, int],
-    sizes: tuple[int, int, int],
-) -> None:
-    """Neighbours with the same adapter share each load of its weights."""
-    out, out_stride, x, x_stride, shrunk = rows
-    inputs, max_rank, outputs = sizes
-    ranks, slots = integers(bank[2]), integers(bank[3])
-    while first < last:
+def _update_share(thread: int, threads: int, rows: Rows, bank: Bank, sizes: Sizes) -> None:
+    """An adapter's tokens stay with one thread for a while, so that only it loads the weights."""
+    out, out_stride, x, x_stride, _, tokens = rows
+    num_slots, inputs, max_rank, outputs = sizes
+    ranks, slots = integers(bank[2]), integers(rows[4])
+    shrunk, seen = np.empty((TILE_ROWS, max_rank), np.float32), np.zeros(num_slots, np.intp)
+    first = 0
+    while first < tokens:
         slot, count = np.intp(slots[first]), 1
-        while first + count < last and slots[first + count] == slot:
+        while count < min(TILE_ROWS, tokens - first) and slots[first + count] == slot:
             count += 1
         if slot >= 0 and ranks[slot] > 0:
-            rank = np.intp(ranks[slot])
-            a = floats(bank[0]) + slot * inputs * max_rank
-            b = floats(bank[1]) + slot * max_rank * outputs
-            middle = floats(shrunk) + first * max_rank, max_rank
-            left = floats(x) + first * x_stride, x_stride
-            multiply(middle, left, (a, max_rank, LANES), (count, -(-rank // LANES), inputs), False)
-            _expand((floats(out) + first * out_stride, out_stride), middle, b, count, rank, outputs)
+            if (slot + seen[slot] // _TOKENS_PER_TURN) % threads == thread:
+                rank = np.intp(ranks[slot])
+                a = floats(bank[0]) + slot * inputs * max_rank, max_rank, np.intp(LANES)
+                b = floats(bank[1]) + slot * max_rank * outputs
+                left = floats(x) + first * x_stride, x_stride
+                middle = floats(shrunk.ctypes.data), max_rank
+                multiply(middle, left, a, (count, -(-rank // LANES), inputs), False)
+                target = floats(out) + first * out_stride, out_stride
+                _expand(target, middle, b, count, rank, outputs)
+            seen[slot] += count
         first += count
 
 
 @helper
 def _expand(
-    out: tuple[Pointer, int], left: tuple[Pointer, int], b: Pointer, rows: int, rank: int, width: int
+    out: tuple[Pointer, int],
+    left: tuple[Pointer, int],
+    b: Pointer,
+    rows: int,
+    rank: int,
+    width: int,
 ) -> None:
     multiply(out, left, (b, width, LANES), (rows, width // LANES, rank), True)
     for row in range(rows):

@@ -84,7 +84,9 @@ def _expand(
                 k = start + tl.arange(0, RANKS)
                 left = tl.load(shrunk + tokens * MAX_RANK + k, mask=served, other=0.0)
                 cells = b + (slot * MAX_RANK + k[:, None]) * OUTPUTS + columns
-                total = tl.dot(left, tl.load(cells, mask=inside, other=0.0), total, input_precision="ieee")
+                total = tl.dot(
+                    left, tl.load(cells, mask=inside, other=0.0), total, input_precision="ieee"
+                )
         tl.store(targets, total.to(out.dtype.element_ty), mask=served & inside)
 
 

@@ -1,4 +1,7 @@
-"""Arrivals, aborts and late results in a tiny pool. The fake runner checks every block table."""
+"""Arrivals, aborts, forks, drafts and late results in a tiny pool.
+
+The fake runner checks every block table and adapter slot.
+"""
 
 from collections import defaultdict, deque
 
@@ -6,6 +9,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
@@ -18,6 +22,7 @@ from tests.support.fake_runner import (
     VOCAB_SIZE,
     FakeRunner,
     logits_of,
+    next_logprobs,
     next_token,
     scores_of,
 )
@@ -32,6 +37,7 @@ PROMPTS = st.builds(
 PARAMS = st.builds(
     SamplingParams,
     n=st.integers(1, 3),
+    beam_width=st.sampled_from([None, None, 3, 4]),
     max_tokens=st.none() | st.integers(0, 10),
     ignore_eos=st.booleans(),
     logprobs=st.none() | st.integers(0, 2),
@@ -39,12 +45,22 @@ PARAMS = st.builds(
     return_logits=st.booleans(),
     return_prompt_logits=st.sampled_from([False, False, True]),
 )
+EXTRAS = st.fixed_dictionaries(
+    {
+        "cache_salt": st.sampled_from([None, None, "salt"]),
+        "adapter": st.none()
+        | st.builds(Adapter, st.sampled_from("abc"), *map(st.just, (0, 0, {}, {}))),
+        "prompt_table": st.sampled_from([None, None, np.zeros((1, 1)), np.ones((1, 1))]),
+    }
+)
+DRAFTS = st.tuples(st.integers(0, 10), st.lists(st.integers(0, 3), max_size=4))  # right, then any
 ARRIVALS = st.tuples(
     st.just("add"),
     PROMPTS,
     PARAMS,
     st.sampled_from([[1], [1, 2, 1, 2, 0], [1, 2, 1, 2, 1]]),
-    st.sampled_from([None, None, "salt"]),
+    EXTRAS,
+    DRAFTS,
     st.sampled_from([0, 1, 2, 3, 4, POISON]),
     st.just(0) | st.integers(0, 14),
 )
@@ -68,16 +84,37 @@ ACTIONS = st.lists(
     caching=st.sampled_from([True, True, False]),
     has_encoder=st.booleans(),
     context=st.sampled_from([7, 8, 20, 20]),
+    options=st.fixed_dictionaries(
+        {"max_loras": st.integers(1, 2), "prompt_lookup_tokens": st.sampled_from([0, 0, 3])}
+    ),
 )
 def test_every_sample_gets_its_own_result(
-    actions, block_size, num_slots, max_num_seqs, budget, depth, caching, has_encoder, context
+    actions,
+    block_size,
+    num_slots,
+    max_num_seqs,
+    budget,
+    depth,
+    caching,
+    has_encoder,
+    context,
+    options,
 ):
     start = 0 if has_encoder else None
     limits = Limits(
-        VOCAB_SIZE, context, 2, block_size, num_slots // block_size, [EOS], start, 2**20
+        VOCAB_SIZE,
+        context,
+        2,
+        block_size,
+        num_slots // block_size,
+        [EOS],
+        start,
+        2**20,
+        1,
+        {"any": []},
     )
     scheduler = Scheduler(
-        limits, max_num_seqs=max_num_seqs, token_budget=budget, prefix_caching=caching
+        limits, max_num_seqs=max_num_seqs, token_budget=budget, prefix_caching=caching, **options
     )
     runner, in_flight = FakeRunner(block_size), deque()
     requests, aborted, received = [], set(), defaultdict(list)
@@ -94,10 +131,15 @@ def test_every_sample_gets_its_own_result(
 
     for action in actions:
         match action:
-            case "add", prompt, params, source, salt, seed, first_scored:
+            case "add", prompt, params, source, extras, (num_right, tail), seed, first_scored:
                 request = Request(
-                    str(len(requests)), prompt, params, seed, source * has_encoder, cache_salt=salt
+                    str(len(requests)), prompt, params, seed, source * has_encoder, **extras
                 )
+                if not params.beam_width:
+                    history = list(prompt)
+                    for _ in range(num_right):
+                        history.append(next_token(request, seed, history))
+                    request.draft_token_ids = history[len(prompt) :] + tail
                 request.first_scored = first_scored % len(prompt)
                 try:
                     scheduler.add(request)
@@ -105,7 +147,8 @@ def test_every_sample_gets_its_own_result(
                     continue
                 requests.append(request)
             case "abort", choice, index if requests:
-                request_id = requests[choice % len(requests)].request_id
+                request = requests[choice % len(requests)]
+                request_id, index = request.request_id, None if request.params.beam_width else index
                 scheduler.abort(request_id, index)
                 aborted.update((request_id, i) for i in range(3) if index in (None, i))
             case "step", count:
@@ -130,18 +173,47 @@ def test_every_sample_gets_its_own_result(
                 check_sample(request, limits, samples[index])
 
 
+def search(request, limits):
+    """Beam search over every token, by brute force: the finished histories, best first."""
+    params, prompt, width = request.params, request.prompt_token_ids, request.params.beam_width
+    beams, finished, most = [(np.float32(0), prompt)], [], limits.max_new_tokens(request)
+    for length in range(1, most + 1):
+        options = [
+            (score + logprob, [*history, token])
+            for score, history in beams
+            for token, logprob in enumerate(next_logprobs(request, history))
+        ]
+        beams = []
+        for place, (score, history) in enumerate(sorted(options, key=lambda each: -each[0])):
+            if length < most and (history[-1] != EOS or params.ignore_eos):
+                beams.append((score, history))
+            elif place < width:
+                finished.append((score / length, history))
+        beams, finished = beams[:width], sorted(finished, key=lambda each: -each[0])[:width]
+        if beams and len(finished) == width and beams[0][0] / length <= finished[-1][0]:
+            break
+    return [history for _, history in finished] or [prompt] * width
+
+
 def check_sample(request, limits, delta):
     params, history = request.params, list(request.prompt_token_ids)
     prompt_length, reason = len(history), "length"
-    for _ in range(limits.max_new_tokens(request)):
+    if params.beam_width:
+        history = search(request, limits)[delta.index]
+    for _ in range(0 if params.beam_width else limits.max_new_tokens(request)):
         history.append(next_token(request, request.seed + delta.index, history))
         if history[-1] == EOS and not params.ignore_eos:
-            reason = "stop"
             break
+    if history[prompt_length:][-1:] == [EOS] and not params.ignore_eos:
+        reason = "stop"
     assert (delta.token_ids, delta.finish_reason) == (history[prompt_length:], reason)
+    assert 0 <= delta.num_accepted <= delta.num_drafted
 
     histories = [history[: end + 1] for end in range(len(history))]
-    if params.logprobs is not None and delta.token_ids:
+    if params.logprobs is not None and delta.token_ids and params.beam_width:
+        expected = [next_logprobs(request, h[:-1])[h[-1]] for h in histories[prompt_length:]]
+        assert delta.scores.logprobs[:, 0].tolist() == expected
+    elif params.logprobs is not None and delta.token_ids:
         expected = scores_of(request, histories[prompt_length:], params.logprobs)
         np.testing.assert_array_equal(delta.scores.logprobs, expected.logprobs)
     if params.prompt_logprobs is not None and delta.index == 0:

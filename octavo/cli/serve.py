@@ -17,7 +17,6 @@ from typer import Argument, Option
 from octavo.cli.options import MODEL_HELP, given_flags, with_engine_flags
 from octavo.cli.progress import console, stage
 from octavo.cli.signals import stop_on_signals
-from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -27,6 +26,10 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _grpc(help: str) -> Any:
+    return Option(help=help, rich_help_panel="gRPC")
+
+
 @with_engine_flags
 def serve(
     context: typer.Context,
@@ -34,6 +37,19 @@ def serve(
     replicas: Annotated[int, Option(min=1, help="Each has its GPUs, or a share of the cores.")] = 1,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The HTTP port.")] = 8000,
+    grpc_port: Annotated[
+        int | None, _grpc("Also serve TensorRT-LLM's protocol, on this port.")
+    ] = None,
+    grpc_certfile: Annotated[str | None, _grpc("The server's certificates, for TLS.")] = None,
+    grpc_keyfile: Annotated[str | None, _grpc("Their private key.")] = None,
+    grpc_client_ca: Annotated[str | None, _grpc("Admit only clients that it has signed.")] = None,
+    grpc_compression: Annotated[str | None, _grpc("Of responses: gzip or deflate.")] = None,
+    lora_modules: Annotated[
+        list[str] | None, Option(help="NAME=PATH of an adapter to serve. May be repeated.")
+    ] = None,
+    enable_lora_routes: Annotated[
+        bool, Option(help="Let clients load adapters from this machine's folders or the hub.")
+    ] = False,
     served_model_name: Annotated[
         str | None, Option(help="The name clients use. Default: MODEL.")
     ] = None,
@@ -61,7 +77,7 @@ def serve(
 
 def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
     """The file, or one that serves the default model, with the flags that were given laid over."""
-    from octavo.cluster.config import ENGINE_KEYS, ModelConfig
+    from octavo.cluster.config import ENGINE_KEYS, ModelConfig, ServeConfig
     from octavo.cluster.serve_file import IMPORT_PATH, ServeFile, read_serve_file
 
     default = {"applications": [{"import_path": IMPORT_PATH, "args": {"model": DEFAULT_MODEL}}]}
@@ -72,30 +88,53 @@ def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
     models = plan.applications[0].args.models
     own = {name: flags[name] for name in flags.keys() & ModelConfig.model_fields}
     engine = {name: flags[name] for name in flags.keys() & ENGINE_KEYS}
-    if len(models) > 1 and (naming := own.keys() & {"model", "served_model_name"}):
+    if len(models) > 1 and (naming := own.keys() & {"model", "served_model_name", "lora_modules"}):
         raise ConfigError(f"{min(naming)} cannot be given: {path} has several models")
     if "replicas" in own:
         own["autoscaling"] = None
-    models[:] = [
+    if "lora_modules" in own:
+        own["lora_modules"] = dict(map(_name_and_path, own["lora_modules"]))
+    shared = {name: flags[name] for name in flags.keys() & ServeConfig.model_fields}
+    if "host" in flags:
+        shared["grpc_host"] = flags["host"]
+    changed = [
         ModelConfig.parse(model.model_dump() | own | {"engine": model.engine | engine})
         for model in models
     ]
+    [application] = plan.applications
+    application.args = ServeConfig.parse(
+        application.args.model_dump() | shared | {"models": changed}
+    )
     return plan
+
+
+def _name_and_path(flag: str) -> tuple[str, str]:
+    name, _, path = flag.partition("=")
+    if not name or not path:
+        raise ConfigError(f"--lora-modules takes NAME=PATH, got {flag!r}")
+    return name, path
 
 
 def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
     """Returns the folder of the logs, and whether the first model can chat."""
     from octavo.cluster.embedded_ray import embedded_ray
     from octavo.cluster.machine import check_port, divide
+    from octavo.cluster.tls import check_tls
 
     config = plan.applications[0].args
     check_port(plan.http_options.host, plan.http_options.port)
+    if config.grpc_port is not None:
+        if config.grpc_port == plan.http_options.port:
+            raise ConfigError(f"HTTP and gRPC cannot share port {config.grpc_port}")
+        check_port(config.grpc_host, config.grpc_port, "--grpc-port")
+        check_tls("gRPC", config.grpc_certfile, config.grpc_keyfile, config.grpc_client_ca)
     with stage(f"Fetching {', '.join(model.model for model in config.models)}"):
         import torch
 
         resources = divide(config, torch.cuda.device_count(), torch.get_num_threads())
-        can_chat = [_fetch(model.engine_config()) for model in config.models]
-    os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
+        can_chat = [_fetch(model) for model in config.models]
+    if not any(model.enable_lora_routes for model in config.models):
+        os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
     with stage("Starting Ray"):
         return stack.enter_context(embedded_ray(**resources)), can_chat[0]
 
@@ -122,12 +161,16 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
                 serve.delete(name)
 
 
-def _fetch(engine: EngineConfig) -> bool:
+def _fetch(model: "ModelConfig") -> bool:
     """Download the model once for all replicas, and return whether it has a chat template."""
     from octavo.engine.models.files import ModelFiles
     from octavo.engine.models.registry import describe
+    from octavo.replicas.lora import load_adapter
     from octavo.replicas.tokenizer import load_tokenizer
 
+    for name, path in model.lora_modules.items():
+        load_adapter(path, f"the adapter {name!r}")
+    engine = model.engine_config()
     files = ModelFiles(engine.model, engine.revision)
     describe(files, engine.tensor_parallel_size)
     tokenizer = load_tokenizer(engine)
@@ -157,6 +200,8 @@ def _run(plan: "ServeFile", logs: str, has_chat: bool) -> None:
     url = f"http://{f'[{http.host}]' if ':' in http.host else http.host}:{http.port}"
     example = _example(application.args.models[0], url, has_chat)
     print(f"Octavo is ready at {url}\n\n{example}\n", flush=True)
+    if application.args.grpc_port is not None:
+        console.print(f"gRPC is on port {application.args.grpc_port}.")
     console.print(f"Logs are in {logs}. Ctrl-C stops serving.")
     while True:
         signal.pause()

@@ -63,6 +63,8 @@ class ModelConfig(Section):
     replica_wait_s: float = Field(default=300, gt=0)
     drain_timeout_s: float = Field(default=600, ge=0)
     max_surge_percent: int = Field(default=0, ge=0, le=100)
+    lora_modules: dict[str, str] = {}
+    enable_lora_routes: bool = False
     engine: dict[str, Any] = {}
 
     @property
@@ -92,7 +94,8 @@ class ModelConfig(Section):
     def _check_whole(self) -> Self:
         if self.replicas and self.autoscaling:
             raise ValueError("give replicas or autoscaling, not both")
-        self.engine_config()
+        if not self.engine_config().enable_lora and (self.lora_modules or self.enable_lora_routes):
+            raise ValueError("lora_modules and enable_lora_routes need the engine's enable_lora")
         return self
 
 
@@ -101,6 +104,12 @@ class ServeConfig(Section):
     models: list[ModelConfig] = Field(min_length=1)
     gateways: int = Field(default=1, ge=1)
     gateways_on_head: bool = True
+    grpc_port: int | None = Field(default=None, ge=1, le=65535)
+    grpc_host: str = "127.0.0.1"
+    grpc_certfile: str | None = None
+    grpc_keyfile: str | None = None
+    grpc_client_ca: str | None = None
+    grpc_compression: Literal["gzip", "deflate"] | None = None
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
@@ -117,10 +126,19 @@ class ServeConfig(Section):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        names = [model.name for model in self.models]
+        names = [name for model in self.models for name in (model.name, *model.lora_modules)]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two models are called {name!r}; set served_model_name")
+        return self
+
+    @model_validator(mode="after")
+    def _check_grpc(self) -> Self:
+        tls = self.grpc_certfile, self.grpc_keyfile
+        if (any(tls) or self.grpc_client_ca) and not all(tls):
+            raise ValueError("TLS needs both grpc_certfile and grpc_keyfile")
+        if self.grpc_port is None and (any(tls) or self.grpc_compression):
+            raise ValueError("the other grpc options need grpc_port")
         return self
 
 

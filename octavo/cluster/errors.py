@@ -1,6 +1,10 @@
-"""Why a cluster may not serve a request. With each of them, trying again may work."""
+"""Why a cluster may not serve a request."""
 
-from octavo.engine.errors import EngineError
+from octavo.engine.errors import EngineError, InvalidRequestError
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
 
 
 class UnavailableError(EngineError):

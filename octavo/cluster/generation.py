@@ -26,6 +26,7 @@ class Generation:
         self.replicas: set[str] = set()  # those that have answered
         self._unread: defaultdict[int, list[Delta]] = defaultdict(list)
         self._num_running = len(streams)
+        self._is_cancelled = False
         self._error: Exception | None = None
         self._changed = asyncio.Event()
         self._starting = asyncio.Lock()
@@ -34,7 +35,9 @@ class Generation:
             task.add_done_callback(on_end)
 
     def cancel(self) -> None:
-        """Must be called, however the call ends."""
+        """Must be called, however the call ends. Iteration then stops after what has arrived."""
+        self._is_cancelled = True
+        self._changed.set()
         for task in self._tasks:
             task.cancel()
 
@@ -52,7 +55,7 @@ class Generation:
         return self._take()
 
     async def _wait_until(self, ready: Callable[[], bool]) -> None:
-        while not ready():
+        while not ready() and not self._is_cancelled:
             if self._error is not None:
                 raise self._error
             await self._changed.wait()

@@ -9,14 +9,14 @@ from octavo.cluster.config import ServeConfig
 from octavo.engine.errors import ConfigError
 
 
-def check_port(host: str, port: int) -> None:
+def check_port(host: str, port: int, flag: str = "--port") -> None:
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(
-            f"cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+            f"cannot listen on {host}:{port}: {reason}. Choose another {flag} or --host."
         ) from None
 
 

@@ -27,6 +27,8 @@ class ModelMetrics:
     generation_tokens: Counter
     cache_queries: Counter
     cache_hits: Counter
+    drafted: Counter
+    accepted: Counter
     failovers: Counter
     rejected: Counter
     failed: Counter
@@ -56,6 +58,8 @@ class Metrics:
             counter("generation_tokens", "Generated tokens."),
             counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
             counter("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
+            counter("spec_decode_num_draft_tokens", "Guessed tokens that were run."),
+            counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
             counter("failovers", "Requests moved off a lost replica."),
             counter("requests_rejected", "Calls refused because the queue was full."),
             counter("requests_failed", "Accepted requests that ended in an error."),
@@ -146,6 +150,9 @@ class RequestRecord:
             self._last_token_at[delta.index] = now
             self._num_generated += count
             metrics.generation_tokens.inc(count)
+            if delta.num_drafted or delta.num_accepted:
+                metrics.drafted.inc(delta.num_drafted)
+                metrics.accepted.inc(delta.num_accepted)
             self._error = self._error or delta.error
             if delta.finish_reason is not None and delta.error is None:
                 self._num_unfinished -= 1

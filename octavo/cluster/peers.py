@@ -1,11 +1,12 @@
-"""Gateways share their loads and metrics through Ray's key-value store."""
+"""Gateways share their loads, metrics and stop requests through Ray's key-value store."""
 
 import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 from typing import Any
+from uuid import uuid4
 
 from ray.experimental import internal_kv
 
@@ -17,12 +18,21 @@ logger = logging.getLogger("ray.serve")
 
 _PERIOD_S = 0.5
 _GONE_AFTER_S = 30
+_MAX_STOPS, _MAX_ID_LENGTH = 256, 256
 
 
 class Peers:
     def __init__(
-        self, application: str, gateway: str, fleets: Mapping[str, Fleet], metrics: Metrics
+        self,
+        application: str,
+        gateway: str,
+        fleets: Mapping[str, Fleet],
+        metrics: Metrics,
+        on_stop: Callable[[str], object],
     ) -> None:
+        self._on_stop = on_stop
+        self._own_stops: deque[tuple[str, str]] = deque(maxlen=_MAX_STOPS)  # nonce, request id
+        self._seen_stops: set[str] | None = None
         self.metrics_texts: list[str] = []
         self._prefix = f"octavo/{application}/gateways/".encode()
         self._key = self._prefix + gateway.encode()
@@ -30,6 +40,10 @@ class Peers:
         self._metrics = metrics
         self._last_change: dict[bytes, tuple[int, float]] = {}  # clocks of nodes may disagree
         threading.Thread(target=self._run, daemon=True).start()
+
+    def announce_stop(self, request_id: str) -> None:
+        if len(request_id) <= _MAX_ID_LENGTH:
+            self._own_stops.append((uuid4().hex, request_id))
 
     def _run(self) -> None:
         while True:
@@ -41,13 +55,23 @@ class Peers:
 
     def _exchange(self) -> None:
         loads = {name: fleet.policy.own_loads() for name, fleet in self._fleets.items()}
-        note = {"stamp": time.time_ns(), "loads": loads, "metrics": self._metrics.own_text()}
+        note = {
+            "stamp": time.time_ns(),
+            "loads": loads,
+            "metrics": self._metrics.own_text(),
+            "stops": list(self._own_stops),
+        }
         internal_kv._internal_kv_put(self._key, wire.pack(note))
 
         keys = set(internal_kv._internal_kv_list(self._prefix)) - {self._key}
         self._last_change = {key: seen for key, seen in self._last_change.items() if key in keys}
         notes = list(filter(None, map(self._read, keys)))
         self.metrics_texts = [note["metrics"] for note in notes]
+        stops = {nonce: request_id for note in notes for nonce, request_id in note["stops"]}
+        if self._seen_stops is not None:  # those from before this gateway started are not for it
+            for nonce in stops.keys() - self._seen_stops:
+                self._on_stop(stops[nonce])
+        self._seen_stops = set(stops)
         for name, fleet in self._fleets.items():
             foreign = sum((Counter(note["loads"].get(name)) for note in notes), Counter[str]())
             fleet.policy.set_foreign_loads(foreign)

@@ -8,10 +8,12 @@ from octavo.cluster.config import ModelConfig
 from octavo.cluster.errors import NoReplicaError, OverloadedError
 from octavo.cluster.failover import Patience, with_failover
 from octavo.cluster.generation import Generation
+from octavo.cluster.lora_registry import LoraRegistry
 from octavo.cluster.metrics import Metrics, RequestRecord
 from octavo.cluster.replica_pool import ReplicaPool
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
+from octavo.replicas.adapter_store import AdapterStore
 from octavo.replicas.prompts import RequestBuilder
 from octavo.replicas.tokenizer import Tokenizer
 from octavo.replicas.wire import Progress
@@ -23,12 +25,14 @@ class ServedModel:
         config: ModelConfig,
         tokenizer: Tokenizer | None,
         pool: ReplicaPool,
+        adapters: AdapterStore,
         metrics: Metrics,
         num_gateways: int = 1,
     ) -> None:
         self.name = config.name
         self.tokenizer = tokenizer
         self.fleet = pool.fleet
+        self.loras = LoraRegistry(config, adapters)
         self._config = config
         self._engine = config.engine_config()
         self._pool = pool

@@ -14,11 +14,11 @@ class Record(NamedTuple):
 
 
 def column_key(name: str) -> str:
-    """Columns are found by this, whatever their case and padding."""
-    return name.strip().casefold()
+    """Columns are found by this, whatever their case: `Max Tokens` is `max_tokens`."""
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def encoding_problem(text: str) -> str | None:
     if not _UNDECODED.search(text):
         return None
-    return "this is not utf-8 text. If it is text, name its encoding, as in --encoding cp1252."
+    return "this is not utf-8 text, or holds a NUL. Name its encoding, as in --encoding cp1252."

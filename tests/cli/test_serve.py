@@ -7,17 +7,21 @@ import subprocess
 from ipaddress import ip_address
 
 import pytest
+import tritonclient.grpc as triton
 
 from tests.support import oracle
 from tests.support.local_server import free_port
 from tests.support.names import SMOL
 from tests.support.serving import SERVE, is_alive, serving
 from tests.support.tiny_models import random_prompts
+from tests.support.triton_client import stream
+
+GRPC_PORT = free_port()
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with serving("--replicas", "2") as cluster:
+    with serving("--replicas", "2", "--grpc-port", str(GRPC_PORT)) as cluster:
         yield cluster
 
 
@@ -71,6 +75,16 @@ def test_a_repeated_prefix_reaches_the_replica_that_holds_it(cluster, form):
     assert (len(set(homes)), cached) == (2, (0, 0, 0, 0))
     for tail, index in enumerate([3, 3, 1, 0, 2, 0], start=2):
         assert send(prefixes[index], tail) == (homes[index], 288)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_a_grpc_stream(cluster):
+    [prompt] = random_prompts(9)
+    with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as client:
+        replies = stream(client, prompt, streaming=True)
+    token_ids = [i for reply in replies for i in reply["output_ids"][0].tolist()]
+    assert token_ids == oracle.greedy(SMOL, prompt, 8)
 
 
 @pytest.mark.slow

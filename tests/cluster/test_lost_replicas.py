@@ -5,20 +5,24 @@ from collections import Counter
 
 import openai
 import pytest
+import tritonclient.grpc as triton
 from ray import serve
 
 from octavo.cluster.application import build_app
-from tests.support.local_server import client_for
+from tests.support import peft_oracle
+from tests.support.local_server import client_for, free_port
 from tests.support.names import CAT, GPT2
 from tests.support.ray_nodes import SMALL, metric, processes, ray_nodes, start_serve
 from tests.support.serving import is_alive
 from tests.support.tiny_models import random_prompts
+from tests.support.triton_client import infer
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 ENGINE, FOLLOWER = "octavo.replicas.engine_process", "octavo.engine.runtime.followers"
 NUM_STREAMS = 32
+GRPC_PORT = free_port()
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +33,7 @@ def cluster():
         nodes.wait_for_nodes()
         engine = {"tensor_parallel_size": 2, "num_kv_blocks": 256, "stall_timeout_s": 20}
         args = {"model": GPT2, "served_model_name": "m", "replicas": 2, "engine": engine}
-        serve.run(build_app(args), name="octavo")
+        serve.run(build_app(args | {"grpc_port": GRPC_PORT}), name="octavo")
         yield nodes, worker, port
 
 
@@ -80,6 +84,16 @@ def undisturbed(cluster):
     return asyncio.run(run_streams(cluster[2]))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def adapted(cluster):
+    """An adapter that is sent once, before any replica is lost."""
+    peer = peft_oracle.with_lora(GPT2, std=0.02)
+    weights, config = peft_oracle.as_nvidia_tensors(peer)
+    with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as client:
+        infer(client, [1], 1, lora_task_id=7, lora_weights=weights, lora_config=config)
+    return peer
+
+
 def test_groups_get_disjoint_gpus(cluster):
     devices = [engine.environ()["CUDA_VISIBLE_DEVICES"].split(",") for engine in processes(ENGINE)]
     assert [len(each) for each in devices] == [2, 2]
@@ -120,3 +134,12 @@ async def test_streams_survive_their_node(cluster, undisturbed, port):
     assert await run_streams(port, lambda: nodes.remove_node(worker, False)) == undisturbed
     assert metric(port, "failovers_total") > before
     assert list(filter(is_alive, doomed)) == []
+
+
+def test_a_lora_id_works_on_a_replica_that_started_later(adapted):
+    [prompt] = random_prompts(20)
+    wanted = {"return_log_probs": True, "exclude_input_in_output": True}
+    with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as client:
+        result = infer(client, prompt, lora_task_id=7, **wanted)
+    expected = peft_oracle.logprobs(adapted, prompt, result["output_ids"][0].tolist())
+    assert result["output_log_probs"][0].tolist() == pytest.approx(expected, abs=1e-3)

@@ -1,30 +1,40 @@
 """The real routes over a real engine process, without Ray, for tests of the protocol."""
 
+import asyncio
 import socket
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import openai
 import uvicorn
 
-from octavo.cluster.config import ModelConfig
+from octavo.cluster.catalog import Catalog
+from octavo.cluster.config import ServeConfig
 from octavo.cluster.http.app import create_app
+from octavo.cluster.kserve.server import start_server
+from octavo.cluster.kserve.service import InferenceService
+from octavo.cluster.kserve.stops import Stops
 from octavo.cluster.metrics import Metrics
 from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.served_model import ServedModel
 from octavo.replicas import wire
+from octavo.replicas.adapter_store import AdapterStore
 from octavo.replicas.engine_client import EngineClient
 from octavo.replicas.tokenizer import load_tokenizer
 
 
 class LocalPool:
-    def __init__(self, client):
+    def __init__(self, client, adapters):
         self._client = client
+        self._adapters = adapters
         self.fleet = Fleet()
         self.fleet.update({"local": {"heartbeat": wire.pack(client.heartbeat)}})
 
     async def generate(self, request, patience_s):
+        if request.adapter is not None:
+            request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:
             async for deltas in stream:
                 yield wire.unpack(wire.pack(wire.Progress("local", 0, deltas)))
@@ -32,20 +42,34 @@ class LocalPool:
 
 @contextmanager
 def local_server(model, serving=None, **options):
-    """Yields an OpenAI client. The model is served as "m"."""
+    """Yields an OpenAI client, with the server's `engine`. The model is served as "m"."""
     options = {name: str(v) if isinstance(v, Path) else v for name, v in options.items()}
     settings = {"model": str(model), "served_model_name": "m", **(serving or {})}
-    config = ModelConfig.parse(settings | {"engine": {"dtype": "float32", **options}})
+    whole = ServeConfig.parse(settings | {"engine": {"dtype": "float32", **options}})
+    [config] = whole.models
     engine = EngineClient(config.engine_config(), load_tokenizer(config.engine_config()))
-    metrics = Metrics("local")
-    served = ServedModel(config, engine.tokenizer, LocalPool(engine), metrics)
-    app = create_app([served], lambda: metrics.cluster_text({"m": served.fleet}, ()))
+    metrics, adapters = Metrics("local"), AdapterStore({}, config.engine_config().max_lora_bytes)
+    served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
+    catalog = Catalog([served])
+    app = create_app(catalog, lambda: metrics.cluster_text({"m": served.fleet}, ()))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    started = threading.Event()
+
+    async def serve(listener):
+        service = InferenceService(catalog, Stops(lambda _: None))
+        grpc = whole.grpc_port and await start_server(service, whole)
+        started.set()
+        await server.serve([listener])
+        if grpc:
+            await grpc.stop(0)
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
+        thread = threading.Thread(target=asyncio.run, args=(serve(listener),))
         thread.start()
         try:
+            assert started.wait(60)
             with client_for(listener.getsockname()[1]) as client:
+                client.engine = engine
                 yield client
         finally:
             server.should_exit = True

@@ -107,7 +107,8 @@ def _openai(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
 
     def result(update: Update) -> Json:
         content = reply.whole(update)
-        del content["usage"]["prompt_tokens_details"]  # like a time, it would vary between runs
+        # Like a time, the details would vary between runs.
+        content["usage"] = {k: v for k, v in content["usage"].items() if not k.endswith("details")}
         return {"response": {"status_code": 200, "request_id": key, "body": content}, "error": None}
 
     return Call(reply.requests, result)

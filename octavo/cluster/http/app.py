@@ -9,36 +9,34 @@ from uuid import uuid4
 from fastapi import FastAPI, Response
 
 from octavo import __version__
+from octavo.cluster.catalog import Catalog
 from octavo.cluster.errors import UnavailableError
-from octavo.cluster.http.errors import UnknownModelError, handle_errors
+from octavo.cluster.http.adapters import adapter_routes
+from octavo.cluster.http.errors import handle_errors
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
 from octavo.cluster.http.replies import Reply
 from octavo.cluster.http.schemas import ChatBody, CompletionBody
 from octavo.cluster.http.sending import send
-from octavo.cluster.served_model import ServedModel
-from octavo.engine.errors import InvalidRequestError
 
 
-def create_app(models: list[ServedModel], metrics_text: Callable[[], bytes]) -> FastAPI:
+def create_app(catalog: Catalog, metrics_text: Callable[[], bytes]) -> FastAPI:
     app = FastAPI(title="Octavo", version=__version__)
     handle_errors(app)
-    started = int(time.time())
-
-    def choose(name: str | None) -> ServedModel:
-        for model in models:
-            if name == model.name or (name is None and len(models) == 1):
-                return model
-        served = ", ".join(repr(model.name) for model in models)
-        if name is None:
-            raise InvalidRequestError("model", f"must be given; served here: {served}")
-        raise UnknownModelError("model", f"{name!r} is not served here; served here: {served}")
+    app.include_router(adapter_routes(catalog))
+    models, started = catalog.models, int(time.time())
 
     async def generate(body: CompletionBody | ChatBody) -> Response:
-        model = choose(body.model)
+        name, model, adapter = await catalog.find(body.model)
         builder = await model.request_builder()
         # Tokenizing runs in a thread, so that a long prompt does not stall other streams.
         reply = await asyncio.to_thread(
-            Reply, body, builder, model=model.name, key=uuid4().hex, created=int(time.time())
+            Reply,
+            body,
+            builder,
+            model=name,
+            adapter=adapter,
+            key=uuid4().hex,
+            created=int(time.time()),
         )
         return await send(reply, model)
 
@@ -52,10 +50,10 @@ def create_app(models: list[ServedModel], metrics_text: Callable[[], bytes]) -> 
 
     @app.post("/v1/perplexity")
     async def perplexity(body: PerplexityBody) -> dict[str, Any]:
-        model = choose(body.model)
+        name, model, adapter = await catalog.find(body.model)
         builder = await model.request_builder()
         reply = await asyncio.to_thread(
-            PerplexityReply, body, builder, model=model.name, key=uuid4().hex
+            PerplexityReply, body, builder, model=name, adapter=adapter, key=uuid4().hex
         )
         generation = model.start(reply.requests)
         try:
@@ -67,7 +65,12 @@ def create_app(models: list[ServedModel], metrics_text: Callable[[], bytes]) -> 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         common = {"object": "model", "created": started, "owned_by": "octavo"}
-        cards = [{"id": m.name, **common, "max_model_len": await m.max_model_len()} for m in models]
+        cards = []
+        for model in models:
+            card = common | {"max_model_len": await model.max_model_len()}
+            cards.append({"id": model.name, **card})
+            adapters = await asyncio.to_thread(model.loras.names)
+            cards += [{"id": name, **card, "parent": model.name} for name in adapters]
         return {"object": "list", "data": cards}
 
     @app.get("/health")

@@ -8,14 +8,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from octavo.cluster.errors import OverloadedError, UnavailableError
+from octavo.cluster.errors import OverloadedError, UnavailableError, UnknownModelError
 from octavo.engine.errors import EngineError, InvalidRequestError
 
 logger = logging.getLogger("ray.serve")
-
-
-class UnknownModelError(InvalidRequestError):
-    pass
 
 
 def handle_errors(app: FastAPI) -> None:

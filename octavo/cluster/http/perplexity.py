@@ -6,6 +6,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
 from octavo.cluster.generation import Update
 from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
+from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.likelihood import Perplexity
 from octavo.replicas.prompts import RequestBuilder
@@ -28,11 +29,19 @@ class PerplexityBody(BaseModel):
 
 class PerplexityReply:
     def __init__(
-        self, body: PerplexityBody, builder: RequestBuilder, *, model: str, key: str
+        self,
+        body: PerplexityBody,
+        builder: RequestBuilder,
+        *,
+        model: str,
+        key: str,
+        adapter: Adapter | None = None,
     ) -> None:
         self._envelope = {"id": f"ppl-{key}", "object": "perplexity", "model": model}
         options = body.model_dump(include={"window", "stride", "add_bos", "cache_salt"})
-        planner = ScoringPlanner(builder, f"ppl-{key}", max_requests=MAX_PROMPTS, **options)
+        planner = ScoringPlanner(
+            builder, f"ppl-{key}", max_requests=MAX_PROMPTS, adapter=adapter, **options
+        )
         sources = None if body.source is None else as_list("source", body.source)
         try:
             self._jobs = planner.texts(as_list("prompt", body.prompt), sources)

@@ -3,6 +3,7 @@
 from octavo.cluster.generation import Update
 from octavo.cluster.http.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
 from octavo.cluster.http.schemas import ChatBody, CompletionBody, StreamOptions
+from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta, Request
 from octavo.replicas.prompts import RequestBuilder
@@ -17,6 +18,7 @@ class Reply:
         model: str,
         key: str,
         created: int,
+        adapter: Adapter | None = None,
     ) -> None:
         """Tokenizes, and refuses what cannot run. `key` makes the reply's id."""
         chat = isinstance(body, ChatBody)
@@ -24,6 +26,7 @@ class Reply:
         self.streams = bool(body.stream)
         self._body = body
         self._builder = builder
+        self._adapter = adapter
         self._options = body.stream_options or StreamOptions()
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = {
@@ -34,7 +37,7 @@ class Reply:
         }
         self._prompts: list[PromptState] = []
         self._choices: dict[int, Choice] = {}
-        self._num_generated = 0
+        self._num_generated = self._num_drafted = self._num_accepted = 0
         body.check_extra_fields()
         if isinstance(body, ChatBody):
             self._add_chat(body)
@@ -68,19 +71,25 @@ class Reply:
     def _add_completions(self, body: CompletionBody) -> None:
         if body.echo and self._builder.limits.decoder_start_token_id is not None:
             raise InvalidRequestError("echo", "is not supported for encoder-decoder models")
+        if body.echo and body.prompt_embedding_table is not None:
+            raise InvalidRequestError("echo", "is not supported with virtual tokens")
         params = body.sampling_params()
-        for index, prompt in enumerate(body.prompts()):
-            self._add(self._builder.build(f"{self.id}-{index}", prompt, params), prompt)
+        for index, prompt in enumerate(body.prompts(self._builder)):
+            self._add(
+                self._builder.build(f"{self.id}-{index}", prompt, params, self._adapter), prompt
+            )
 
     def _add_chat(self, body: ChatBody) -> None:
         try:
-            prompt = body.own_prompt_fields() | self._builder.chat_prompt(
+            prompt = body.own_prompt_fields(self._builder) | self._builder.chat_prompt(
                 [message.model_dump() for message in body.messages],
                 add_generation_prompt=body.add_generation_prompt is not False,
                 continue_final_message=bool(body.continue_final_message),
                 template_kwargs=body.chat_template_kwargs,
             )
-            self._add(self._builder.build(self.id, prompt, body.sampling_params()), prompt)
+            self._add(
+                self._builder.build(self.id, prompt, body.sampling_params(), self._adapter), prompt
+            )
         except InvalidRequestError as error:
             error.param = body.own_name(error.param)
             raise
@@ -110,6 +119,8 @@ class Reply:
                 self._choices[index] = self._new_choice(prompt, index)
             choices.append(self._choices[index].render(delta))
             self._num_generated += len(delta.token_ids)
+            self._num_drafted += delta.num_drafted
+            self._num_accepted += delta.num_accepted
         return choices
 
     def _choice_index(self, prompt_index: int, delta: Delta) -> int:
@@ -122,6 +133,11 @@ class Reply:
 
     def _usage(self) -> Json:
         num_prompt = sum(len(prompt.request.input_token_ids) for prompt in self._prompts)
+        drafts = {
+            "accepted_prediction_tokens": self._num_accepted,
+            "rejected_prediction_tokens": self._num_drafted - self._num_accepted,
+        }
+        has_draft = self._num_drafted or any(request.draft_token_ids for request in self.requests)
         return {
             "prompt_tokens": num_prompt,
             "completion_tokens": self._num_generated,
@@ -129,4 +145,4 @@ class Reply:
             "prompt_tokens_details": {
                 "cached_tokens": sum(p.num_cached_tokens for p in self._prompts)
             },
-        }
+        } | ({"completion_tokens_details": drafts} if has_draft else {})

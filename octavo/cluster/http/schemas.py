@@ -4,12 +4,13 @@ import difflib
 import logging
 from dataclasses import fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import LogprobsMode, SamplingParams
+from octavo.replicas.prompts import RequestBuilder
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,17 +23,16 @@ _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 # Fields of OpenAI or vLLM that would change the reply, with the values at which they do nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
-    "length_penalty": (1,),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "spaces_between_special_tokens": (True,),
     "tool_choice": ("none", "auto"),
     **dict.fromkeys(
-        """add_special_tokens allowed_token_ids audio chat_template documents draft_token_ids
+        """add_special_tokens allowed_token_ids audio chat_template documents
         function_call functions guided_choice guided_grammar guided_json guided_regex
-        logits_processors lora_request prediction priority prompt_embedding_table prompt_embeds
+        logits_processors lora_request priority prompt_embeds
         reasoning_effort return_logits return_prompt_logits store structural_tag structured_outputs
-        suffix tools use_beam_search verbosity web_search_options""".split(),
+        suffix tools verbosity web_search_options""".split(),
         (False, "", []),
     ),
 }
@@ -51,6 +51,16 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"] = "content"
+    content: str | list[TextPart]
+
+
 class GenerationBody(BaseModel):
     """What completions and chat have in common. Null means the default."""
 
@@ -62,6 +72,9 @@ class GenerationBody(BaseModel):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str | None = None
+    prediction: Prediction | None = None
+    draft_token_ids: list[StrictInt] | None = None
+    use_beam_search: bool | None = None
 
     n: int | None = None
     temperature: float | None = None
@@ -85,6 +98,9 @@ class GenerationBody(BaseModel):
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None
+    beam_width: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
 
     def check_extra_fields(self) -> None:
         """Refuse unsupported and misspelled fields. Others pass: harnesses send their own."""
@@ -103,14 +119,24 @@ class GenerationBody(BaseModel):
                 raise InvalidRequestError(name, f"is not a field; did you mean {nearest[0]!r}?")
             _warn_once(name[:64])
 
-    def own_prompt_fields(self) -> dict[str, Any]:
+    def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
         """What each of this body's prompts carries besides its tokens."""
-        return {"cache_salt": self.cache_salt}
+        draft = self.draft_token_ids
+        if self.prediction is not None:
+            if draft is not None:
+                raise InvalidRequestError("prediction", "and draft_token_ids exclude each other")
+            content = self.prediction.content
+            text = content if isinstance(content, str) else "".join(part.text for part in content)
+            tokenizer = builder.require_tokenizer("prediction")
+            draft = tokenizer.encode(text, add_special_tokens=False, param="prediction")
+        return {"cache_salt": self.cache_salt, "draft_token_ids": draft}
 
     def _sampling_params(self, **overrides: Any) -> SamplingParams:
         given = {
             name: value for name in _SAMPLING_FIELDS if (value := vars(self).get(name)) is not None
         }
+        if self.use_beam_search:  # as in vLLM, `n` is the width
+            given.setdefault("beam_width", given.get("n", 1))
         return SamplingParams(**given | overrides)
 
 
@@ -120,10 +146,12 @@ class CompletionBody(GenerationBody):
     echo: bool | None = None
     logprobs: int | None = None
     decoder_prompt_token_ids: list[StrictInt] | None = None
+    prompt_embedding_table: list[list[float]] | None = None
 
-    def prompts(self) -> list[dict[str, Any]]:
+    def prompts(self, builder: RequestBuilder) -> list[dict[str, Any]]:
         prompts = as_list("prompt", self.prompt)
-        shared = self.own_prompt_fields() | {
+        shared = self.own_prompt_fields(builder) | {
+            "prompt_embedding_table": self.prompt_embedding_table,
             "add_special_tokens": self.add_special_tokens,
             "decoder_prompt_token_ids": self.decoder_prompt_token_ids,
         }

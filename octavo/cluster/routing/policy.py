@@ -36,7 +36,7 @@ class Ticket:
     def __init__(self, request: Request, block_size: int) -> None:
         self.block_size = block_size
         self.num_tokens = len(request.input_token_ids)
-        self.decode_load = _ACTIVE_SAMPLE_COST * len(request.samples)
+        self.decode_load = _ACTIVE_SAMPLE_COST * (request.params.beam_width or len(request.samples))
         keys: list[bytes] = []
         if request.encoder_token_ids:
             keys = encoder_keys(root_key(request), -(-self.num_tokens // block_size))

@@ -1,0 +1,50 @@
+"""The routes that load and unload adapters, as vLLM has them."""
+
+from asyncio import to_thread
+from contextlib import suppress
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from octavo.cluster.catalog import Catalog
+from octavo.cluster.errors import UnknownModelError
+from octavo.engine.errors import InvalidRequestError
+
+
+class UnloadBody(BaseModel, extra="forbid"):
+    lora_name: str
+    lora_int_id: int | None = None  # only a label
+
+
+class LoadBody(UnloadBody):
+    lora_path: str
+    model: str | None = None  # the base, if several are served
+    load_inplace: bool = False
+
+
+def adapter_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/load_lora_adapter")
+    async def load(body: LoadBody) -> dict[str, str]:
+        model = (await catalog.find(body.model)).model
+        model.loras.check_changeable(body.lora_name)
+        with suppress(UnknownModelError):
+            taken = await catalog.find(body.lora_name)
+            if not (body.load_inplace and taken.adapter and taken.model is model):
+                raise InvalidRequestError(
+                    "lora_name", f"{body.lora_name!r} is taken; load_inplace replaces an adapter"
+                )
+        limits = (await model.request_builder()).limits
+        await to_thread(model.loras.load, body.lora_name, body.lora_path, limits)
+        return {"id": body.lora_name, "object": "model", "parent": model.name}
+
+    @router.post("/v1/unload_lora_adapter")
+    async def unload(body: UnloadBody) -> dict[str, str | bool]:
+        target = await catalog.find(body.lora_name, "lora_name")
+        if target.adapter is None:
+            raise InvalidRequestError("lora_name", f"{body.lora_name!r} is not an adapter")
+        await to_thread(target.model.loras.unload, body.lora_name)
+        return {"id": body.lora_name, "object": "model", "deleted": True}
+
+    return router

@@ -1,0 +1,1 @@
+"""TensorRT-LLM's tensors over KServe's gRPC protocol, to `Request` and from `Delta`."""

@@ -1,0 +1,42 @@
+"""A gRPC server of our own. Serve's has no TLS, and listens on every interface."""
+
+from pathlib import Path
+
+import grpc
+from tritonclient.grpc import service_pb2_grpc
+
+from octavo.cluster.config import ServeConfig
+from octavo.cluster.kserve.service import InferenceService
+from octavo.cluster.tls import check_tls
+from octavo.engine.errors import ConfigError
+
+_COMPRESSION = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+_LARGEST_MESSAGE = 2**31 - 1  # logits and adapters are far beyond the default 4 MiB
+
+
+async def start_server(service: InferenceService, config: ServeConfig) -> grpc.aio.Server:
+    """Gateways on one machine share the port, and the kernel deals connections out to them."""
+    options = [(f"grpc.max_{way}_message_length", _LARGEST_MESSAGE) for way in ("send", "receive")]
+    server = grpc.aio.server(options=options, compression=_COMPRESSION[config.grpc_compression])
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(service, server)
+    host = config.grpc_host
+    address = f"{f'[{host}]' if ':' in host else host}:{config.grpc_port}"
+    try:
+        if (credentials := _credentials(config)) is None:
+            server.add_insecure_port(address)
+        else:
+            server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise ConfigError(f"gRPC cannot listen on {address}") from None
+    await server.start()
+    return server
+
+
+def _credentials(config: ServeConfig) -> grpc.ServerCredentials | None:
+    if config.grpc_certfile is None or config.grpc_keyfile is None:
+        return None
+    authority = config.grpc_client_ca
+    check_tls("gRPC", config.grpc_certfile, config.grpc_keyfile, authority)
+    pair = Path(config.grpc_keyfile).read_bytes(), Path(config.grpc_certfile).read_bytes()
+    roots = Path(authority).read_bytes() if authority else None
+    return grpc.ssl_server_credentials([pair], roots, require_client_auth=roots is not None)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from octavo.cluster.batch.stage import map_dataset
     from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
     from octavo.engine.sampling_params import SamplingParams
+    from octavo.engine.structured import StructuredOutputsParams
     from octavo.replicas.async_llm import AsyncLLM
     from octavo.replicas.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from octavo.replicas.likelihood import Loglikelihood, Perplexity
@@ -33,6 +34,7 @@ __all__ = [
     "Perplexity",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "map_dataset",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "Perplexity": "replicas.likelihood",
     "RequestOutput": "replicas.outputs",
     "SamplingParams": "engine.sampling_params",
+    "StructuredOutputsParams": "engine.structured",
     "map_dataset": "cluster.batch.stage",
 }
 

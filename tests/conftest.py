@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(path):
-    return "batch" if path.parent.name == "batch" else path.stem  # those files share an engine
+    return path.parent.name if path.parent.name == "batch" else path.stem  # those share an engine
 
 
 @pytest.fixture(scope="session")

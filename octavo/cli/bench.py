@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from octavo.bench.comparison import Measurement
 
 
+def _server(help: str, **options: Any) -> Any:
+    return Option(help=help, rich_help_panel="Server", **options)
+
+
 def bench(
     workload: Annotated[
         list[str] | None,
@@ -26,14 +31,35 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Runs of each; the median is reported.")] = 1,
     seed: Annotated[int, Option(help="Picks the workloads' prompts and lengths.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
+    plot: Annotated[Path | None, Option(help="Draw them in this .png or .svg file.")] = None,
+    url: Annotated[str | None, _server("Load any server with OpenAI's API instead.")] = None,
+    requests: Annotated[int | None, _server("Default: as many as the workload has.", min=1)] = None,
+    rate: Annotated[
+        float | None, _server("Requests a second. Default: all at once.", min=1e-3)
+    ] = None,
+    concurrency: Annotated[int | None, _server("Most requests at a time.", min=1)] = None,
+    chat: Annotated[bool, _server("Send words to the chat route, not token ids.")] = False,
+    api_key: Annotated[str | None, _server("Its bearer token.", envvar="OCTAVO_API_KEY")] = None,
 ) -> None:
-    """Time Octavo beside transformers on this machine's CPU, in float32."""
-    from octavo.bench.comparison import contenders_for, measure
-
+    """Time Octavo beside other engines on this machine's CPU, or put load on a server."""
     if unknown := [name for name in workload or () if name not in WORKLOADS]:
         raise typer.BadParameter(
             f"no workload is called {unknown[0]!r}; there are {', '.join(WORKLOADS)}"
         )
+    if url is not None:
+        from octavo.bench.load import Target
+        from octavo.cli.bench_server import bench_server, jobs_of
+
+        name, *others = workload or ["mixed"]
+        if others or repeats > 1:
+            raise typer.BadParameter("--url runs one workload, once")
+        jobs = jobs_of(WORKLOADS[name], seed, requests)
+        bench_server(Target(url, model, api_key, chat), jobs, rate, concurrency, plot, as_json)
+        return
+    if requests or rate or concurrency or chat:
+        raise typer.BadParameter("--requests, --rate, --concurrency and --chat need --url")
+    from octavo.bench.comparison import contenders_for, measure
+
     results: list[Measurement] = []
     for name in workload or WORKLOADS:
         ours = None

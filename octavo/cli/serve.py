@@ -20,7 +20,7 @@ from octavo.cli.signals import stop_on_signals
 from octavo.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from octavo.cluster.config import ModelConfig
+    from octavo.cluster.config import ModelConfig, ServeConfig
     from octavo.cluster.serve_file import ServeFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,6 +37,16 @@ def serve(
     replicas: Annotated[int, Option(min=1, help="Each has its GPUs, or a share of the cores.")] = 1,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The HTTP port.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="OCTAVO_API_KEY", help="Clients must send it as a bearer token.")
+    ] = None,
+    ssl_certfile: Annotated[
+        str | None, Option(help="The server's certificates, for HTTPS.")
+    ] = None,
+    ssl_keyfile: Annotated[str | None, Option(help="Their private key.")] = None,
+    chat_template: Annotated[
+        str | None, Option(help="Jinja, or a file with it, instead of the model's template.")
+    ] = None,
     grpc_port: Annotated[
         int | None, _grpc("Also serve TensorRT-LLM's protocol, on this port.")
     ] = None,
@@ -62,6 +72,7 @@ def serve(
 ) -> None:
     """Serve models over OpenAI's API, on a private Ray on this machine or on your cluster."""
     plan = _plan(config, given_flags(context))
+    _warn_if_exposed(plan)
     stop_on_signals()
     try:
         with ExitStack() as stack:
@@ -78,12 +89,12 @@ def serve(
 def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
     """The file, or one that serves the default model, with the flags that were given laid over."""
     from octavo.cluster.config import ENGINE_KEYS, ModelConfig, ServeConfig
-    from octavo.cluster.serve_file import IMPORT_PATH, ServeFile, read_serve_file
+    from octavo.cluster.serve_file import IMPORT_PATH, HttpOptions, ServeFile, read_serve_file
 
     default = {"applications": [{"import_path": IMPORT_PATH, "args": {"model": DEFAULT_MODEL}}]}
     plan = read_serve_file(path) if path else ServeFile.parse(default)
-    plan.http_options.host = flags.get("host", plan.http_options.host)
-    plan.http_options.port = flags.get("port", plan.http_options.port)
+    listener = {name: flags[name] for name in flags.keys() & HttpOptions.model_fields}
+    plan.http_options = HttpOptions.parse(plan.http_options.model_dump() | listener)
 
     models = plan.applications[0].args.models
     own = {name: flags[name] for name in flags.keys() & ModelConfig.model_fields}
@@ -115,6 +126,18 @@ def _name_and_path(flag: str) -> tuple[str, str]:
     return name, path
 
 
+def _warn_if_exposed(plan: "ServeFile") -> None:
+    from octavo.cluster.machine import is_loopback
+
+    config = plan.applications[0].args
+    hosts = [plan.http_options.host, *[config.grpc_host] * bool(config.grpc_port)]
+    if config.key is None and (exposed := [host for host in hosts if not is_loopback(host)]):
+        console.print(
+            f"warning: there is no API key, so anyone who can reach {exposed[0]} can use this"
+            " server. Set OCTAVO_API_KEY or --api-key."
+        )
+
+
 def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
     """Returns the folder of the logs, and whether the first model can chat."""
     from octavo.cluster.embedded_ray import embedded_ray
@@ -123,6 +146,7 @@ def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
 
     config = plan.applications[0].args
     check_port(plan.http_options.host, plan.http_options.port)
+    check_tls("HTTP", plan.http_options.ssl_certfile, plan.http_options.ssl_keyfile)
     if config.grpc_port is not None:
         if config.grpc_port == plan.http_options.port:
             raise ConfigError(f"HTTP and gRPC cannot share port {config.grpc_port}")
@@ -176,7 +200,8 @@ def _fetch(model: "ModelConfig") -> bool:
     tokenizer = load_tokenizer(engine)
     if engine.load_format != "dummy":
         files.weights()
-    return tokenizer is not None and bool(tokenizer.pretrained.chat_template)
+    template = model.read_chat_template()
+    return tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
 
 
 def _run(plan: "ServeFile", logs: str, has_chat: bool) -> None:
@@ -190,16 +215,15 @@ def _run(plan: "ServeFile", logs: str, has_chat: bool) -> None:
         f"Loading {sum(model.min_replicas for model in application.args.models)} replica(s)"
     ):
         try:
-            serve.start(plan.proxy_location, http_options=http.model_dump())
+            serve.start(plan.proxy_location, http_options=http.model_dump(exclude_none=True))
             _check_listener(http.host, http.port)
             serve.run(build_app(application.args.model_dump()), name=application.name)
         except RuntimeError as error:
             # Serve reports a replica's whole traceback, which ends with the reason.
             reasons = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", str(error), re.MULTILINE)
             raise ConfigError(f"{reasons[-1] if reasons else error} (logs are in {logs})") from None
-    url = f"http://{f'[{http.host}]' if ':' in http.host else http.host}:{http.port}"
-    example = _example(application.args.models[0], url, has_chat)
-    print(f"Octavo is ready at {url}\n\n{example}\n", flush=True)
+    example = _example(application.args, http.url, has_chat)
+    print(f"Octavo is ready at {http.url}\n\n{example}\n", flush=True)
     if application.args.grpc_port is not None:
         console.print(f"gRPC is on port {application.args.grpc_port}.")
     console.print(f"Logs are in {logs}. Ctrl-C stops serving.")
@@ -220,7 +244,8 @@ def _check_listener(host: str, port: int) -> None:
         )
 
 
-def _example(model: "ModelConfig", url: str, has_chat: bool) -> str:
+def _example(config: "ServeConfig", url: str, has_chat: bool) -> str:
+    model = config.models[0]
     body: dict[str, Any] = {"model": model.name, "max_tokens": 32}
     if has_chat:
         body["messages"] = [{"role": "user", "content": "Hello!"}]
@@ -228,4 +253,5 @@ def _example(model: "ModelConfig", url: str, has_chat: bool) -> str:
         body["prompt"] = [1, 2, 3] if model.engine_config().skip_tokenizer_init else "Hello"
     route = f"{url}/v1/{'chat/' * has_chat}completions"
     command = f"curl {shlex.quote(route)} -H 'Content-Type: application/json'"
+    command += ' -H "Authorization: Bearer $OCTAVO_API_KEY"' * bool(config.key)
     return f"  {command} \\\n    -d {shlex.quote(json.dumps(body))}"

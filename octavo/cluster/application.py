@@ -10,11 +10,13 @@ from octavo.cluster.autoscaling import ScalingPolicy
 from octavo.cluster.config import ModelConfig, ServeConfig
 from octavo.cluster.gateway import Gateway
 from octavo.cluster.routing.router import PrefixRouter
+from octavo.cluster.serve_tuning import STREAMING
 from octavo.engine.config import EngineConfig
 from octavo.replicas.deployment import Replica
 from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S
 from octavo.replicas.placement import count_gpus
 
+_ENVIRONMENT = {"runtime_env": {"env_vars": STREAMING}}
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 2**20,  # Serve's 5 would starve a batch; the gateway bounds the queue
     "logging_config": {"enable_access_log": False},
@@ -30,7 +32,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         Gateway,
         num_replicas=config.gateways,
         max_surge_percent=100,  # an update starts the new ones first
-        ray_actor_options={"num_cpus": 0, "resources": resources},
+        ray_actor_options={"num_cpus": 0, "resources": resources, **_ENVIRONMENT},
         graceful_shutdown_timeout_s=max(model.drain_timeout_s for model in config.models),
         **_COMMON,
     )
@@ -55,7 +57,11 @@ def _replicas(model: ModelConfig) -> serve.Application:
         name=deployment_name(model),
         # One bundle, so all ranks are on one machine, and the replica's actor holds their GPUs.
         placement_group_bundles=[bundle],
-        ray_actor_options={"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)},
+        ray_actor_options={
+            "num_cpus": bundle["CPU"],
+            "num_gpus": bundle.get("GPU", 0),
+            **_ENVIRONMENT,
+        },
         request_router_config={
             "request_router_class": PrefixRouter,
             "request_routing_stats_period_s": 2 * HEARTBEAT_PERIOD_S,
@@ -66,7 +72,7 @@ def _replicas(model: ModelConfig) -> serve.Application:
         graceful_shutdown_timeout_s=model.drain_timeout_s,
         **_scale(model, engine),
         **_COMMON,
-    ).bind(engine, bundle["CPU"])
+    ).bind(engine, bundle["CPU"], model.lora_modules)
 
 
 def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:

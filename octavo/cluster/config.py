@@ -1,7 +1,10 @@
 """The `args` of an Octavo application in a Serve YAML file. `octavo serve` builds the same."""
 
+import os
+import re
 from collections.abc import Collection
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
@@ -63,6 +66,8 @@ class ModelConfig(Section):
     replica_wait_s: float = Field(default=300, gt=0)
     drain_timeout_s: float = Field(default=600, ge=0)
     max_surge_percent: int = Field(default=0, ge=0, le=100)
+    max_output_bytes: int = Field(default=2**30, ge=1)
+    chat_template: str | None = None
     lora_modules: dict[str, str] = {}
     enable_lora_routes: bool = False
     engine: dict[str, Any] = {}
@@ -81,6 +86,17 @@ class ModelConfig(Section):
 
     def engine_config(self) -> EngineConfig:
         return engine_config(self.model, self.engine)
+
+    def read_chat_template(self) -> str | None:
+        """It is Jinja itself, or the path of a file with that."""
+        if self.chat_template is None or re.search(r"\{[{%]", self.chat_template):
+            return self.chat_template
+        try:
+            return Path(self.chat_template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(
+                f"chat_template is neither Jinja nor a readable file: {error}"
+            ) from None
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
@@ -104,12 +120,21 @@ class ServeConfig(Section):
     models: list[ModelConfig] = Field(min_length=1)
     gateways: int = Field(default=1, ge=1)
     gateways_on_head: bool = True
+    api_key: str | None = Field(default=None, repr=False)
+    max_body_bytes: int = Field(default=2**26, ge=1)
     grpc_port: int | None = Field(default=None, ge=1, le=65535)
     grpc_host: str = "127.0.0.1"
     grpc_certfile: str | None = None
     grpc_keyfile: str | None = None
     grpc_client_ca: str | None = None
     grpc_compression: Literal["gzip", "deflate"] | None = None
+
+    @property
+    def key(self) -> str | None:
+        key = os.environ.get("OCTAVO_API_KEY") if self.api_key is None else self.api_key
+        if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+            raise ConfigError("the API key must be printable ASCII without spaces, and not empty")
+        return key
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from octavo.cluster.serve_tuning import STREAMING
+
 _EXIT_TIMEOUT_S = 3
 
 
@@ -65,6 +67,8 @@ def quiet_environment() -> Iterator[None]:
             # Nobody reads these here, and collecting them takes time from an engine on the CPU.
             "RAY_enable_metrics_collection": "0",
             "RAY_task_events_report_interval_ms": "0",
+            "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+            **STREAMING,  # for Serve's proxy
         }
         os.environ.update(defaults | original)
         os.environ.update(

@@ -27,8 +27,7 @@ class Gateway:
         name = context.replica_id.unique_id
         self._config = config
         self._metrics = Metrics(name)
-        # Not on the loop: Serve's calls that set up a handle would block it.
-        models = await asyncio.to_thread(list, map(self._connect, config.models, handles))
+        models = list(map(self._connect, config.models, handles))
         self._catalog = Catalog(models)
         self._fleets = {model.name: model.fleet for model in models}
         self._peers = None
@@ -52,7 +51,7 @@ class Gateway:
             await self._grpc.stop(max(model.drain_timeout_s for model in self._config.models))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._catalog, self._metrics_text)
+        return create_app(self._catalog, self._config, self._metrics_text)
 
     def _announce_stop(self, request_id: str) -> None:
         if self._peers is not None:

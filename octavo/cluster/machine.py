@@ -2,6 +2,7 @@
 
 import os
 import socket
+from ipaddress import ip_address
 
 import psutil
 
@@ -18,6 +19,13 @@ def check_port(host: str, port: int, flag: str = "--port") -> None:
         raise ConfigError(
             f"cannot listen on {host}:{port}: {reason}. Choose another {flag} or --host."
         ) from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def count_cores() -> int:

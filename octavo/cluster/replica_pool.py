@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from grpc import RpcError
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -19,6 +20,7 @@ from octavo.engine.request import Request
 from octavo.replicas import wire
 
 _ROUTING_POLL_S = 0.5
+_LOSSES = (RayError, RayServeException, RpcError, TimeoutError)
 
 
 class ReplicaPool:
@@ -39,7 +41,7 @@ class ReplicaPool:
                     limits: Limits = wire.unpack(await response)[0].limits
         except DeploymentUnavailableError as error:
             raise _translated(error) from None
-        except (RayError, RayServeException, TimeoutError) as error:
+        except (*_LOSSES, EngineError) as error:
             raise NoReplicaError from error
         return limits
 
@@ -59,7 +61,7 @@ class ReplicaPool:
                         yield progress
                     async with asyncio.timeout(self._silence_s):
                         message = await anext(response, None)
-        except (RayError, RayServeException, TimeoutError) as error:
+        except (*_LOSSES, EngineError, InvalidRequestError) as error:
             translated = _translated(error)
             if isinstance(translated, NoReplicaError | ReplicaLostError):
                 policy.suspect(ticket.replica)
@@ -109,13 +111,13 @@ def _translated(error: Exception) -> Exception:
         return UnavailableError("this model's replicas fail to start; `serve status` says why")
     if isinstance(error, TimeoutError):
         return ReplicaLostError("the replica fell silent")
-    if not isinstance(error, RayTaskError):
-        return ReplicaLostError(f"the replica was lost ({type(error).__name__})")
-    match error.cause:
+    match cause := error.cause if isinstance(error, RayTaskError) else error:
         case EngineLostError(accepted=False):
             return NoReplicaError()
         case EngineLostError():
-            return ReplicaLostError(str(error.cause))
-        case InvalidRequestError():  # this replica's cache is smaller than most
-            return error.cause
-    return EngineError(f"the replica failed this request: {error.cause!r}")
+            return ReplicaLostError(str(cause))
+        case InvalidRequestError() | NoReplicaError():  # the first: this replica's cache is small
+            return cause
+        case RayError() | RayServeException() | RpcError():
+            return ReplicaLostError(f"the replica was lost ({type(cause).__name__})")
+    return EngineError(f"the replica failed this request: {cause!r}")

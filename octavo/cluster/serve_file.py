@@ -1,9 +1,9 @@
 """A Serve YAML file, as far as `octavo serve --config` follows it."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from octavo.cluster.config import Section, ServeConfig
 from octavo.cluster.yaml_file import read_yaml
@@ -34,6 +34,19 @@ def _is_serves_own(key: str) -> bool:
 class HttpOptions(_ServeSection):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=1, le=65535)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
+            raise ValueError("TLS needs both ssl_certfile and ssl_keyfile")
+        return self
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.ssl_certfile else 'http'}://{host}:{self.port}"
 
 
 class Application(_ServeSection):

@@ -31,6 +31,8 @@ class ServedModel:
     ) -> None:
         self.name = config.name
         self.tokenizer = tokenizer
+        if tokenizer is not None and (template := config.read_chat_template()):
+            tokenizer.pretrained.chat_template = template
         self.fleet = pool.fleet
         self.loras = LoraRegistry(config, adapters)
         self._config = config
@@ -60,7 +62,9 @@ class ServedModel:
     def start(self, requests: list[Request]) -> Generation:
         self._check_room(len(requests))
         self._num_in_flight += len(requests)
-        return Generation(list(map(self._run, requests)), on_end=self._leave)
+        return Generation(
+            list(map(self._run, requests)), self._config.max_output_bytes, on_end=self._leave
+        )
 
     def _leave(self, _: asyncio.Task[None]) -> None:
         self._num_in_flight -= 1

@@ -51,6 +51,9 @@ class EngineConfig:
         None, "Launch a step before reading the last one's result. Default: on a GPU."
     )
     kernel_backend: str = _option("auto", "cpu, triton or reference. auto: the device's tuned one.")
+    generation_config: str = _option(
+        "auto", "auto: the checkpoint's sampling settings are the defaults. none: they are not."
+    )
     max_logprobs: int = _option(20, "Most alternatives a request may ask for at one position.")
     max_logits_bytes: int = _option(2**29, "Most bytes of logits that one request may return.")
     prompt_lookup_tokens: int = _option(
@@ -83,6 +86,7 @@ class EngineConfig:
 
         self._check_choice("dtype", DTYPES)
         self._check_choice("kernel_backend", KERNEL_BACKENDS)
+        self._check_choice("generation_config", ("auto", "none", "vllm"))  # vLLM's word for none
         self._check_choice("load_format", LOAD_FORMATS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(

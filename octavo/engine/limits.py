@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
@@ -23,6 +24,7 @@ class Limits:
     projections: dict[str, list[int]] = field(default_factory=dict)
     max_lora_rank: int = 0
     max_lora_bytes: int = 0
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""
@@ -70,7 +72,22 @@ class Limits:
             raise InvalidRequestError(
                 "min_tokens", f"is {params.min_tokens}, but there is room for only {new_tokens}"
             )
-        self._check_logits(request, new_tokens)
+        param, count = self.count_logits(request)
+        if 4 * count > self.max_logits_bytes:
+            raise InvalidRequestError(
+                param,
+                f"could return {count // self.vocab_size} positions, or {4 * count:,} bytes, above"
+                f" the limit of {self.max_logits_bytes:,} (max_logits_bytes)",
+            )
+
+    def count_logits(self, request: Request) -> tuple[str, int]:
+        """The most that it can return, and the option that asks for most of them."""
+        params, new_tokens = request.params, self.max_new_tokens(request)
+        rows = {
+            "return_prompt_logits": params.return_prompt_logits * len(request.prompt_token_ids),
+            "return_logits": params.return_logits * (params.beam_width or params.n) * new_tokens,
+        }
+        return max(rows, key=rows.__getitem__), sum(rows.values()) * self.vocab_size
 
     def check_adapter(self, param: str, adapter: Adapter) -> None:
         if not self.projections:
@@ -112,19 +129,6 @@ class Limits:
 
     def _prompt_positions(self, request: Request) -> int:
         return min(len(request.prompt_token_ids), self.max_model_len)
-
-    def _check_logits(self, request: Request, new_tokens: int) -> None:
-        params = request.params
-        rows = {
-            "return_prompt_logits": params.return_prompt_logits * len(request.prompt_token_ids),
-            "return_logits": params.return_logits * (params.beam_width or params.n) * new_tokens,
-        }
-        if (size := sum(rows.values()) * self.vocab_size * 4) > self.max_logits_bytes:
-            raise InvalidRequestError(
-                max(rows, key=rows.__getitem__),
-                f"could return {sum(rows.values())} positions, or {size:,} bytes, above the limit"
-                f" of {self.max_logits_bytes:,} (max_logits_bytes)",
-            )
 
     def _check_table(self, request: Request) -> int:
         """Returns the number of virtual token ids."""

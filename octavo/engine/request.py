@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from octavo.engine.adapters import Adapter
+from octavo.engine.errors import EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scores import TokenScores
 
@@ -60,4 +61,14 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     error: str | None = None  # ends the whole request
+    error_param: str | None = None  # the field at fault, if the request itself is
     text: str = ""  # added outside the engine, which knows only tokens
+
+    def failure(self) -> Exception | None:
+        if self.error is None:
+            return None
+        return (
+            InvalidRequestError(self.error_param, self.error)
+            if self.error_param
+            else EngineError(self.error)
+        )

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
 from octavo.engine.errors import InvalidRequestError
+from octavo.engine.structured import checked_structure
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -45,7 +46,7 @@ _FLAGS = (
 )
 # With the values at which they do nothing.
 _ONLY_FOR_BEAMS: dict[str, tuple[Any, ...]] = {"length_penalty": (1,), "early_stopping": (False,)}
-_ONLY_FOR_SAMPLING: dict[str, tuple[Any, ...]] = {
+ONLY_FOR_SAMPLING: dict[str, tuple[Any, ...]] = {
     "temperature": (0, 1),
     "top_k": (0, -1),
     "top_p": (1,),
@@ -86,6 +87,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
+    structured_outputs: Mapping[str, Any] | None = None
     beam_width: int | None = None
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -118,13 +120,17 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self._check_beams()
+        if self.structured_outputs is not None:
+            self.structured_outputs = checked_structure(self.structured_outputs)
+            for name in filter(vars(self).get, ("min_tokens", "ignore_eos")):
+                raise InvalidRequestError(name, "is not supported with structured output")
 
     def _check_beams(self) -> None:
         if self.early_stopping not in (True, False, "never"):
             raise _refusal("early_stopping", "true, false or 'never'", self.early_stopping)
         if self.early_stopping != "never":
             self.early_stopping = bool(self.early_stopping)
-        without_effect = _ONLY_FOR_SAMPLING if self.beam_width else _ONLY_FOR_BEAMS
+        without_effect = ONLY_FOR_SAMPLING if self.beam_width else _ONLY_FOR_BEAMS
         for name, neutral in without_effect.items():
             if getattr(self, name) not in neutral:
                 problem = "is not supported in" if self.beam_width else "needs"

@@ -74,6 +74,7 @@ class StepPlan:
     setups: list[RowSetup] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, block
     new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
+    masks: list[np.ndarray] = field(default_factory=list)  # see `Guide.masks`; in order of spans
     # These two come before everything else.
     block_copies: dict[int, int] = field(default_factory=dict)  # target to source
     adapters: dict[int, Adapter] = field(default_factory=dict)  # by slot

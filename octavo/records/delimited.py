@@ -1,6 +1,7 @@
 """CSV and TSV as people save them: with title rows, and commas, semicolons, tabs or bars."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -113,7 +114,7 @@ def _as_header(number: int, line: str, columns: Collection[str]) -> _Header | No
         if any(column_key(name) in columns for name in names):
             # With one column nothing tells the delimiter, and nothing needs splitting.
             used = delimiter if len(names) > 1 else _NO_DELIMITER
-            return _Header(number, names, used, padded=f"{used} " in line)
+            return _Header(number, names, used, padded=f"{used} " in re.sub('"[^"]*"', "_", line))
     return None
 
 

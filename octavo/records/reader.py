@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from octavo.engine.errors import ConfigError
+from octavo.engine.errors import ConfigError, InvalidRequestError
+from octavo.engine.structured import check_nesting
 from octavo.records.delimited import delimited_records
 from octavo.records.files import File, explaining
 from octavo.records.record import Record, encoding_problem
@@ -60,16 +61,17 @@ def _json_records(file: File, lines: Iterator[tuple[int, str]], column: str) -> 
     if first[1].lstrip().startswith("["):
         held = list(lines)
         if (items := _as_array(file, held)) is not None:
-            yield from (Record(n, _fields(item, column)) for n, item in enumerate(items, 1))
+            yield from (_json_record(n, item, column) for n, item in enumerate(items, 1))
             return
         lines = iter(held)
     for number, line in lines:
         problem = encoding_problem(line)
         try:
-            fields = {} if problem else _fields(json.loads(line.lstrip("\ufeff")), column)
+            value = {} if problem else json.loads(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            fields, problem = {}, _not_json(error)
-        yield Record(number, fields, problem, line if problem else None)
+            problem = _not_json(error)
+        record = Record(number, {}, problem) if problem else _json_record(number, value, column)
+        yield record._replace(text=line) if record.problem else record
 
 
 def _as_array(file: File, lines: list[tuple[int, str]]) -> list[Any] | None:
@@ -87,8 +89,12 @@ def _as_array(file: File, lines: list[tuple[int, str]]) -> list[Any] | None:
     return items
 
 
-def _fields(value: Any, column: str) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {column: value}
+def _json_record(number: int, value: Any, column: str) -> Record:
+    try:
+        check_nesting("it", value)
+    except InvalidRequestError as error:
+        return Record(number, {}, str(error))
+    return Record(number, value if isinstance(value, dict) else {column: value})
 
 
 def _not_json(error: Exception) -> str:
@@ -102,8 +108,19 @@ def _not_json(error: Exception) -> str:
 
 def _parquet_records(file: File) -> Iterator[Record]:
     with _parquet(file) as parquet:
-        rows = (row for batch in parquet.iter_batches(1024) for row in batch.to_pylist())
-        yield from (Record(number, row) for number, row in enumerate(rows, 1))
+        number = 1
+        for batch in parquet.iter_batches(1024):
+            yield from _arrow_records(batch, number)
+            number += len(batch)
+
+
+def _arrow_records(batch: pyarrow.RecordBatch, first: int) -> list[Record]:
+    try:
+        return [Record(number, row) for number, row in enumerate(batch.to_pylist(), first)]
+    except (OverflowError, ValueError) as error:  # such as a date that Python cannot hold
+        if len(batch) == 1:
+            return [Record(first, {}, f"a cell is out of range: {error}")]
+        return [r for i in range(len(batch)) for r in _arrow_records(batch.slice(i, 1), first + i)]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Adapters that every gateway and replica of a model can reach, those that start later too."""
 
+import threading
 import time
 from collections.abc import Iterator, MutableMapping
 from itertools import count
@@ -13,77 +14,51 @@ from octavo.replicas import wire
 
 _PIECE_BYTES = 2**25  # Ray limits the size of a message
 _MAX_ENTRIES = 1024
-_RECENCY_S = 1
 
 
 class _Entry(NamedTuple):
     adapter: Adapter  # without weights
     pinned: bool
-    used_at: float
 
 
 class AdapterStore:
-    """Names, and the weights that they refer to. Unless pinned, the least recently used go."""
+    """Names, and the weights that they refer to. Unless pinned, the least recently used go.
+
+    Weights outlive their name until room is needed, for the requests that are on their way.
+    """
 
     def __init__(self, storage: MutableMapping[str, bytes], max_bytes: int) -> None:
         self._storage = storage
         self._max_bytes = max_bytes
+        self._putting = threading.Lock()
 
     def put(self, name: str, adapter: Adapter, param: str, pinned: bool = False) -> Adapter:
-        """Returns it without its weights."""
-        others = {
-            other: e for other in self.names("") if other != name and (e := self._entry(other))
-        }
-        evictable = sorted(
-            (n for n in others if not others[n].pinned), key=lambda n: others[n].used_at
-        )
-        num_evicted = 0
-        while not self._fits([adapter, *(entry.adapter for entry in others.values())]):
-            if num_evicted == len(evictable):
-                raise InvalidRequestError(
-                    param, "does not fit beside the loaded adapters (max_lora_bytes)"
-                )
-            del others[evictable[num_evicted]]
-            num_evicted += 1
-        old = self._entry(name)
-        for other in evictable[:num_evicted] + [name] * bool(
-            old and old.adapter.digest != adapter.digest
-        ):
-            self.remove(other)
-        if f"weights/{adapter.digest}/0" not in self._storage:
-            data = wire.pack(adapter)
-            for index in reversed(
-                range(-(-len(data) // _PIECE_BYTES))
-            ):  # the first one says "whole"
-                piece = data[index * _PIECE_BYTES : (index + 1) * _PIECE_BYTES]
-                self._storage[f"weights/{adapter.digest}/{index}"] = piece
-        self._write(name, adapter.without_weights(), pinned)
+        """Returns it without its weights. The name changes last, and at once."""
+        with self._putting:
+            self._make_room(name, adapter, param)
+            self._touch(adapter)
+            if f"weights/{adapter.digest}/0" not in self._storage:
+                data = wire.pack(adapter)
+                starts = list(enumerate(range(0, len(data), _PIECE_BYTES)))
+                for index, start in reversed(starts):  # the first piece says "whole"
+                    self._storage[f"weights/{adapter.digest}/{index}"] = data[
+                        start : start + _PIECE_BYTES
+                    ]
+            self._storage[f"names/{name}"] = wire.pack([adapter.without_weights(), pinned])
         return adapter.without_weights()
 
     def get(self, name: str) -> Adapter | None:
         """Without its weights."""
         if (entry := self._entry(name)) is None:
             return None
-        if not entry.pinned and time.time() - entry.used_at > _RECENCY_S:
-            self._write(name, entry.adapter, pinned=False)
+        self._touch(entry.adapter)
         return entry.adapter
 
     def names(self, prefix: str) -> list[str]:
-        keys = (key for key in list(self._storage) if key.startswith(f"names/{prefix}"))
-        return sorted(key.removeprefix(f"names/{prefix}") for key in keys)
+        return self._keys(f"names/{prefix}")
 
-    def remove(self, name: str) -> bool:
-        if (entry := self._entry(name)) is None:
-            return False
+    def remove(self, name: str) -> None:
         self._storage.pop(f"names/{name}", None)
-        digest = entry.adapter.digest
-        if all(
-            other.adapter.digest != digest
-            for other in filter(None, map(self._entry, self.names("")))
-        ):
-            for key in [key for key in list(self._storage) if key.startswith(f"weights/{digest}/")]:
-                self._storage.pop(key, None)
-        return True
 
     def with_weights(self, adapter: Adapter) -> Adapter:
         pieces = (self._storage.get(f"weights/{adapter.digest}/{index}") for index in count())
@@ -95,16 +70,42 @@ class AdapterStore:
             ) from None
         return whole
 
-    def _fits(self, adapters: list[Adapter]) -> bool:
-        sizes = {adapter.digest: adapter.num_bytes for adapter in adapters}
-        return len(adapters) <= _MAX_ENTRIES and sum(sizes.values()) <= self._max_bytes
+    def _make_room(self, name: str, adapter: Adapter, param: str) -> None:
+        entries = {n: entry for n in self.names("") if n != name and (entry := self._entry(n))}
+        kept = {e.adapter.digest: e.adapter.num_bytes for e in entries.values() if e.pinned}
+        kept[adapter.digest] = adapter.num_bytes
+        spare_bytes = self._max_bytes - sum(kept.values())
+        if spare_bytes < 0 or sum(entry.pinned for entry in entries.values()) >= _MAX_ENTRIES:
+            raise InvalidRequestError(
+                param, "does not fit beside the loaded adapters (max_lora_bytes)"
+            )
+        uses = {
+            d: wire.unpack(data)
+            for d in self._keys("uses/")
+            if (data := self._storage.get(f"uses/{d}"))
+        }
+        named = {entry.adapter.digest for entry in entries.values()}
+        ranked = sorted(uses.keys() - kept, key=lambda d: (d in named, uses[d][0]), reverse=True)
+        for place, digest in enumerate(ranked):
+            spare_bytes -= uses[digest][1]
+            if spare_bytes < 0 or place >= _MAX_ENTRIES:
+                for other in (n for n, entry in entries.items() if entry.adapter.digest == digest):
+                    self.remove(other)
+                for piece in self._keys(f"weights/{digest}/"):
+                    self._storage.pop(f"weights/{digest}/{piece}", None)
+                self._storage.pop(f"uses/{digest}", None)
+
+    def _touch(self, adapter: Adapter) -> None:
+        self._storage[f"uses/{adapter.digest}"] = wire.pack([time.time(), adapter.num_bytes])
 
     def _entry(self, name: str) -> _Entry | None:
         data = self._storage.get(f"names/{name}")
         return _Entry(*wire.unpack(data)) if data else None
 
-    def _write(self, name: str, adapter: Adapter, pinned: bool) -> None:
-        self._storage[f"names/{name}"] = wire.pack([adapter, pinned, time.time()])
+    def _keys(self, prefix: str) -> list[str]:
+        return sorted(
+            key.removeprefix(prefix) for key in list(self._storage) if key.startswith(prefix)
+        )
 
 
 class RayStorage(MutableMapping[str, bytes]):

@@ -5,6 +5,7 @@ import uuid
 import weakref
 from asyncio import to_thread
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any, Self
 
 from octavo.engine.config import EngineConfig
@@ -40,12 +41,13 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Each output holds everything so far. Closing or cancelling this aborts the request."""
         request_id = uuid.uuid4().hex if request_id is None else request_id
+        params = sampling_params or SamplingParams(**self._client.limits.sampling_defaults)
         adapter = None if lora_request is None else await to_thread(adapter_of, lora_request)
+        if isinstance(params, SamplingParams) and params.structured_outputs:
+            await to_thread(self._requests.check_structure, replace(params))  # then cached
         if request_id in self._streams:
             raise InvalidRequestError("request_id", f"{request_id!r} is already running")
-        request = self._requests.build(
-            request_id, prompt, sampling_params or SamplingParams(), adapter
-        )
+        request = self._requests.build(request_id, prompt, params, adapter)
         builder = OutputBuilder(request, prompt_text(prompt), self._tokenizer)
         with self._client.submit(request) as stream:
             self._streams[request_id] = stream

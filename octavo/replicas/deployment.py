@@ -14,6 +14,7 @@ from octavo.engine.request import Request
 from octavo.replicas import wire
 from octavo.replicas.adapter_store import AdapterStore, RayStorage
 from octavo.replicas.engine_client import EngineClient, RequestStream
+from octavo.replicas.lora import load_adapter
 from octavo.replicas.placement import sharing_host_memory
 from octavo.replicas.tokenizer import load_tokenizer_without_torch
 
@@ -23,7 +24,7 @@ logger = logging.getLogger("ray.serve")
 class Replica:
     """The engine's processes inherit this actor's GPUs and its share of the cores from Ray."""
 
-    def __init__(self, config: EngineConfig, cpus: float) -> None:
+    def __init__(self, config: EngineConfig, cpus: float, lora_modules: dict[str, str]) -> None:
         config = sharing_host_memory(config, cpus)
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
@@ -33,6 +34,9 @@ class Replica:
         self._fetching = asyncio.Lock()
         self._keepalive_s = config.stall_timeout_s / 4
         self._client = EngineClient(config, load_tokenizer_without_torch(config))
+        for name, path in lora_modules.items():  # only an engine knows whether they fit
+            label = f"the adapter {name!r}"
+            self._client.limits.check_adapter(label, load_adapter(path, label))
         if os.environ.get("CUDA_VISIBLE_DEVICES") and self._client.heartbeat.on_cpu:
             logger.warning("This replica holds GPUs, but runs on the CPU: torch sees none of them.")
 

@@ -57,7 +57,7 @@ class EngineClient:
             )
         messages = iter(self._channel)
         try:
-            self._send(config)
+            self._send((config, tokenizer and tokenizer.spells_any_byte and tokenizer.as_json()))
             self.heartbeat = self._await_ready(messages)
         except BaseException:
             self.close()

@@ -1,8 +1,9 @@
 """The engine's own process, so that text and HTTP never hold its interpreter lock.
 
-It is given a socket. The first message in is an `EngineConfig`, and the first out a `Heartbeat`.
-Then checked `Request`s and `Abort`s come in, and one `StepReport` per step goes out. Heartbeats go
-on between steps, busy or idle, so silence means that the engine or one of its ranks is stuck.
+It is given a socket. The first message in is an `EngineConfig` and a tokenizer for grammars, and
+the first out a `Heartbeat`. Then checked `Request`s and `Abort`s come in, and one `StepReport` per
+step goes out. Heartbeats go on between steps, busy or idle, so silence means that the engine or one
+of its ranks is stuck.
 """
 
 import gc
@@ -19,7 +20,8 @@ from typing import Any, NoReturn
 from octavo.engine.adapters import AdapterCache
 from octavo.engine.errors import ConfigError
 from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
-from octavo.replicas.wire import Abort, Channel, Failure, StepReport
+from octavo.replicas.intake import Intake
+from octavo.replicas.wire import Channel, Failure, StepReport
 
 
 def main(descriptor: int) -> None:
@@ -53,9 +55,12 @@ def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
 
     gc.freeze()
     gc.enable()
-    engine = Engine(config := inbox.get())
-    adapters = AdapterCache(config.max_lora_bytes)
+    config, tokenizer_json = inbox.get()
+    engine = Engine(config)
     scheduler = engine.scheduler
+    intake = Intake(scheduler, AdapterCache(config.max_lora_bytes), inbox.put)
+    if tokenizer_json:
+        intake.index(tokenizer_json, engine.limits)
     gc.freeze()  # a full collection need not walk torch's modules in the middle of a step
     next_heartbeat = 0.0
     while True:
@@ -71,13 +76,8 @@ def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
         except Empty:
             continue
         messages += [inbox.get() for _ in range(inbox.qsize())]
-        for message in messages:
-            if isinstance(message, Abort):
-                scheduler.abort(message.request_id, message.index)
-            else:
-                message.adapter = message.adapter and adapters.use(message.adapter)
-                scheduler.add(message)
-        channel.send(StepReport(engine.step(), scheduler.stats()))
+        failures = [delta for message in messages if (delta := intake.take(message))]
+        channel.send(StepReport(failures + engine.step(), scheduler.stats()))
 
 
 if __name__ == "__main__":

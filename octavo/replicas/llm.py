@@ -4,9 +4,10 @@ import logging
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
@@ -17,13 +18,17 @@ from octavo.engine.request import Request
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
 from octavo.replicas.beam_search import BeamSearchOutput, BeamSearchParams
+from octavo.replicas.chat import ChatOptions, Message
 from octavo.replicas.likelihood import Loglikelihood, Perplexity
 from octavo.replicas.lora import LoRARequest, adapter_of
 from octavo.replicas.outputs import OutputBuilder, RequestOutput
 from octavo.replicas.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.replicas.scoring import Results, ScoringJob, ScoringPlanner, Text
 from octavo.replicas.streams import TextStream
-from octavo.replicas.tokenizer import Message, load_tokenizer
+from octavo.replicas.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from octavo.replicas.grammars import Grammars
 
 logger = logging.getLogger("octavo")
 
@@ -74,6 +79,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         lora_request: OneOrManyLoras = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
@@ -82,8 +88,14 @@ class LLM:
             isinstance(each, list | tuple) for each in messages
         )
         conversations: Any = messages if several else [messages]
-        options = chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
-        prompts = [self._requests.chat_prompt(each, *options) for each in conversations]
+        options = ChatOptions(
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            tools,
+        )
+        prompts = [self._requests.chat_prompt(each, options) for each in conversations]
         return self.generate(prompts, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm)
 
     def beam_search(
@@ -147,6 +159,10 @@ class LLM:
     def is_encoder_decoder(self) -> bool:
         return self._requests.limits.decoder_start_token_id is not None
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With the settings of the checkpoint's generation config."""
+        return SamplingParams(**self._requests.limits.sampling_defaults)
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this model."""
         return self._requests.require_tokenizer("get_tokenizer").pretrained
@@ -176,11 +192,20 @@ class LLM:
             raise EngineError("this LLM is closed")
         return self._open_engine
 
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from octavo.replicas.grammars import Grammars  # llguidance is needed only from here on
+
+        tokenizer = self._requests.require_tokenizer("structured_outputs")
+        return Grammars(tokenizer.as_json(), self._requests.limits)
+
     def _build(
         self, prompts: list[Prompt], params: OneOrManyParams, loras: OneOrManyLoras
     ) -> list[Request]:
         each_params = _one_each(
-            "sampling_params", SamplingParams() if params is None else params, prompts
+            "sampling_params",
+            self.get_default_sampling_params() if params is None else params,
+            prompts,
         )
         each_lora = _one_each("lora_request", loras, prompts)
         adapters = {key: adapter_of(lora) for key, lora in {id(x): x for x in each_lora}.items()}
@@ -210,7 +235,9 @@ class LLM:
             }
             try:
                 for request in requests:
-                    engine.scheduler.add(request)
+                    structure = request.params.structured_outputs
+                    guide = self._grammars.guide(structure) if structure else None
+                    engine.scheduler.add(request, guide)
                 while engine.scheduler.has_work:
                     for delta in engine.step():
                         stream = streams[delta.request_id]
@@ -218,7 +245,9 @@ class LLM:
                             builders[delta.request_id].add([delta])
                             progress.update(not stream.unfinished)
                         if delta.error:
-                            logger.warning("request %s failed: %s", delta.request_id, delta.error)
+                            logger.warning(
+                                "request %s failed: %s", delta.request_id, delta.failure()
+                            )
             except BaseException:  # Ctrl-C too: the LLM stays usable
                 engine.reset()
                 raise

@@ -53,10 +53,11 @@ def adapter_of(request: LoRARequest | None) -> Adapter | None:
     return _from_peft(tensors, request.lora_config, param)
 
 
-def load_adapter(location: str, param: str) -> Adapter:
+def load_adapter(location: str, param: str, ask_hub_again: bool = False) -> Adapter:
     """Files that have been written again are read again."""
     try:
-        find = _find_files if Path(location).expanduser().is_dir() else _find_on_hub
+        is_folder = os.path.isdir(os.path.expanduser(location))
+        find = _find_files if is_folder or ask_hub_again else _find_on_hub
         config, weights = find(location)
         stamps = tuple((path.stat().st_mtime_ns, path.stat().st_size) for path in (config, weights))
         return _read(config, weights, stamps, param)

@@ -59,7 +59,7 @@ class OutputBuilder:
         self._deltas = coalesce(self._deltas)
         by_index = {delta.index: delta for delta in self._deltas}
         samples = [by_index.get(i) or Delta(request.request_id, i) for i in range(request.params.n)]
-        error = next((sample.error for sample in samples if sample.error), None)
+        error = next((str(sample.failure()) for sample in samples if sample.error), None)
         outputs = [self._completion(sample, failed=error is not None) for sample in samples]
         scores = samples[0].prompt_scores
         return RequestOutput(

@@ -13,12 +13,14 @@ from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
+from octavo.replicas.chat import ChatOptions, Message, render_chat
 from octavo.replicas.lora import as_floats
 from octavo.replicas.stop_strings import stop_pieces
-from octavo.replicas.tokenizer import Message, Tokenizer
+from octavo.replicas.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
+_MAX_TOKEN_LENGTH = 256  # a text that is longer on average is refused without being tokenized
 _PROMPT_KEYS = (
     "prompt",
     "prompt_token_ids",
@@ -49,7 +51,7 @@ class RequestBuilder:
             )
         params = replace(params)  # checked again and copied: the caller may change it
         fields = _as_fields(prompt)
-        token_ids = self._token_ids(fields)
+        token_ids = self._token_ids(fields, may_be_long=params.truncate_prompt_tokens is not None)
         if params.truncate_prompt_tokens is not None:
             token_ids = token_ids[-params.truncate_prompt_tokens :]
         pieces = {}
@@ -75,25 +77,26 @@ class RequestBuilder:
             stop_pieces=pieces,
         )
         self.limits.check(request)
+        self.check_structure(params)
         return request
 
+    def check_structure(self, params: SamplingParams) -> None:
+        if params.structured_outputs is None:
+            return
+        from octavo.replicas.grammars import check_structure
+
+        param = "structured_outputs"
+        if not (self.require_tokenizer(param).spells_any_byte and self.limits.eos_token_ids):
+            raise InvalidRequestError(
+                param, "is not supported for this model, which lacks byte tokens or an end token"
+            )
+        check_structure(params.structured_outputs)
+
     def chat_prompt(
-        self,
-        messages: Sequence[Message],
-        template: str | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], options: ChatOptions | None = None
     ) -> dict[str, Any]:
         tokenizer = self.require_tokenizer("messages")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InvalidRequestError("messages", "must be a list of at least one message")
-        options = {
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-            **(template_kwargs or {}),
-        }
-        text = tokenizer.render_chat(messages, template, options)
+        text = render_chat(tokenizer.pretrained, messages, options or ChatOptions())
         # The template writes its own special tokens, so adding more would double the BOS.
         token_ids = tokenizer.encode(text, add_special_tokens=False, param="messages")
         return {"prompt": text, "prompt_token_ids": token_ids}
@@ -103,13 +106,19 @@ class RequestBuilder:
             raise InvalidRequestError(param, "needs a tokenizer, but skip_tokenizer_init is set")
         return self.tokenizer
 
-    def _token_ids(self, fields: Mapping[str, Any]) -> list[int]:
+    def _token_ids(self, fields: Mapping[str, Any], may_be_long: bool) -> list[int]:
         if fields.get("prompt_token_ids") is not None:
             return as_token_ids("prompt", fields["prompt_token_ids"])
         if not isinstance(text := fields.get("prompt"), str):
             raise InvalidRequestError("prompt", "must be text, or come as prompt_token_ids")
         if not text:  # special tokens alone are no prompt
             raise InvalidRequestError("prompt", "is empty")
+        if not may_be_long and len(text) > self.limits.max_model_len * _MAX_TOKEN_LENGTH:
+            raise InvalidRequestError(
+                "prompt",
+                f"has {len(text):,} characters, but the context holds only"
+                f" {self.limits.max_model_len} tokens (max_model_len)",
+            )
         special = fields.get("add_special_tokens") is not False
         return self.require_tokenizer("prompt").encode(text, add_special_tokens=special)
 

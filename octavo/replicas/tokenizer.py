@@ -3,18 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.models.files import ModelFiles
-
-Message = Mapping[str, Any]
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -33,7 +29,9 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        self.added_ids = {text: token_id for token_id, text in self._added.items()}
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self.spells_any_byte = self._byte_level or "ByteFallback" in repr(self._backend.decoder)
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
@@ -72,20 +70,8 @@ class Tokenizer:
         ordinary = set(range(self._backend.get_vocab_size())) - self.special_ids
         return {token_id: self.token_bytes(token_id, first=False) for token_id in ordinary}
 
-    def render_chat(
-        self, messages: Sequence[Message], template: str | None, options: Mapping[str, Any]
-    ) -> str:
-        if template is None and not self.pretrained.chat_template:
-            raise InvalidRequestError("messages", "cannot be used: this model has no chat template")
-        flattened = [_with_text_content(message) for message in messages]
-        try:
-            text: str = self.pretrained.apply_chat_template(
-                flattened, chat_template=template, tokenize=False, **options
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InvalidRequestError(
-                "messages", f"were refused by the chat template: {error}"
-            ) from None
+    def as_json(self) -> str:
+        text: str = self._backend.to_str()
         return text
 
     @cached_property
@@ -137,21 +123,3 @@ def _hidden(module: str) -> Iterator[None]:
         yield
     finally:
         del sys.modules[module]
-
-
-def _with_text_content(message: Message) -> dict[str, Any]:
-    """Templates of text models expect a string where OpenAI also allows a list of parts."""
-    if not isinstance(message, Mapping) or "role" not in message:
-        raise InvalidRequestError("messages", "must each have a role and content")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":  # it may have called a tool instead
-        content = ""
-    if not isinstance(content, str | list):
-        raise InvalidRequestError("messages", "must each have a role and content")
-    if isinstance(content, list):
-        if not all(
-            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-        ):
-            raise InvalidRequestError("messages", "may hold only text parts")
-        content = "\n".join(part["text"] for part in content)
-    return {**message, "content": content}

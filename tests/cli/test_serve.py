@@ -6,11 +6,13 @@ import socket
 import subprocess
 from ipaddress import ip_address
 
+import openai
 import pytest
 import tritonclient.grpc as triton
+import trustme
 
-from tests.support import oracle
-from tests.support.local_server import free_port
+from tests.support import application, oracle
+from tests.support.local_server import client_for, free_port
 from tests.support.names import SMOL
 from tests.support.serving import SERVE, is_alive, serving
 from tests.support.tiny_models import random_prompts
@@ -79,6 +81,14 @@ def test_a_repeated_prefix_reaches_the_replica_that_holds_it(cluster, form):
 
 @pytest.mark.slow
 @pytest.mark.ray
+async def test_an_application_with_the_official_client(cluster):
+    application.check_sync(cluster[0], SMOL)
+    async with client_for(cluster[0].base_url.port, openai.AsyncOpenAI) as client:
+        await application.check_async(client, SMOL)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
 def test_a_grpc_stream(cluster):
     [prompt] = random_prompts(9)
     with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as client:
@@ -103,13 +113,20 @@ def test_every_connection_is_on_loopback(cluster):
 
 @pytest.mark.slow
 @pytest.mark.ray
-def test_the_printed_example_works_and_ctrl_c_leaves_nothing(tiny):
+def test_the_printed_example_works_and_ctrl_c_leaves_nothing(tiny, tmp_path, monkeypatch):
     def ctrl_c(server):
         os.killpg(server.pid, signal.SIGINT)  # a terminal signals the whole group
 
-    with serving(tiny("t5"), "--skip-tokenizer-init", stop=ctrl_c) as (_, server, _):
+    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("OCTAVO_API_KEY", "sesame")
+    tls = "--ssl-certfile", pem, "--ssl-keyfile", pem
+    with serving(tiny("t5"), "--skip-tokenizer-init", *tls, stop=ctrl_c) as (_, server, _):
         example = "".join(server.stdout.readline() for _ in range(3))
-        assert '"token_ids":[' in subprocess.check_output(example, shell=True, text=True)
+        for key, answer in {"sesame": '"token_ids":[', "other": "invalid_api_key"}.items():
+            env = os.environ | {"OCTAVO_API_KEY": key, "CURL_CA_BUNDLE": str(tmp_path / "ca.pem")}
+            assert answer in subprocess.check_output(example, shell=True, text=True, env=env)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +135,7 @@ def test_the_printed_example_works_and_ctrl_c_leaves_nothing(tiny):
         (["./no/such/model"], "'./no/such/model' was not found"),
         (["--device", "cuda", "--replicas", "99"], "99 replica(s) need 99 GPU(s)"),
         (["--dtype", "bfloat32"], "float32, float16, bfloat16"),
+        (["--ssl-certfile", "a", "--ssl-keyfile", "b"], "cannot use a, b for TLS"),
         (["--port", "{taken}"], "Address already in use"),
     ],
 )
@@ -132,3 +150,12 @@ def test_a_bad_start_is_one_message_and_no_ray(arguments, message):
     assert last.startswith("error: ")
     assert message in last
     assert all(line.startswith("Fetching") for line in progress)
+
+
+@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--api-key", "k"], False)])
+def test_serving_beyond_loopback_without_a_key_gets_a_warning(flags, warns):
+    command = [*SERVE, "./none", "--host", "0.0.0.0", "--ssl-certfile", "a", "--ssl-keyfile", "b"]
+    result = subprocess.run(
+        [*command, "--port", str(free_port()), *flags], capture_output=True, text=True
+    )
+    assert ("no API key" in result.stderr) == warns

@@ -136,7 +136,6 @@ def test_a_bad_table_is_refused(llm, table, token, param):
 
 def test_the_store_is_bounded_and_keeps_what_is_pinned(monkeypatch):
     monkeypatch.setattr("octavo.replicas.adapter_store._PIECE_BYTES", 50)
-    monkeypatch.setattr("octavo.replicas.adapter_store._RECENCY_S", -1)
     a, b, c, d = (Adapter.of({"p": ([[x]], [[x]])}, "test") for x in range(4))  # 8 bytes each
     store = AdapterStore(storage := {}, max_bytes=24)
     store.put("pinned", a, "test", pinned=True)
@@ -152,5 +151,20 @@ def test_the_store_is_bounded_and_keeps_what_is_pinned(monkeypatch):
     store.put("c", c, "test", pinned=True)
     with pytest.raises(InvalidRequestError, match="does not fit"):
         store.put("b", b, "test")
-    assert all(map(store.remove, store.names("")))
-    assert storage == {}
+    assert len([key for key in storage if key.endswith("/0")]) == 3
+
+
+def test_replaced_weights_stay_for_the_requests_on_their_way():
+    old, new = (Adapter.of({"p": ([[x]], [[x]])}, "test") for x in range(2))
+    store = AdapterStore({}, max_bytes=16)
+    admitted = store.put("a", old, "test", pinned=True)
+    store.put("a", new, "test", pinned=True)
+    assert (store.get("a").digest, store.with_weights(admitted).digest) == (new.digest, old.digest)
+
+
+def test_plain_requests_pass_one_that_waits_for_an_adapter_slot(tiny):
+    llm = LLM(tiny("llama"), device="cpu", max_loras=1)
+    scheduler, loras = llm._engine.scheduler, [*peft_oracle.lora_requests(tiny("llama")), None]
+    for request in llm._build([PROMPT] * 3, PARAMS, loras):
+        scheduler.add(request)
+    assert [delta.request_id for delta in llm._engine.step()] == ["0", "2"]

@@ -51,7 +51,7 @@ def local_server(model, serving=None, **options):
     metrics, adapters = Metrics("local"), AdapterStore({}, config.engine_config().max_lora_bytes)
     served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
     catalog = Catalog([served])
-    app = create_app(catalog, lambda: metrics.cluster_text({"m": served.fleet}, ()))
+    app = create_app(catalog, whole, lambda: metrics.cluster_text({"m": served.fleet}, ()))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     started = threading.Event()
 
@@ -77,8 +77,8 @@ def local_server(model, serving=None, **options):
             engine.close()
 
 
-def client_for(port, kind=openai.OpenAI):
-    return kind(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
+def client_for(port, kind=openai.OpenAI, key="unused"):
+    return kind(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0)
 
 
 def free_port():

@@ -22,12 +22,13 @@ def serving(*arguments, stop=subprocess.Popen.terminate, port=None):
     """On leaving, checks that `stop` ends the server cleanly, with every process it started."""
     port = port or free_port()
     command = [*SERVE, *arguments, "--port", str(port), "--device", "cpu"]
+    scheme = "https" if "--ssl-certfile" in arguments else "http"
     env = None if "--address" in arguments else users_environment()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, start_new_session=True, env=env
     ) as server:
         try:
-            assert server.stdout.readline() == f"Octavo is ready at http://127.0.0.1:{port}\n"
+            assert server.stdout.readline() == f"Octavo is ready at {scheme}://127.0.0.1:{port}\n"
             processes = psutil.Process(server.pid).children(recursive=True)
             with client_for(port) as client:
                 yield client, server, processes

@@ -120,7 +120,11 @@ def _body(order: Json, defaults: Json) -> ChatBody | CompletionBody | Perplexity
         problem = f"must be one of {', '.join(_BODIES)}, got {reprlib.repr(order['url'])}"
         raise InvalidRequestError("url", problem)
     given: dict[str, Any] = {} if kind is PerplexityBody else dict(defaults)
-    if kind is ChatBody and given.get("logprobs") is not None and "logprobs" not in order["body"]:
+    if (
+        kind is ChatBody
+        and given.get("logprobs") is not None
+        and order["body"].get("logprobs") is None
+    ):
         given |= {"logprobs": True, "top_logprobs": given["logprobs"]}
     given |= {name: value for name, value in order["body"].items() if value is not None}
     try:

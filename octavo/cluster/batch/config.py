@@ -10,7 +10,15 @@ from octavo.cluster.config import ENGINE_KEYS, Section, check_keys, engine_confi
 from octavo.engine.config import EngineConfig
 
 # The engine options that change results. The others may differ when a job is resumed.
-_DECISIVE = ("tokenizer", "skip_tokenizer_init", "load_format", "dtype", "max_model_len", "seed")
+_DECISIVE = (
+    "tokenizer",
+    "skip_tokenizer_init",
+    "load_format",
+    "dtype",
+    "max_model_len",
+    "seed",
+    "generation_config",
+)
 
 
 class StageConfig(Section):

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -63,7 +63,7 @@ class Job:
         )
         self._intake = Intake(self._spool, config)
         self._is_resumed = self.is_finished = False
-        if not config.overwrite:
+        with suppress(ConfigError) if config.overwrite else nullcontext():
             self._meet_earlier_run()
 
     def read(self) -> list[str]:
@@ -127,7 +127,9 @@ class Job:
             raise ConfigError(f"{place} belongs to another job; {reason}. {advice}")
         counts = manifest["finished"]
         if counts is None:
-            self._is_resumed = True
+            self._is_resumed = True  # even with `overwrite`: the same command must resume
+        elif self._config.overwrite:
+            return
         elif all(file in existing for file, _ in self.destination.parts(counts["rows"])):
             self.is_finished = True
             self.tally = Tally(counts["rows"], counts["rows"], counts["errors"], counts["rows"])

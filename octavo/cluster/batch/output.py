@@ -22,10 +22,11 @@ def output_row(row: Row, result: Json, kind: str) -> Json:
     if (error := result["error"]) is not None:
         text = row.unreadable or _dump(row.fields)
         error |= {"file": printable(row.file), "line": row.line, "input": printable(text)}
-    passed = {passed_name(name, kind): value for name, value in row.fields.items()}
+    passed = {passed_name(name, kind, row.fields): value for name, value in row.fields.items()}
     if kind != "openai":
         own_id = passed.pop("id", None)
-        return {"id": own_id if "custom_id" in passed and own_id else row.id} | passed | result
+        has_both = "custom_id" in passed and own_id not in (None, "")
+        return {"id": own_id if has_both else row.id} | passed | result
     names = {"id": f"batch_req_{row_key(row.id, 0)}", "custom_id": row.id}
     others = {
         "input_id" if k == "id" else k: v for k, v in passed.items() if k not in OPENAI_COLUMNS
@@ -71,6 +72,8 @@ def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType:
 
 
 def _fits(batch: list[Json], field: pa.Field) -> bool:
+    if pa.types.is_floating(field.type) and any(type(row.get(field.name)) is bool for row in batch):
+        return False  # Arrow would make it 1.0
     try:
         pq.write_table(pa.table({"": _array(batch, field)}).slice(0, 0), pa.MockOutputStream())
     except _MISFIT:
@@ -82,7 +85,8 @@ def _array(batch: list[Json], field: pa.Field) -> pa.Array:
     values = [row.get(field.name) for row in batch]
     if field.name in ("prompt_token_ids", "prompt_logprobs") and pa.types.is_list(field.type):
         # A row that failed still has its input there, which `error` repeats.
-        values = [None if row["error"] else v for row, v in zip(batch, values, strict=True)]
+        kept = (isinstance(row.get(field.name), list) and not row["error"] for row in batch)
+        values = [v if keep else None for keep, v in zip(kept, values, strict=True)]
     if field.type in (pa.string(), pa.json_()):
         values = [
             v if v is None else printable(v) if isinstance(v, str) else _dump(v) for v in values

@@ -1,5 +1,6 @@
 """The columns that a row gains, as JSON values and as Arrow types."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -55,10 +56,13 @@ _NO_RESULT: dict[str, Json] = {
 }
 
 
-def passed_name(name: str, kind: str) -> str:
+def passed_name(name: str, kind: str, others: Container[str] = ()) -> str:
     """An input column gives way to a result. What was asked of the prompt is replaced by it."""
     clashes = name in RESULT_TYPES[kind] and name not in ("prompt_token_ids", "prompt_logprobs")
-    return f"input_{name}" if clashes else name
+    while clashes:
+        name = f"input_{name}"
+        clashes = name in others
+    return printable(name)
 
 
 def generation_result(output: RequestOutput) -> Json:

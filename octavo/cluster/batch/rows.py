@@ -74,8 +74,9 @@ def _prompt(fields: Mapping[str, Any], column: str | None) -> Json:
             raise InvalidRequestError(column, "is empty or missing")
         return {wanted if wanted in PROMPT_COLUMNS else "prompt": value}
     given = {name: fields[name] for name in PROMPT_COLUMNS if _is_set(fields.get(name))}
-    if "messages" in given and len(given) > 1:
-        raise InvalidRequestError("messages", "and a prompt are both given; choose with --column")
+    if len(given) > 1:  # as in an earlier job's output, whose ids may be another model's
+        first, second, *_ = given
+        raise InvalidRequestError(second, f"and {first} are both given; choose with --column")
     if given:
         return given
     if present := [name for name in PROMPT_COLUMNS if name in fields]:

@@ -16,7 +16,7 @@ from octavo.engine.sampling_params import SamplingParams
 SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
 _ADAPTERS = {name: TypeAdapter(kind) for name, kind in get_type_hints(SamplingParams).items()}
-_COLLECTIONS = ("logit_bias", "stop_token_ids")
+_COLLECTIONS = ("logit_bias", "stop_token_ids", "structured_outputs")
 _PHRASES = ("stop", "bad_words")
 _DECIMAL_COMMA = re.compile(r"\s*-?(0,\d+|\d+,\d\d?)\s*")  # never a thousands separator
 

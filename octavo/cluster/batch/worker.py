@@ -68,8 +68,8 @@ class Worker:
                     losses, reason = losses + loss.accepted, loss
                     continue
             self._num_fruitless_restarts = 0
-            if failures := [delta.error for delta in deltas if delta.error]:
-                raise EngineError(failures[0])
+            for failure in filter(None, map(Delta.failure, deltas)):
+                raise failure
             return deltas
         raise EngineError(f"the engine was lost {losses} times with this row: {reason}")
 

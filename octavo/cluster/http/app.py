@@ -3,66 +3,85 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.security import HTTPBearer
 
 from octavo import __version__
 from octavo.cluster.catalog import Catalog
-from octavo.cluster.errors import UnavailableError
+from octavo.cluster.config import ServeConfig
+from octavo.cluster.errors import UnavailableError, UnknownModelError
 from octavo.cluster.http.adapters import adapter_routes
 from octavo.cluster.http.errors import handle_errors
+from octavo.cluster.http.formats import JSON
+from octavo.cluster.http.generate import GenerateBody, GenerateReply, MsgpackRoute, reply_format
+from octavo.cluster.http.guard import Guard
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
 from octavo.cluster.http.replies import Reply
 from octavo.cluster.http.schemas import ChatBody, CompletionBody
 from octavo.cluster.http.sending import send
+from octavo.cluster.http.tokens import token_routes
+from octavo.cluster.served_model import ServedModel
+
+T = TypeVar("T")
 
 
-def create_app(catalog: Catalog, metrics_text: Callable[[], bytes]) -> FastAPI:
-    app = FastAPI(title="Octavo", version=__version__)
+def create_app(catalog: Catalog, config: ServeConfig, metrics_text: Callable[[], bytes]) -> FastAPI:
+    # `Guard` checks the key. This only gives /docs a button to enter it.
+    security = [Depends(HTTPBearer(auto_error=False))] if config.key else []
+    app = FastAPI(title="Octavo", version=__version__, dependencies=security, redoc_url=None)
+    app.add_middleware(Guard, api_key=config.key, max_body_bytes=config.max_body_bytes)
     handle_errors(app)
+    app.include_router(_generation_routes(catalog))
+    app.include_router(token_routes(catalog))
     app.include_router(adapter_routes(catalog))
-    models, started = catalog.models, int(time.time())
+    app.include_router(_status_routes(catalog, metrics_text))
+    return app
 
-    async def generate(body: CompletionBody | ChatBody) -> Response:
+
+def _generation_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter()
+
+    async def prepare(kind: Callable[..., T], body: Any, **options: Any) -> tuple[T, ServedModel]:
         name, model, adapter = await catalog.find(body.model)
-        builder = await model.request_builder()
-        # Tokenizing runs in a thread, so that a long prompt does not stall other streams.
-        reply = await asyncio.to_thread(
-            Reply,
-            body,
-            builder,
-            model=name,
-            adapter=adapter,
-            key=uuid4().hex,
-            created=int(time.time()),
-        )
-        return await send(reply, model)
+        options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
+        # In a thread, so that a long prompt or a large schema does not stall other streams.
+        return await asyncio.to_thread(kind, body, await model.request_builder(), **options), model
 
-    @app.post("/v1/completions")
+    @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        return await generate(body)
+        return await send(*await prepare(Reply, body, created=int(time.time())))
 
-    @app.post("/v1/chat/completions")
+    @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await generate(body)
+        return await send(*await prepare(Reply, body, created=int(time.time())))
 
-    @app.post("/v1/perplexity")
+    async def generate(body: GenerateBody, request: Request) -> Response:
+        """Token ids in; token ids, logprobs and logits out. As JSON or msgpack."""
+        form = reply_format(request)
+        return await send(*await prepare(GenerateReply, body, as_json=form is JSON), form)
+
+    router.add_api_route("/generate", generate, methods=["POST"], route_class_override=MsgpackRoute)
+
+    @router.post("/v1/perplexity")
     async def perplexity(body: PerplexityBody) -> dict[str, Any]:
-        name, model, adapter = await catalog.find(body.model)
-        builder = await model.request_builder()
-        reply = await asyncio.to_thread(
-            PerplexityReply, body, builder, model=name, adapter=adapter, key=uuid4().hex
-        )
+        reply, model = await prepare(PerplexityReply, body)
         generation = model.start(reply.requests)
         try:
             return reply.whole(await generation.whole())
         finally:
             generation.cancel()
 
-    # The routes below neither wake a model that is scaled to zero nor keep one up.
-    @app.get("/v1/models")
+    return router
+
+
+def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes]) -> APIRouter:
+    """These neither wake a model that is scaled to zero nor keep one up."""
+    router, models, started = APIRouter(), catalog.models, int(time.time())
+
+    @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         common = {"object": "model", "created": started, "owned_by": "octavo"}
         cards = []
@@ -73,16 +92,23 @@ def create_app(catalog: Catalog, metrics_text: Callable[[], bytes]) -> FastAPI:
             cards += [{"id": name, **card, "parent": model.name} for name in adapters]
         return {"object": "list", "data": cards}
 
-    @app.get("/health")
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        for card in (await list_models())["data"]:
+            if card["id"] == name:
+                return dict(card)
+        raise UnknownModelError("model", f"{name[:200]!r} is not served here")
+
+    @router.get("/health")
     async def health() -> dict[str, str]:
         """200 once a request can be served."""
         if missing := [model.name for model in models if not model.is_available]:
             raise UnavailableError(f"no replica of {missing[0]!r} is ready")
         return {"status": "ok"}
 
-    @app.get("/metrics")
+    @router.get("/metrics")
     def metrics() -> Response:
         """Prometheus metrics of the whole cluster."""
         return Response(metrics_text(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    return app
+    return router

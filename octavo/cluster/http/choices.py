@@ -4,9 +4,12 @@ import codecs
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 from typing import Any
 
 from octavo.cluster.http.schemas import ChatBody, CompletionBody, GenerationBody
+from octavo.cluster.http.tool_calls import CallPart
+from octavo.cluster.http.tools import Toolbox
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
 from octavo.replicas.logprobs import Logprob, Logprobs, Position
@@ -58,9 +61,9 @@ class Choice(ABC):
             ).entries()
         choice = {
             "index": self._index,
-            **self._content(delta, positions),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            **self._content(delta, positions),
         }
         body = self._body
         if body.return_token_ids or self._prompt.tokenizer is None:
@@ -145,14 +148,39 @@ class CompletionChoice(Choice):
 class ChatChoice(Choice):
     _body: ChatBody
 
+    def __init__(
+        self, body: ChatBody, prompt: PromptState, index: int, toolbox: Toolbox | None
+    ) -> None:
+        super().__init__(body, prompt, index)
+        self._parser = None if toolbox is None else toolbox.parser()
+        self._is_parallel = toolbox is not None and toolbox.is_parallel
+
     def _content(self, delta: Delta, positions: list[Position]) -> Json:
-        message = (
-            {"role": "assistant", "content": delta.text} if self._first else {"content": delta.text}
-        )
+        message: Json = {"role": "assistant"} if self._first else {}
+        message["content"], finish_reason = delta.text, delta.finish_reason
         logprobs = (
             {"content": list(map(self._position, positions))} if self._body.logprobs else None
         )
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        content = {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        if self._parser is not None:
+            text, parts = self._parser.push(delta.text, is_last=finish_reason is not None)
+            message["content"] = text or (None if self._parser.num_calls else "")
+            if calls := [self._call(part) for part in parts if self._is_parallel or not part.index]:
+                message["tool_calls"] = calls
+            if finish_reason == "stop" and self._parser.num_calls:
+                return content | {"finish_reason": "tool_calls"}
+        return content
+
+    def _call(self, part: CallPart) -> Json:
+        call: Json = {"index": part.index} if self._body.stream else {}
+        if part.name is None:
+            return call | {"function": {"arguments": part.arguments}}
+        origin = f"{self._prompt.request.request_id} {self._index} {part.index}"
+        return call | {
+            "id": f"call_{blake2b(origin.encode(), digest_size=12).hexdigest()}",
+            "type": "function",
+            "function": {"name": part.name, "arguments": part.arguments},
+        }
 
     def _position(self, position: Position) -> Json:
         entries: list[Json] = [

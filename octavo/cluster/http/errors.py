@@ -14,13 +14,17 @@ from octavo.engine.errors import EngineError, InvalidRequestError
 logger = logging.getLogger("ray.serve")
 
 
+def error_response(error: Exception) -> Response:
+    status, content = describe_error(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    if isinstance(error, OverloadedError | UnavailableError):
+        headers = {"Retry-After": "1"}
+    return Response(json.dumps(content), status, headers, media_type="application/json")
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(_: Request, error: Exception) -> Response:
-        status, content = describe_error(error)
-        headers = error.headers if isinstance(error, HTTPException) else None
-        if isinstance(error, OverloadedError | UnavailableError):
-            headers = {"Retry-After": "1"}
-        return Response(json.dumps(content), status, headers, media_type="application/json")
+        return error_response(error)
 
     for kind in (
         InvalidRequestError,
@@ -41,7 +45,8 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         case RequestValidationError():
             return _error(400, *_explain(error))
         case HTTPException():
-            return _error(error.status_code, error.detail)
+            code = "invalid_api_key" if error.status_code == 401 else None
+            return _error(error.status_code, error.detail, code=code)
         case OverloadedError():
             return _error(429, str(error), code="rate_limit_exceeded")
         case EngineError():
@@ -60,7 +65,10 @@ def _explain(error: RequestValidationError) -> tuple[str, str | None]:
         )
     if not path:
         return "the body must be a JSON object, sent with Content-Type: application/json", None
-    if path[1:] == ["str"] and path[0] != "stop":  # one problem per alternative
+    if path[1:] == ["str"] and path[0] not in (
+        "stop",
+        "guided_json",
+    ):  # one problem per alternative
         return f"{path[0]} must be a string, a list of token ids, or a list of either", path[0]
     return f"{'.'.join(map(str, path))}: {problems[0]['msg']}", str(path[0])
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
 from octavo.cluster.generation import Update
-from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
+from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list, example
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.likelihood import Perplexity
@@ -14,7 +14,7 @@ from octavo.replicas.scoring import ScoringPlanner
 
 
 class PerplexityBody(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", json_schema_extra=example(prompt="The cat sat"))
 
     model: str | None = None
     prompt: OneOrManyTexts = Field(

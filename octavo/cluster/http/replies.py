@@ -1,11 +1,21 @@
 """A completion or chat call: the requests that it needs, and its reply, whole or in chunks."""
 
+from functools import partial
+
 from octavo.cluster.generation import Update
 from octavo.cluster.http.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
-from octavo.cluster.http.schemas import ChatBody, CompletionBody, StreamOptions
+from octavo.cluster.http.schemas import (
+    MAX_CHOICES,
+    ChatBody,
+    CompletionBody,
+    StreamOptions,
+    as_list,
+)
+from octavo.cluster.http.tools import Toolbox
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError
-from octavo.engine.request import Delta, Request
+from octavo.engine.errors import InvalidRequestError, for_each
+from octavo.engine.request import Delta
+from octavo.engine.sampling_params import SamplingParams
 from octavo.replicas.prompts import RequestBuilder
 
 
@@ -39,10 +49,15 @@ class Reply:
         self._choices: dict[int, Choice] = {}
         self._num_generated = self._num_drafted = self._num_accepted = 0
         body.check_extra_fields()
-        if isinstance(body, ChatBody):
-            self._add_chat(body)
-        else:
-            self._add_completions(body)
+        self._toolbox: Toolbox | None = None
+        try:
+            if isinstance(body, ChatBody):
+                self._add_chat(body)
+            else:
+                self._add_completions(body)
+        except InvalidRequestError as error:
+            error.param = body.own_name(error.param)
+            raise
         self.requests = [prompt.request for prompt in self._prompts]
 
     def whole(self, update: Update) -> Json:
@@ -61,7 +76,6 @@ class Reply:
         return [self._envelope | {"choices": [], "usage": self._usage()}]
 
     def num_scored(self, update: Update) -> int:
-        """The positions whose logprobs rendering this update would spell."""
         return sum(len(delta.scores or ()) for _, delta in update) + sum(
             len(self._prompts[index].scores or delta.prompt_scores or ())
             for index, delta in update
@@ -73,31 +87,31 @@ class Reply:
             raise InvalidRequestError("echo", "is not supported for encoder-decoder models")
         if body.echo and body.prompt_embedding_table is not None:
             raise InvalidRequestError("echo", "is not supported with virtual tokens")
-        params = body.sampling_params()
-        for index, prompt in enumerate(body.prompts(self._builder)):
-            self._add(
-                self._builder.build(f"{self.id}-{index}", prompt, params, self._adapter), prompt
-            )
+        texts = as_list("prompt", body.prompt)
+        params = body.sampling_params(self._builder.limits.sampling_defaults)
+        if len(texts) * params.n > MAX_CHOICES:
+            raise InvalidRequestError("n", f"times the prompts is above the limit of {MAX_CHOICES}")
+        for_each(
+            partial(self._add, params), range(len(texts)), body.as_prompts(texts, self._builder)
+        )
 
     def _add_chat(self, body: ChatBody) -> None:
-        try:
-            prompt = body.own_prompt_fields(self._builder) | self._builder.chat_prompt(
-                [message.model_dump() for message in body.messages],
-                add_generation_prompt=body.add_generation_prompt is not False,
-                continue_final_message=bool(body.continue_final_message),
-                template_kwargs=body.chat_template_kwargs,
-            )
-            self._add(
-                self._builder.build(self.id, prompt, body.sampling_params(), self._adapter), prompt
-            )
-        except InvalidRequestError as error:
-            error.param = body.own_name(error.param)
-            raise
+        builder, self._toolbox = self._builder, body.toolbox()
+        params = body.sampling_params({"max_tokens": None, **builder.limits.sampling_defaults})
+        if self._toolbox is not None:
+            params = self._toolbox.applied_to(params, builder.require_tokenizer("tools"))
+        self._add(
+            params, None, body.own_prompt_fields(builder) | body.chat_prompt(body.messages, builder)
+        )
 
-    def _add(self, request: Request, prompt: Json) -> None:
+    def _add(self, params: SamplingParams, index: int | None, prompt: Json) -> None:
+        request_id = self.id if index is None else f"{self.id}-{index}"
+        request = self._builder.build(request_id, prompt, params, self._adapter)
         # The engine would stop at the end of the context, but OpenAI's clients expect a refusal.
-        limits, wanted = self._builder.limits, request.params.max_tokens or 0
-        is_default = isinstance(self._body, CompletionBody) and self._body.max_tokens is None
+        limits, wanted = self._builder.limits, params.max_tokens or 0
+        is_default = not any(
+            vars(self._body).get(n) for n in ("max_tokens", "max_completion_tokens")
+        )
         if wanted > (room := limits.max_new_tokens(request)) and not is_default:
             raise InvalidRequestError(
                 "max_tokens",
@@ -128,7 +142,7 @@ class Reply:
 
     def _new_choice(self, prompt: PromptState, index: int) -> Choice:
         if isinstance(self._body, ChatBody):
-            return ChatChoice(self._body, prompt, index)
+            return ChatChoice(self._body, prompt, index, self._toolbox)
         return CompletionChoice(self._body, prompt, index)
 
     def _usage(self) -> Json:

@@ -1,49 +1,49 @@
 """Request bodies. pydantic checks their types; `SamplingParams` checks their values."""
 
-import difflib
-import logging
+from collections.abc import Mapping
 from dataclasses import fields
-from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
+from octavo.cluster.http.extra_fields import check_extra_fields
+from octavo.cluster.http.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
 from octavo.engine.errors import InvalidRequestError
-from octavo.engine.sampling_params import LogprobsMode, SamplingParams
+from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
+from octavo.replicas.chat import ChatOptions
 from octavo.replicas.prompts import RequestBuilder
 
-logger = logging.getLogger("ray.serve")
-
 MAX_PROMPTS = 2048
+MAX_CHOICES = 2**14  # prompts times `n`
 
 OneOrManyTexts = str | list[StrictInt] | list[str] | list[list[StrictInt]]
 
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
 
-# Fields of OpenAI or vLLM that would change the reply, with the values at which they do nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-    "spaces_between_special_tokens": (True,),
-    "tool_choice": ("none", "auto"),
-    **dict.fromkeys(
-        """add_special_tokens allowed_token_ids audio chat_template documents
-        function_call functions guided_choice guided_grammar guided_json guided_regex
-        logits_processors lora_request priority prompt_embeds
-        reasoning_effort return_logits return_prompt_logits store structural_tag structured_outputs
-        suffix tools verbosity web_search_options""".split(),
-        (False, "", []),
-    ),
-}
-_WITHOUT_EFFECT = {
-    "metadata",
-    "parallel_tool_calls",
-    "prompt_cache_key",
-    "safety_identifier",
-    "service_tier",
-    "user",
-}
+
+def example(**body: Any) -> dict[str, Any]:
+    """For `/docs`. Without it, the form would be filled with a made-up value for every field."""
+    return {"examples": [body]}
+
+
+class JsonSchema(BaseModel):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None  # it always is
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def structure(self) -> dict[str, Any]:
+        if self.type == "json_object":
+            return {"json_object": True}
+        if self.json_schema is None:
+            raise InvalidRequestError("response_format", "has no json_schema")
+        return {"json": self.json_schema.schema_}
 
 
 class StreamOptions(BaseModel):
@@ -62,7 +62,7 @@ class Prediction(BaseModel):
 
 
 class GenerationBody(BaseModel):
-    """What completions and chat have in common. Null means the default."""
+    """What the routes that generate have in common. Null means the default."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -75,6 +75,13 @@ class GenerationBody(BaseModel):
     prediction: Prediction | None = None
     draft_token_ids: list[StrictInt] | None = None
     use_beam_search: bool | None = None
+    best_of: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
     n: int | None = None
     temperature: float | None = None
@@ -103,21 +110,10 @@ class GenerationBody(BaseModel):
     early_stopping: bool | Literal["never"] | None = None
 
     def check_extra_fields(self) -> None:
-        """Refuse unsupported and misspelled fields. Others pass: harnesses send their own."""
-        for name, value in (self.model_extra or {}).items():
-            if value is None or name in _WITHOUT_EFFECT or value in _UNSUPPORTED.get(name, ()):
-                continue
-            if name in _UNSUPPORTED:
-                raise InvalidRequestError(name, "is not supported")
-            if name in CompletionBody.model_fields | ChatBody.model_fields:
-                if value is False:
-                    continue
-                raise InvalidRequestError(name, "is not supported on this route")
-            if nearest := difflib.get_close_matches(
-                name[:64], type(self).model_fields, 1, cutoff=0.85
-            ):
-                raise InvalidRequestError(name, f"is not a field; did you mean {nearest[0]!r}?")
-            _warn_once(name[:64])
+        of_other_routes = CompletionBody.model_fields | ChatBody.model_fields
+        check_extra_fields(self.model_extra or {}, type(self).model_fields, of_other_routes)
+        if self.best_of not in (None, self.n or 1):
+            raise InvalidRequestError("best_of", "is not supported unless it equals n")
 
     def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
         """What each of this body's prompts carries besides its tokens."""
@@ -131,40 +127,75 @@ class GenerationBody(BaseModel):
             draft = tokenizer.encode(text, add_special_tokens=False, param="prediction")
         return {"cache_salt": self.cache_salt, "draft_token_ids": draft}
 
-    def _sampling_params(self, **overrides: Any) -> SamplingParams:
+    def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        settings = self._settings()
+        if settings.get("beam_width"):
+            defaults = {k: v for k, v in defaults.items() if k not in ONLY_FOR_SAMPLING}
+        return SamplingParams(**{**defaults, **settings})
+
+    def own_name(self, param: str) -> str:
+        """The field of this body that a name of the engine stands for."""
+        if param == "structured_outputs":
+            return next(iter(self._structures()), param)
+        return "prediction" if param == "draft_token_ids" and self.prediction else param
+
+    def _settings(self) -> dict[str, Any]:
         given = {
             name: value for name in _SAMPLING_FIELDS if (value := vars(self).get(name)) is not None
         }
         if self.use_beam_search:  # as in vLLM, `n` is the width
             given.setdefault("beam_width", given.get("n", 1))
-        return SamplingParams(**given | overrides)
+        first, *others = [*self._structures().items()] or [("", None)]
+        if others:
+            raise InvalidRequestError(others[0][0], f"and {first[0]} exclude each other")
+        structure = first[1].structure() if isinstance(first[1], ResponseFormat) else first[1]
+        return given | {"structured_outputs": structure}
+
+    def _structures(self) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            name: {name.removeprefix("guided_"): value}
+            for name in _GUIDED
+            if (value := getattr(self, name)) is not None
+        }
+        if self.structured_outputs is not None:
+            found["structured_outputs"] = self.structured_outputs
+        if self.response_format is not None and self.response_format.type != "text":
+            found["response_format"] = self.response_format
+        return found
 
 
-class CompletionBody(GenerationBody):
-    prompt: OneOrManyTexts
+class PromptBody(GenerationBody):
+    """For prompts that come as they are, without a chat template."""
+
     add_special_tokens: bool | None = None
-    echo: bool | None = None
     logprobs: int | None = None
     decoder_prompt_token_ids: list[StrictInt] | None = None
     prompt_embedding_table: list[list[float]] | None = None
 
-    def prompts(self, builder: RequestBuilder) -> list[dict[str, Any]]:
-        prompts = as_list("prompt", self.prompt)
+    def as_prompts(self, texts: list[Any], builder: RequestBuilder) -> list[dict[str, Any]]:
         shared = self.own_prompt_fields(builder) | {
             "prompt_embedding_table": self.prompt_embedding_table,
             "add_special_tokens": self.add_special_tokens,
             "decoder_prompt_token_ids": self.decoder_prompt_token_ids,
         }
         return [
-            {"prompt" if isinstance(p, str) else "prompt_token_ids": p, **shared} for p in prompts
+            {"prompt" if isinstance(t, str) else "prompt_token_ids": t, **shared} for t in texts
         ]
 
-    def sampling_params(self) -> SamplingParams:
+
+class CompletionBody(PromptBody):
+    model_config = ConfigDict(json_schema_extra=example(prompt="Once upon a", max_tokens=16))
+
+    prompt: OneOrManyTexts
+    echo: bool | None = None
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {
+            "max_tokens": 16
+        } | super()._settings()  # OpenAI's, whatever the checkpoint says
         if self.echo and self.logprobs is not None and self.logprobs >= 0:
-            return self._sampling_params(
-                prompt_logprobs=max(self.logprobs, self.prompt_logprobs or 0)
-            )
-        return self._sampling_params()
+            settings["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return settings
 
 
 class ChatMessage(BaseModel):
@@ -174,30 +205,59 @@ class ChatMessage(BaseModel):
     content: str | list[dict[str, Any]] | None = None
 
 
-class ChatBody(GenerationBody):
+class ChatFields(BaseModel):
+    """What shapes a chat's prompt, besides its messages."""
+
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
+
+    def chat_prompt(self, messages: list[ChatMessage], builder: RequestBuilder) -> dict[str, Any]:
+        options = ChatOptions(
+            self.chat_template,
+            self.add_generation_prompt is not False,
+            bool(self.continue_final_message),
+            self.chat_template_kwargs,
+            [tool.definition() for tool in self.tools or ()],
+            is_trusted=False,
+        )
+        return builder.chat_prompt([dict(message) for message in messages], options)
+
+
+class ChatBody(GenerationBody, ChatFields):
+    model_config = ConfigDict(
+        json_schema_extra=example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
+    )
+
     messages: list[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0)
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
 
-    def sampling_params(self) -> SamplingParams:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        return self._sampling_params(
-            max_tokens=self.max_tokens
-            if self.max_completion_tokens is None
-            else self.max_completion_tokens,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-        )
+    def toolbox(self) -> Toolbox | None:
+        parallel, has_format = self.parallel_tool_calls is not False, bool(self._structures())
+        return Toolbox.of(self.tools or [], self.tool_choice, parallel, has_format)
 
     def own_name(self, param: str) -> str:
-        """The field of this body that a `SamplingParams` name stands for."""
         if param == "max_tokens" and self.max_completion_tokens is not None:
             return "max_completion_tokens"
-        return {"logprobs": "top_logprobs", "prompt": "messages"}.get(param, param)
+        if param == "structured_outputs" and not self._structures():
+            return "tools"
+        return {"logprobs": "top_logprobs", "prompt": "messages"}.get(
+            param, super().own_name(param)
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+        settings = super()._settings()
+        if self.max_completion_tokens is not None:
+            settings["max_tokens"] = self.max_completion_tokens
+        return settings | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 
 def as_list(param: str, texts: OneOrManyTexts) -> list[Any]:
@@ -206,8 +266,3 @@ def as_list(param: str, texts: OneOrManyTexts) -> list[Any]:
     if len(texts) > MAX_PROMPTS:
         raise InvalidRequestError(param, f"has {len(texts)} entries; the limit is {MAX_PROMPTS}")
     return texts
-
-
-@lru_cache(maxsize=256)
-def _warn_once(name: str) -> None:
-    logger.warning("A request has the unknown field %r, which has no effect.", name)

@@ -1,9 +1,8 @@
-"""Runs a call's requests and sends the reply, whole or as server-sent events."""
+"""Runs a call's requests and sends the reply, whole or as a stream."""
 
-import json
 from asyncio import to_thread
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Protocol
 
 from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -11,13 +10,28 @@ from starlette.types import Receive, Scope, Send
 from octavo.cluster.generation import Generation, Update
 from octavo.cluster.http.choices import Json
 from octavo.cluster.http.errors import describe_error
-from octavo.cluster.http.replies import Reply
+from octavo.cluster.http.formats import JSON, Format
 from octavo.cluster.served_model import ServedModel
+from octavo.engine.request import Request
 
 _INLINE_POSITIONS = 64
 
 
-async def send(reply: Reply, model: ServedModel) -> Response:
+class Renderer(Protocol):
+    requests: list[Request]
+    streams: bool
+
+    def whole(self, update: Update) -> Json: ...
+
+    def chunks(self, update: Update) -> list[Json]: ...
+
+    def closing_chunks(self) -> list[Json]: ...
+
+    def num_scored(self, update: Update) -> int:
+        """The positions whose logprobs rendering this update would spell."""
+
+
+async def send(reply: Renderer, model: ServedModel, form: Format = JSON) -> Response:
     generation = model.start(reply.requests)
     try:
         # Even a stream waits for its first tokens, so that an early error has a real status.
@@ -26,38 +40,46 @@ async def send(reply: Reply, model: ServedModel) -> Response:
         generation.cancel()
         raise
     headers = {"x-octavo-replica": ",".join(sorted(generation.replicas))}
-    if reply.streams:
-        return _EventStream(_events(reply, update, generation), generation, headers)
-    return Response(await _written(reply, update), media_type="application/json", headers=headers)
+    if not reply.streams:
+        return Response(await _written(reply, update, form), 200, headers, form.media_type)
+    events, headers["cache-control"] = _events(reply, update, generation, form), "no-cache"
+    return _Stream(generation, events, 200, headers, form.stream_media_type)
 
 
-async def _written(reply: Reply, update: Update) -> str:
+async def _written(reply: Renderer, update: Update, form: Format) -> bytes:
     """Spelling many logprobs takes long enough to stall other streams, so it gets a thread."""
 
-    def write() -> str:
-        return _as_events(reply.chunks(update)) if reply.streams else _dump(reply.whole(update))
+    def write() -> bytes:
+        if reply.streams:
+            return b"".join(map(form.event, reply.chunks(update)))
+        return form.whole(reply.whole(update))
 
     return write() if reply.num_scored(update) < _INLINE_POSITIONS else await to_thread(write)
 
 
-async def _events(reply: Reply, first: Update, generation: Generation) -> AsyncIterator[str]:
+async def _events(
+    reply: Renderer, first: Update, generation: Generation, form: Format
+) -> AsyncIterator[bytes]:
     try:
-        yield await _written(reply, first)
+        yield await _written(reply, first, form)
         async for update in generation:
-            yield await _written(reply, update)
+            yield await _written(reply, update, form)
         closing = reply.closing_chunks()
     except Exception as error:  # the status has been sent, but the body must not just stop
         closing = [describe_error(error)[1]]
-    yield _as_events(closing) + "data: [DONE]\n\n"
+    yield b"".join(map(form.event, closing)) + form.end_of_stream
 
 
-class _EventStream(StreamingResponse):
+class _Stream(StreamingResponse):
     def __init__(
-        self, events: AsyncIterator[str], generation: Generation, headers: dict[str, str]
+        self,
+        generation: Generation,
+        events: AsyncIterator[bytes],
+        status: int,
+        headers: dict[str, str],
+        media_type: str,
     ) -> None:
-        super().__init__(
-            events, headers=headers | {"cache-control": "no-cache"}, media_type="text/event-stream"
-        )
+        super().__init__(events, status, headers, media_type)
         self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,12 +88,3 @@ class _EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
         finally:
             self._generation.cancel()
-
-
-def _as_events(chunks: list[Json]) -> str:
-    return "".join(f"data: {_dump(chunk)}\n\n" for chunk in chunks)
-
-
-def _dump(content: Any) -> str:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    return json.dumps(content, allow_nan=False, separators=(",", ":"))

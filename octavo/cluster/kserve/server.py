@@ -1,23 +1,44 @@
 """A gRPC server of our own. Serve's has no TLS, and listens on every interface."""
 
 from pathlib import Path
+from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
+from octavo.cluster.api_key import REFUSAL, is_authorized
 from octavo.cluster.config import ServeConfig
 from octavo.cluster.kserve.service import InferenceService
 from octavo.cluster.tls import check_tls
 from octavo.engine.errors import ConfigError
 
 _COMPRESSION = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+_OPEN_CALLS = ("/ServerLive", "/ServerReady")
 _LARGEST_MESSAGE = 2**31 - 1  # logits and adapters are far beyond the default 4 MiB
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    async def intercept_service(self, continuation: Any, call: Any) -> Any:
+        header = dict(call.invocation_metadata).get("authorization", "")
+        if call.method.endswith(_OPEN_CALLS) or is_authorized(self._key, header.encode()):
+            return await continuation(call)
+
+        async def refuse(_: Any, context: Any) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)  # this kind reads no request
 
 
 async def start_server(service: InferenceService, config: ServeConfig) -> grpc.aio.Server:
     """Gateways on one machine share the port, and the kernel deals connections out to them."""
     options = [(f"grpc.max_{way}_message_length", _LARGEST_MESSAGE) for way in ("send", "receive")]
-    server = grpc.aio.server(options=options, compression=_COMPRESSION[config.grpc_compression])
+    guards = [_KeyCheck(config.key)] if config.key else []
+    server = grpc.aio.server(
+        interceptors=guards, options=options, compression=_COMPRESSION[config.grpc_compression]
+    )
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(service, server)
     host = config.grpc_host
     address = f"{f'[{host}]' if ':' in host else host}:{config.grpc_port}"

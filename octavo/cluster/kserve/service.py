@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import ExitStack, aclosing, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext
 from typing import Any
 from uuid import uuid4
 
@@ -71,7 +71,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
                 self._stops.stop(context.peer(), request.id)
                 return response_to(request, {})
             with self._stops.watching(context.peer(), request.id) as stopped:
-                [(response, _)] = [each async for each in self._infer(request, stopped, unary=True)]
+                [(response, _)] = [each async for each in self._infer(request, stopped)]
         return response
 
     async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
@@ -96,7 +96,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
 
     async def _answer(self, request: Any, stopped: asyncio.Event, stream: "_Stream") -> None:
         try:
-            async with aclosing(self._infer(request, stopped, unary=False)) as responses:
+            async with aclosing(self._infer(request, stopped, stream.reading)) as responses:
                 async for response, is_last in responses:
                     await stream.send(request, response, is_last)
         except Exception as error:
@@ -104,14 +104,15 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
                 await stream.send_error(request, error)
 
     async def _infer(
-        self, request: Any, stopped: asyncio.Event, unary: bool
+        self, request: Any, stopped: asyncio.Event, in_order: asyncio.Lock | None = None
     ) -> AsyncGenerator[tuple[Any, bool], None]:
-        """Each response, and whether it is the last."""
-        target = await self._find(request.model_name, request.model_version)
-        builder = await target.model.request_builder()
-        key = f"infer-{uuid4().hex}"
-        inferences = await asyncio.to_thread(read_inferences, request, target, builder, key)
-        if unary:
+        """Each response, and whether it is the last. A stream gives its lock."""
+        async with in_order or nullcontext():  # a LoRA id must not overtake its weights
+            target = await self._find(request.model_name, request.model_version)
+            builder = await target.model.request_builder()
+            key = f"infer-{uuid4().hex}"
+            inferences = await asyncio.to_thread(read_inferences, request, target, builder, key)
+        if in_order is None:
             _check_single(inferences)
         rows = [Replies(inference, builder.limits) for inference in inferences]
         generation = target.model.start([inference.request for inference in inferences])
@@ -140,6 +141,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
 
 class _Stream:
     def __init__(self, context: Any) -> None:
+        self.reading = asyncio.Lock()
         self._context = context
         self._writing = asyncio.Lock()  # gRPC takes one write at a time
 

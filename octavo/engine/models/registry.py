@@ -23,6 +23,9 @@ _OLD_NAMES = {
     "LLaMAForCausalLM": "LlamaForCausalLM",
     "T5WithLMHeadModel": "T5ForConditionalGeneration",
 }
+_SAMPLING = {"max_new_tokens": "max_tokens"} | {
+    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ModelDescription:
     config: Any  # transformers' config, with its defaults filled in
     eos_token_ids: list[int]
     decoder_start_token_id: int | None
+    sampling_defaults: dict[str, Any]
 
 
 def describe(files: ModelFiles, num_ranks: int) -> ModelDescription:
@@ -60,9 +64,13 @@ def describe(files: ModelFiles, num_ranks: int) -> ModelDescription:
     start = (
         first_set("decoder_start_token_id", "pad_token_id") if config.is_encoder_decoder else None
     )
-    return ModelDescription(
-        model_class, config, [i for i in eos_token_ids if 0 <= i < config.vocab_size], start
-    )
+    defaults = {
+        ours: generation[theirs]
+        for theirs, ours in _SAMPLING.items()
+        if generation.get(theirs) is not None
+    }
+    known_eos = [i for i in eos_token_ids if 0 <= i < config.vocab_size]
+    return ModelDescription(model_class, config, known_eos, start, defaults)
 
 
 def _architecture(stored: dict[str, Any]) -> tuple[str, type[Model]]:

@@ -49,17 +49,29 @@ class Target(NamedTuple):
 
 def has_edits(setup: RowSetup) -> bool:
     params = setup.request.params
-    return bool(
-        params.logit_bias or params.min_tokens or setup.request.bad_word_ids or _is_penalised(setup)
-    )
+    bans = params.min_tokens or params.structured_outputs or setup.request.bad_word_ids
+    return bool(bans or params.logit_bias or _is_penalised(setup))
 
 
-def edit_logits(logits: Tensor, targets: list[Target], history: Tensor) -> None:
+def edit_logits(
+    logits: Tensor, targets: list[Target], history: Tensor, masks: list[np.ndarray]
+) -> None:
     """Change [spans, vocab] logits in place. `history` is the [rows, positions] table of tokens."""
     _add_biases(logits, targets)
     _ban_word_endings(logits, targets, history)
     if penalised := [target for target in targets if _is_penalised(target.setup)]:
         _penalise(logits, penalised, history)
+    if masks:
+        guided = [t.span for t in targets if t.setup.request.params.structured_outputs]
+        _keep_allowed(logits, np.array(guided), np.concatenate(masks))
+
+
+def _keep_allowed(logits: Tensor, spans: np.ndarray, masks: np.ndarray) -> None:
+    """`masks` is [spans, bytes], with a bit per token."""
+    device, vocab_size = logits.device, logits.shape[1]
+    bits = upload(masks, device)[:, :, None] & upload(1 << np.arange(8, dtype=np.uint8), device)
+    indices = upload(spans, device)
+    logits[indices] = logits[indices].masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
 
 
 def _is_penalised(setup: RowSetup) -> bool:

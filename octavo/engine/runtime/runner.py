@@ -89,7 +89,7 @@ class Runner:
         with running_on(self.device):
             hidden = self.forward(plan)
             outputs = (
-                *self._sample(hidden, plan.spans),
+                *self._sample(hidden, plan.spans, plan.masks),
                 self._score_prompts(hidden, plan.spans),
                 self._prompt_logits(hidden, plan.spans),
             )
@@ -138,7 +138,9 @@ class Runner:
                     cache.values[sources],
                 )
 
-    def _sample(self, hidden: Tensor, spans: Spans) -> tuple[Sequence[Tensor], ...]:
+    def _sample(
+        self, hidden: Tensor, spans: Spans, masks: list[np.ndarray]
+    ) -> tuple[Sequence[Tensor], ...]:
         """The tokens, their scores, logits and candidates. What nobody wants is empty."""
         if not spans.samples.any():
             return (), (), (), ()
@@ -148,7 +150,7 @@ class Runner:
         logits = self.model.head(hidden[indices])
         wanted = np.flatnonzero(self._returns_logits[rows])
         returned = [logits[upload(wanted, self.device)]] if wanted.size else []  # a raw copy
-        sampled = self._sampler.sample(logits, rows, ends)
+        sampled = self._sampler.sample(logits, rows, ends, masks)
         self.group.broadcast(sampled.token_ids)  # a GPU's sums may round differently on each rank
         self.rows.token_ids[row_of, position_of] = sampled.token_ids.int()
         token_ids = torch.where(sampled.finite, sampled.token_ids, FAILED)

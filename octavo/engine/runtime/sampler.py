@@ -67,14 +67,16 @@ class Sampler:
             setup.num_candidates,
         )
 
-    def sample(self, logits: Tensor, rows: np.ndarray, lengths: np.ndarray) -> Sampled:
+    def sample(
+        self, logits: Tensor, rows: np.ndarray, lengths: np.ndarray, masks: list[np.ndarray]
+    ) -> Sampled:
         """Consumes [spans, vocab] float32 logits. `lengths` are the new tokens' positions."""
         settings = self._settings[rows]
         reporting = settings["logprobs"] != _NO_LOGPROBS
         changed = settings["edited"] | settings["processed"]
         reported = self._rows_of(logits, reporting, copy=bool(changed.any()))
 
-        candidates = self._edit(logits, settings, rows, lengths)
+        candidates = self._edit(logits, settings, rows, lengths, masks)
         peaks, token_ids = logits.max(dim=-1)  # a NaN counts as the maximum
 
         if (random := np.flatnonzero(settings["temperature"])).size:
@@ -98,7 +100,12 @@ class Sampler:
         return Sampled(token_ids, peaks.isfinite(), scored, candidates)
 
     def _edit(
-        self, logits: Tensor, settings: np.ndarray, rows: np.ndarray, lengths: np.ndarray
+        self,
+        logits: Tensor,
+        settings: np.ndarray,
+        rows: np.ndarray,
+        lengths: np.ndarray,
+        masks: list[np.ndarray],
     ) -> list[Tensor]:
         """Returns the beams' candidates. As in transformers, their edits follow the softmax."""
         searching, count = settings["candidates"] > 0, int(settings["candidates"].max())
@@ -108,7 +115,7 @@ class Sampler:
             logits[self._upload(np.flatnonzero(searching))] = all_logprobs(self._kernels, raw)
         if edited := np.flatnonzero(settings["edited"]).tolist():
             targets = [Target(i, self._edits[rows[i]], int(lengths[i])) for i in edited]
-            edit_logits(logits, targets, self._history)
+            edit_logits(logits, targets, self._history, masks)
         if edits_beams:
             return best_edited_candidates(
                 self._kernels, self._rows_of(logits, searching), raw, count

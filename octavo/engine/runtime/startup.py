@@ -51,6 +51,9 @@ def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
         projections=runner.adapters.shapes(),
         max_lora_rank=config.max_lora_rank,
         max_lora_bytes=config.max_lora_bytes,
+        sampling_defaults=description.sampling_defaults
+        if config.generation_config == "auto"
+        else {},
     )
 
 

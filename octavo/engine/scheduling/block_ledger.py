@@ -26,13 +26,14 @@ class BlockLedger:
         self._block_size = limits.block_size
         self._prefix_caching = prefix_caching
 
+    def has_slot_for(self, sequence: Sequence) -> bool:
+        return self._leases.has_room_for(sequence.request.adapter)
+
     def admit(self, sequence: Sequence, encoder_budget: float) -> int | None:
         """Give a sequence blocks for all its known tokens, cached ones where possible.
 
         Returns the number of tokens to encode, or None if the blocks or the budget fall short.
         """
-        if not self._leases.has_room_for(sequence.request.adapter):
-            return None
         encoder_length = len(sequence.request.encoder_token_ids)
         keys = encoder_keys(sequence.root_key, self._limits.blocks_for(encoder_length))
         encoder_hits = self.pool.acquire_prefix(keys)

@@ -30,6 +30,7 @@ class Planning:
         self._setups: list[RowSetup] = []
         self._new_blocks: list[tuple[int, int, int]] = []
         self._new_tokens: list[tuple[int, int, int]] = []
+        self._masks: list[np.ndarray] = []
 
     def add(self, sequence: Sequence, length: int, reserved: int, encode: bool = False) -> None:
         """Its slots must be free. Guesses never take the last `reserved` tokens of the budget."""
@@ -47,6 +48,10 @@ class Planning:
             draft = sequence.guess(
                 min(self.budget - length - reserved, self._draft_budget, spare_slots)
             )
+        if reaches_end and sequence.guide is not None:
+            self._masks.append(sequence.guide.masks(draft))
+            del draft[len(self._masks[-1]) - 1 :]
+        if draft:
             self._new_tokens += [(row, *cell) for cell in enumerate(draft, num_known)]
             self._draft_budget -= len(draft)
         span = sequence.start_span(length, len(draft))
@@ -65,5 +70,10 @@ class Planning:
     def finish(self) -> StepPlan:
         spans = Spans.of([planned.span for planned in self.planned])
         return StepPlan(
-            spans, self._setups, self._new_blocks, self._new_tokens, *self._ledger.take_transfers()
+            spans,
+            self._setups,
+            self._new_blocks,
+            self._new_tokens,
+            self._masks,
+            *self._ledger.take_transfers(),
         )

@@ -20,6 +20,7 @@ from octavo.engine.scheduling.results import NO_CHOICE, Choice, ResultReader
 from octavo.engine.scheduling.seats import Seats
 from octavo.engine.scheduling.sequence import NO_ROW, Sequence, sequences_for
 from octavo.engine.step import FAILED, StepPlan, StepResult
+from octavo.engine.structured import Guide
 
 _NOT_FINITE = "the model's logits for this request are not finite; a wider dtype may help"
 
@@ -79,11 +80,15 @@ class Scheduler:
     def cache_sketch(self) -> bytes:
         return self._ledger.pool.sketch.packed()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        """A request with `structured_outputs` comes with a guide: the engine knows no text."""
         self._limits.check(request)
         if request.request_id in self._requests:
             raise InvalidRequestError("request_id", f"{request.request_id!r} is already running")
         sequences = sequences_for(request, self._limits, self._lookup_tokens)
+        if guide is not None and request.params.max_tokens != 0:
+            for sequence in sequences:
+                sequence.follow(guide)
         if sequences[0].num_candidates:
             self._searches[request.request_id] = BeamSearch(sequences[0])
         self._requests[request.request_id] = dict.fromkeys(sequences)
@@ -141,8 +146,7 @@ class Scheduler:
     def _admit_waiting(self, step: Planning) -> None:
         # An encoder's input cannot be chunked, so the first admission of a step may overdraw.
         encoder_budget = math.inf
-        while self._seats.waiting and step.budget > 0:
-            sequence = next(iter(self._seats.waiting))
+        while step.budget > 0 and (sequence := self._seats.next_in_line()):
             if (to_encode := self._seats.admit(sequence, encoder_budget)) is None:
                 return
             step.budget -= to_encode
@@ -196,6 +200,12 @@ class Scheduler:
         self.abort(sequence.request.request_id)
         delta = sequence.new_delta()
         delta.finish_reason, delta.error = "error", _NOT_FINITE
+        if sequence.guide is not None:
+            cause = sequence.guide.error or "every token is banned, or the logits are not finite"
+            delta.error, delta.error_param = (
+                f"cannot be followed: {cause[:500]}",
+                "structured_outputs",
+            )
         return delta
 
     def _finish(self, sequence: Sequence) -> None:

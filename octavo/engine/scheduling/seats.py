@@ -1,9 +1,12 @@
 """Who waits and who runs: the queue, and the rows of the device."""
 
 from collections import OrderedDict
+from itertools import islice
 
 from octavo.engine.scheduling.block_ledger import BlockLedger
 from octavo.engine.scheduling.sequence import NO_ROW, Sequence
+
+_LOOK_AHEAD = 1024
 
 
 class Seats:
@@ -16,6 +19,13 @@ class Seats:
         self._ledger = ledger
         self._free_rows = list(reversed(range(num_rows)))
         self._promised: dict[Sequence, int] = {}  # rows for the forks that it will soon make
+
+    def next_in_line(self) -> Sequence | None:
+        """Plain sequences may pass one that lacks an adapter slot, since they never hold one."""
+        first = next(iter(self.waiting), None)
+        if first is None or self._ledger.has_slot_for(first):
+            return first
+        return next((s for s in islice(self.waiting, _LOOK_AHEAD) if not s.request.adapter), None)
 
     def admit(self, sequence: Sequence, encoder_budget: float) -> int | None:
         """Returns the number of tokens to encode, or None if the sequence must go on waiting."""

@@ -13,6 +13,7 @@ from octavo.engine.scheduling.prompt_scores import PromptScores
 from octavo.engine.scheduling.results import Choice
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import FAILED, NO_ADAPTER, RowSetup, Span
+from octavo.engine.structured import Guide
 
 NO_ROW = -1
 
@@ -35,6 +36,7 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # as found at the first admission
         self.finished = False
         self.drafter: Drafter | None = None
+        self.guide: Guide | None = None
         self.num_candidates = 0  # if set, a search chooses its tokens, from so many at a time
 
         # The samples of a request share a prompt, so only the first reports on it.
@@ -124,7 +126,9 @@ class Sequence:
         self.num_computed = end = end + num_guessed
         self.num_spans_in_flight += 1
         self.num_tokens_in_flight += samples
-        self._awaits_verdict = bool(num_guessed or (samples and self.num_candidates))
+        self._awaits_verdict = bool(
+            num_guessed or (samples and (self.num_candidates or self.guide))
+        )
         return Span(
             self.row, start, end, self.write_from, score_from, score_until, returns_logits, samples
         )
@@ -138,23 +142,26 @@ class Sequence:
             deltas.append(delta := self.delta_for(choice.token_id))
             delta.scores, delta.logits = choice.scores, choice.logits
             delta.num_accepted = int(choice.token_id == guess)
-            self.token_ids += delta.token_ids
+            if choice.token_id is not None:
+                self._append(choice.token_id)
             if delta.finish_reason or not delta.num_accepted:
                 break
+        self._awaits_verdict = False
         if draft:
-            deltas[0].num_drafted, self._awaits_verdict = len(draft), False
+            deltas[0].num_drafted = len(draft)
             self.num_computed = min(self.num_computed, len(self.token_ids) - 1)
         return deltas
 
     def assign(self, token_id: int) -> None:
         """Take the token that a search chose."""
-        self.token_ids.append(token_id)
+        self._append(token_id)
         self.has_unsent_token, self._awaits_verdict = True, False
 
     def twin(self) -> "Sequence":
         """With the same tokens, and holding nothing."""
         twin = copy(self)
         twin.token_ids, twin.keys = list(self.token_ids), list(self.keys)
+        twin.guide = self.guide and self.guide.copy()
         twin.row, twin.blocks, twin.encoder_blocks, twin.num_computed = NO_ROW, [], [], 0
         return twin
 
@@ -183,6 +190,16 @@ class Sequence:
             prompt_logits=prompt_logits,
             num_cached_tokens=self.num_cached_tokens or 0,
         )
+
+    def follow(self, guide: Guide) -> None:
+        self.guide = guide.copy()
+        for token_id in self.token_ids[self.prompt_length :]:  # delivered before a failover
+            self.guide.advance(token_id)
+
+    def _append(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        if self.guide is not None:
+            self.guide.advance(token_id)
 
     def _completes_stop_word(self, token_id: int | None) -> bool:
         generated = self.num_generated

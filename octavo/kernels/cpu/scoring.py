@@ -42,9 +42,9 @@ def _survey(
 
 
 @helper
-def _survey_row(logits: int, offset: int, width: int, bar: float) -> tuple[float, float, int]:
+def _survey_row(logits: int, offset: int, width: int, bar: float) -> tuple[float, float, np.intp]:
     row = floats(logits) + offset
-    peak, total, num_above = _peak(row, width), 0.0, 0
+    peak, total, num_above = _peak(row, width), np.float64(0), np.intp(0)
     for start in range(0, width, _CHUNK):  # short float32 sums, added up in float64
         chunk, mass, count = row + start, np.float32(0), np.int32(0)
         for i in range(min(_CHUNK, width - start)):

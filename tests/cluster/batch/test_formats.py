@@ -261,3 +261,33 @@ def test_the_shipped_yaml_with_flags_over_it(batch):
     shipped = Path(__file__).parents[3] / "configs/batch.yaml"
     batch(write_rows("in.jsonl", ROWS), "out.jsonl", "--config", shipped, "--max-tokens", 1)
     assert [len(row["outputs"][0]["logprobs"]) for row in read_rows("out.jsonl")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_awkward_columns_cost_no_other_row(batch, output):
+    rows = [
+        {"custom_id": "x", "id": 0, "prompt": "a", "error": 1, "input_error": 2, "mixed": 1.5},
+        {"id": 1, "prompt": "a", "mixed": True, "\ud83d": 1, "prompt_logprobs": float("nan")},
+        '{"id": 2, "prompt": "a", "deep": ' + "[" * 900 + "]" * 900 + "}",
+        {"id": 3, "prompt": "a", "prompt_token_ids": [1]},
+    ]
+    assert batch(write_rows("in.jsonl", rows), output)["errors"] == 2
+    found = read_rows(output) if output == "out.jsonl" else pq.read_table(output).to_pylist()
+    assert [row["id"] for row in found] == [0, 1, 2, 3]
+    assert (found[0]["input_input_error"], found[0]["input_error"]) == (1, 2)
+    assert str(found[1]["mixed"]).lower() == "true"
+    assert "nested" in found[2]["error"]["message"]
+    assert "both given" in found[3]["error"]["message"]
+
+
+def test_a_date_that_python_cannot_hold_costs_one_row(batch):
+    when = pa.array([0, 2**40], pa.timestamp("s"))
+    pq.write_table(pa.table({"prompt": ["a", "b"], "when": when}), "in.parquet")
+    batch("in.parquet", "out.jsonl")
+    assert [row["error"] and row["error"]["line"] for row in read_rows("out.jsonl")] == [None, 2]
+
+
+def test_a_space_in_a_quoted_header_is_not_padding(batch):
+    Path("in.csv").write_text('prompt,"a, b"\nx, y\n')
+    batch("in.csv", "out.jsonl")
+    assert read_rows("out.jsonl")[0]["a, b"] == " y"

@@ -46,7 +46,7 @@ def test_a_full_disk_loses_nothing_saved(batch, monkeypatch, num_files, num_save
             batch("in.jsonl", "out.jsonl")
     assert not list(Path().rglob("*.partial"))
 
-    assert batch("in.jsonl", "out.jsonl")["resumed_rows"] == num_saved
+    assert batch("in.jsonl", "out.jsonl", "--overwrite")["resumed_rows"] == num_saved
     batch("in.jsonl", "undisturbed.jsonl")
     assert Path("out.jsonl").read_bytes() == Path("undisturbed.jsonl").read_bytes()
 

@@ -224,6 +224,9 @@ def test_token_ids_without_text(client):
             400,
             "max_completion_tokens",
         ),
+        ("chat/completions", {"messages": MESSAGES, "tool_choice": "required"}, 400, "tool_choice"),
+        ("completions", {"prompt": ["a"] * 17, "n": 1024}, 400, "n"),
+        ("completions", {"prompt": "a" * 70_000}, 400, "prompt"),
         ("embeddings", {}, 404, None),
     ],
 )

@@ -210,6 +210,15 @@ def test_lora_by_weights_and_then_by_id(client, tiny):
             np.testing.assert_allclose(result["output_log_probs"], [expected], atol=1e-4)
 
 
+def test_an_id_does_not_overtake_its_weights(client, tiny):
+    weights, config = peft_oracle.as_nvidia_tensors(peft_oracle.two_adapters(tiny("llama"))[0])
+    with streaming(client) as results:
+        for task_id in range(100, 105):
+            for given in ({"lora_weights": weights, "lora_config": config}, {}):
+                client.async_stream_infer("m", tensors(PROMPT, lora_task_id=task_id, **given))
+    assert len({arrays(result)["output_ids"].tobytes() for result in results.queue}) == 1
+
+
 @pytest.mark.parametrize(
     ("projections", "modules"),
     [

@@ -1,0 +1,51 @@
+"""Fields that a body does not declare: refused by name, or let through."""
+
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+from octavo.engine.errors import InvalidRequestError
+
+logger = logging.getLogger("ray.serve")
+
+_MAX_FIELDS = 64
+
+# Fields of OpenAI or vLLM that would change the reply, with the values at which they do nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "modalities": (["text"],),
+    "spaces_between_special_tokens": (True,),
+    **dict.fromkeys(
+        """allowed_token_ids audio documents function_call functions logits_processors lora_request
+        priority prompt_embeds reasoning_effort return_logits return_prompt_logits sampling_params
+        store structural_tag suffix verbosity web_search_options""".split(),
+        (False, "", []),
+    ),
+}
+_WITHOUT_EFFECT = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
+
+
+def check_extra_fields(
+    extra: Mapping[str, Any], own: Collection[str], of_other_routes: Collection[str]
+) -> None:
+    """Refuse unsupported and misspelled fields. Others pass: harnesses send their own."""
+    if len(extra) > _MAX_FIELDS:
+        raise InvalidRequestError("body", f"has more than {_MAX_FIELDS} unknown fields")
+    for name, value in extra.items():
+        if value is None or name in _WITHOUT_EFFECT or value in _UNSUPPORTED.get(name, ()):
+            continue
+        if name in _UNSUPPORTED:
+            raise InvalidRequestError(name, "is not supported")
+        if name in of_other_routes:
+            if value is False:
+                continue
+            raise InvalidRequestError(name, "is not supported on this route")
+        if nearest := difflib.get_close_matches(name[:64], own, 1, cutoff=0.85):
+            raise InvalidRequestError(name, f"is not a field; did you mean {nearest[0]!r}?")
+        _warn_once(name[:64])
+
+
+@lru_cache(maxsize=256)
+def _warn_once(name: str) -> None:
+    logger.warning("A request has the unknown field %r, which has no effect.", name)

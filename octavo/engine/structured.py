@@ -1,0 +1,88 @@
+"""What a request's output must look like, and what the engine needs to hold it to that."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self, TypedDict
+
+import numpy as np
+
+from octavo.engine.errors import InvalidRequestError
+
+MAX_GRAMMAR_LENGTH = 2**18
+MAX_NESTING = 64
+
+_PARAM = "structured_outputs"
+
+
+class StructuredOutputsParams(TypedDict, total=False):
+    """Exactly one of these."""
+
+    json: Mapping[str, Any] | str  # a JSON schema
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str  # Lark or GBNF
+
+
+class Guide(Protocol):
+    """One sequence's place in a grammar."""
+
+    @property
+    def error(self) -> str:
+        """If set, no token is allowed any more."""
+
+    def masks(self, guesses: list[int]) -> np.ndarray:
+        """A bit per token: for the next position, and after each guess while it is allowed."""
+
+    def advance(self, token_id: int) -> None: ...
+
+    def copy(self) -> Self: ...
+
+
+def checked_structure(given: Any) -> dict[str, str]:
+    """One kind and its source as text, which can be compared, stored and sent."""
+    kinds = list(StructuredOutputsParams.__annotations__)
+    if not isinstance(given, Mapping):
+        given = {"": given}
+    chosen = [(kind, value) for kind, value in given.items() if value not in (None, False)]
+    if len(chosen) != 1 or chosen[0][0] not in kinds:
+        found = reprlib.repr([kind for kind, _ in chosen])
+        raise InvalidRequestError(_PARAM, f"must have one of {', '.join(kinds)}, got {found}")
+    [(kind, source)] = chosen
+    if kind == "json_object":
+        kind, source = "json", {"type": "object"}
+    if kind in ("json", "choice"):
+        source = _as_json(kind, source)
+    if not isinstance(source, str):
+        raise InvalidRequestError(_PARAM, f"needs text as its {kind}, got {reprlib.repr(source)}")
+    if len(source) > MAX_GRAMMAR_LENGTH:
+        raise InvalidRequestError(
+            _PARAM, f"has {len(source):,} characters; the limit is {MAX_GRAMMAR_LENGTH:,}"
+        )
+    return {kind: source}
+
+
+def check_nesting(param: str, value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, Mapping | list | tuple)]
+        if not containers:
+            return
+        level = [x for c in containers for x in (c.values() if isinstance(c, Mapping) else c)]
+    raise InvalidRequestError(param, f"is nested more than {MAX_NESTING} levels deep")
+
+
+def _as_json(kind: str, source: Any) -> str:
+    try:
+        value = json.loads(source) if isinstance(source, str) else source
+        text = json.dumps(value, allow_nan=False, separators=(",", ":"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidRequestError(_PARAM, f"has a {kind} that is not JSON: {error}") from None
+    check_nesting(_PARAM, value)
+    if kind == "json" and not isinstance(value, Mapping):
+        raise InvalidRequestError(_PARAM, "needs an object as its JSON schema")
+    is_list = isinstance(value, list | tuple)
+    if kind == "choice" and not (is_list and set(map(type, value)) == {str}):
+        raise InvalidRequestError(_PARAM, "needs a list of strings as its choice")
+    return text

@@ -1,0 +1,20 @@
+import json
+import shutil
+
+import pytest
+
+from tests.support.local_server import free_port, local_server
+
+KEY = "sesame"
+
+
+@pytest.fixture(scope="session")
+def guarded(tiny, tmp_path_factory):
+    """A server with a key, small limits, gRPC, and sampling defaults in its checkpoint."""
+    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("guarded") / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"top_k": 40, "temperature": 0.8}))
+    limits = {"max_body_bytes": 100_000, "max_output_bytes": 1_000_000}
+    settings = {"api_key": KEY, "grpc_port": free_port(), **limits}
+    with local_server(folder, settings, max_model_len=256) as client:
+        client.api_key, client.grpc_port, client.folder = KEY, settings["grpc_port"], folder
+        yield client

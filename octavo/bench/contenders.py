@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from octavo.replicas.llm import LLM
 Output = Sequence[float]
 Timed = tuple[float, list[Output]]  # seconds, without set-up, and one output per job
 
-# The fastest settings found for transformers on a small CPU.
+# The fastest settings found for the peers on a small CPU.
 _GENERATION_BATCH = 16
 _SCORING_BATCH = 4
 CPU_CONTINUOUS_BATCHING = {"page_size": 128, "num_blocks": 128, "max_batch_tokens": 256}
@@ -44,14 +45,18 @@ def run_octavo(llm: LLM, jobs: list[Job]) -> Timed:
 
 @torch.inference_mode()
 def run_generate(model: Any, jobs: list[Job]) -> Timed:
-    """Padded batches of jobs with similar output lengths."""
-    run, size = (_generate, _GENERATION_BATCH) if jobs[0].new_tokens else (_score, _SCORING_BATCH)
+    return run_in_batches(partial(_generate if jobs[0].new_tokens else _score, model), jobs)
+
+
+def run_in_batches(run: Callable[[list[Job]], list[Output]], jobs: list[Job]) -> Timed:
+    """Of jobs with similar output lengths."""
+    size = _GENERATION_BATCH if jobs[0].new_tokens else _SCORING_BATCH
     order = sorted(range(len(jobs)), key=lambda index: jobs[index].new_tokens)
     outputs: dict[int, Output] = {}
     start = time.perf_counter()
     for first in range(0, len(order), size):
         batch = order[first : first + size]
-        outputs.update(zip(batch, run(model, [jobs[index] for index in batch]), strict=True))
+        outputs.update(zip(batch, run([jobs[index] for index in batch]), strict=True))
     return time.perf_counter() - start, [outputs[index] for index in range(len(jobs))]
 
 
@@ -80,6 +85,10 @@ def load(contender: str, model: str) -> Callable[[list[Job]], Timed]:
     if contender == "octavo":
         llm = LLM(model, dtype="float32", device="cpu", skip_tokenizer_init=True)
         return lambda jobs: run_octavo(llm, jobs)
+    if contender == "ctranslate2":
+        from octavo.bench.ctranslate import CTranslate2
+
+        return CTranslate2(model).run
     peer = load_peer(model, "float32")
     peer.generation_config.eos_token_id = None
     if contender == "transformers generate":

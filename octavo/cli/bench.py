@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,8 @@ from rich.table import Table
 from typer import Option
 
 from octavo.bench.workloads import WORKLOADS
-from octavo.cli.progress import stage
+from octavo.cli.progress import console, stage
+from octavo.engine.errors import ConfigError
 
 if TYPE_CHECKING:
     from octavo.bench.comparison import Measurement
@@ -27,7 +29,10 @@ def bench(
         Option(help=f"One of {', '.join(WORKLOADS)}. May be repeated. Default: all."),
     ] = None,
     model: Annotated[str | None, Option(help="Instead of the workload's own model.")] = None,
-    peers: Annotated[bool, Option(help="Also run transformers, both ways.")] = True,
+    peers: Annotated[bool, Option(help="Also run the other engines.")] = True,
+    peer: Annotated[
+        list[str] | None, Option(help="Only ctranslate2, generate or batching. May be repeated.")
+    ] = None,
     repeats: Annotated[int, Option(min=1, help="Runs of each; the median is reported.")] = 1,
     seed: Annotated[int, Option(help="Picks the workloads' prompts and lengths.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
@@ -58,23 +63,58 @@ def bench(
         return
     if requests or rate or concurrency or chat:
         raise typer.BadParameter("--requests, --rate, --concurrency and --chat need --url")
-    from octavo.bench.comparison import contenders_for, measure
+    _compare(
+        workload or list(WORKLOADS),
+        _peers(peer) if peers else [],
+        model,
+        seed,
+        repeats,
+        plot,
+        as_json,
+    )
 
-    results: list[Measurement] = []
-    for name in workload or WORKLOADS:
-        ours = None
-        for contender in contenders_for(name) if peers else ["octavo"]:
-            with stage(f"Running {name} on {contender}"):
-                results.append(measure(name, contender, model, seed, repeats, ours))
-            ours = ours or results[-1]
+
+def _peers(wanted: list[str] | None) -> list[str]:
+    from octavo.bench.comparison import PEERS
+
+    by_word = {name.split()[-1]: name for name in PEERS}
+    for word in set(wanted or ()) - by_word.keys():
+        raise typer.BadParameter(f"no peer is called {word!r}; there are {', '.join(by_word)}")
+    if "ctranslate2" in (wanted or by_word) and not find_spec("ctranslate2"):
+        if wanted:
+            raise ConfigError("ctranslate2 is not installed: pip install 'octavo[bench]'")
+        console.print("Leaving out ctranslate2. To include it: pip install 'octavo[bench]'")
+        del by_word["ctranslate2"]
+    return [by_word[word] for word in wanted or by_word]
+
+
+def _compare(
+    workloads: list[str],
+    peers: list[str],
+    model: str | None,
+    seed: int,
+    repeats: int,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    from octavo.bench import plots
+    from octavo.bench.comparison import measure
+
+    figure, results = plot and plots.new_figure(8, 3.6), []
+    for name in workloads:
+        with stage(f"Running {name}"):
+            results += measure(name, peers, model, seed, repeats)
     if as_json:
-        print(json.dumps([{k: v for k, v in asdict(r).items() if k != "outputs"} for r in results]))
+        print(json.dumps(list(map(asdict, results))))
     else:
         Console().print(_table(results))
+    if plot:
+        plots.plot_speeds(figure, results)
+        plots.save(figure, plot)
 
 
 def _table(results: list["Measurement"]) -> Table:
-    table = Table("Workload", "Engine", "Seconds", "Lead", "Agree", "Peak GB")
+    table = Table("Workload", "Engine", "Seconds", "Lead", "Of floor", "Agree", "Peak GB")
     for result in results:
         ours = result.contender == "octavo"
         table.add_row(
@@ -82,7 +122,8 @@ def _table(results: list["Measurement"]) -> Table:
             result.contender,
             f"{result.seconds:.2f}",
             "" if ours else f"{result.ratio:.1f}x",
-            "" if ours else f"{result.num_agreeing}/{len(result.outputs)}",
+            f"{result.floor_share:.0%}",
+            "" if ours else f"{result.num_agreeing}/{result.num_jobs}",
             f"{result.peak_bytes / 1e9:.2f}",
         )
     return table

@@ -46,6 +46,15 @@ class Spans(NamedTuple):
         cells = np.fromiter(chain.from_iterable(spans), np.int32)
         return Spans(*cells.reshape(-1, len(Span._fields)).T)
 
+    def after_single_tokens(self, rows: list[int], positions: list[int]) -> "Spans":
+        """Put spans in front that each run one position and sample."""
+        table = np.zeros((len(self), len(rows) + len(self.rows)), np.int32)
+        table[:, len(rows) :] = self
+        front = Spans(*table[:, : len(rows)])
+        front.rows[:], front.starts[:], front.samples[:] = rows, positions, 1
+        front.ends[:] = front.starts + 1
+        return Spans(*table)
+
     @property
     def offsets(self) -> np.ndarray:
         """Added to a position, its place among the step's tokens."""

@@ -29,6 +29,7 @@ _VOCAB_SIZE = 5003
 # (query length, KV length) of each span
 _RAGGED = [(1, 1), (37, 37), (1, 70), (21, 150), (2, 17)]
 _DECODING = [(1, 1), (1, 16), (1, 17), (1, 131)]
+_LONG = [(1, 9), (140, 150)]
 _ENCODING = [(5, 5), (70, 70), (1, 1)]
 _CROSS = [(1, 40), (9, 3), (1, 70)]
 
@@ -195,6 +196,8 @@ def _gumbel_argmax(kernels: Kernels, inputs: _Inputs) -> Tensor:
 CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
     "attention ragged": partial(_attention, _RAGGED),
     "attention decoding": partial(_attention, _DECODING),
+    "attention long": partial(_attention, _LONG),
+    "attention decoding far": partial(_attention, _DECODING, bias=True, window=70),
     "attention biased": partial(_attention, _RAGGED, bias=True),
     "attention encoder": partial(_attention, _ENCODING, bias=True, causal=False),
     "attention cross": partial(_attention, _CROSS, causal=False),
@@ -218,6 +221,7 @@ CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
 ESSENTIAL_CASES = [
     "attention ragged",
     "attention decoding",
+    "attention long",
     "attention encoder",
     "lora",
     "rms norm",
@@ -226,5 +230,6 @@ ESSENTIAL_CASES = [
     "gated silu",
     "gelu_tanh",
     "survey",
+    "cutoffs",
     "gumbel argmax",
 ]

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import msgpack
@@ -66,6 +68,7 @@ _RECORDS = (
     TokenScores,
 )
 _FIELDS = {record: [field.name for field in fields(record)] for record in _RECORDS}
+_DELTA_ROW = attrgetter(*_FIELDS[Delta])
 _ARRAY = len(_RECORDS)
 
 
@@ -110,6 +113,8 @@ def _pack_extension(value: Any) -> msgpack.ExtType:
     if isinstance(value, np.ndarray):
         return msgpack.ExtType(_ARRAY, pack([value.dtype.str, value.shape, value.tobytes()]))
     values = [getattr(value, name) for name in _FIELDS[type(value)]]
+    if isinstance(value, StepReport):  # hundreds of deltas, which as plain rows pack in C
+        values[0] = list(map(_DELTA_ROW, value.deltas))
     return msgpack.ExtType(_RECORDS.index(type(value)), pack(values))
 
 
@@ -117,8 +122,10 @@ def _unpack_extension(code: int, data: bytes) -> Any:
     if code == _ARRAY:
         dtype, shape, content = unpack(data)
         return np.frombuffer(content, dtype).reshape(shape)
-    record = _RECORDS[code]
-    return record(**dict(zip(_FIELDS[record], unpack(data), strict=True)))
+    record, values = _RECORDS[code], unpack(data)
+    if record is StepReport:
+        values[0] = list(starmap(Delta, values[0]))
+    return record(**dict(zip(_FIELDS[record], values, strict=True)))
 
 
 _UNPACK_OPTIONS = {

@@ -40,6 +40,8 @@ def test_the_command_compares_all_contenders(tmp_path):
         "--model",
         tmp_path,
         "--json",
+        *"--peer generate --peer batching --plot".split(),
+        tmp_path / "chart.png",
     ]
     rows = json.loads(subprocess.check_output(command))
     assert [(row["contender"], row["num_agreeing"]) for row in rows] == [
@@ -48,3 +50,5 @@ def test_the_command_compares_all_contenders(tmp_path):
         ("transformers batching", 1),
     ]
     assert rows[1]["ratio"] == pytest.approx(rows[1]["seconds"] / rows[0]["seconds"])
+    assert 0 < rows[0]["floor_share"] < 1
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

@@ -36,3 +36,9 @@ def test_a_wrong_kernel_is_noticed():
 
     with pytest.raises(AssertionError, match="rotary"):
         check("rotary", Unrotated(), Setup(*ODD, torch.float32, CPU))
+
+
+def test_the_product_for_cpus_with_bfloat16_instructions(monkeypatch):
+    monkeypatch.setattr("octavo.kernels.cpu.linear.HAS_BFLOAT16", True)
+    monkeypatch.setattr("octavo.kernels.cpu.linear._BFLOAT16_ROWS", 2)
+    check("linear deep", load_kernels("cpu"), Setup(*ODD, torch.bfloat16, CPU))

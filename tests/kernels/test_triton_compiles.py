@@ -8,7 +8,7 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
+def test_every_kernel_compiles_well(capability):
     pytest.importorskip("triton")
     lines = subprocess.run(
         [sys.executable, "-m", "tests.support.compile_for_gpu", str(capability)],
@@ -19,14 +19,16 @@ def test_every_kernel_compiles(capability):
     reports = [json.loads(line) for line in lines]
 
     kernels = {"_attention", "_store_kv", "_add_norm", "_rotate", "_activate", "_tile_winners"}
-    kernels |= {"_shrink", "_expand", "_survey_tiles"}
+    kernels |= {"_shrink", "_expand", "_survey_tiles", "_merge_splits", "_cutoffs"}
     assert {report["kernel"] for report in reports} == kernels
     for report in reports:
-        assert report["binary_bytes"] > 0
-        assert report["shared_bytes"] <= 99 * 1024  # the least that any Ampere GPU offers
-        if report["kernel"] in (
-            "_attention",
-            "_shrink",
-            "_expand",
-        ):  # float32 must not be rounded to TF32
-            assert report["tensor_cores"] == (report["dtype"] != "torch.float32")
+        assert report["spilled_bytes"] == 0, report
+        assert report["shared_bytes"] <= 99 * 1024, report  # the least that any Ampere GPU offers
+        if report["kernel"] in ("_attention", "_shrink", "_expand"):
+            is_half = report["dtype"] != "torch.float32"
+            assert report["tensor_cores"] == is_half, report  # float32 must not be rounded to TF32
+        if report["kernel"] == "_attention":
+            assert report["wide_loads"], report
+            assert report["warp_groups"] == (
+                capability == 90 and report["constants"]["TILE_ROWS"] >= 64
+            )

@@ -4,7 +4,10 @@ Run as a program: whether kernels are interpreted is fixed when they are first i
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -21,6 +24,15 @@ SETUPS = [
     (9, CacheShape(16, 3, 64), torch.float16, conformance.ESSENTIAL_CASES),
     (12, CacheShape(16, 12, 64), torch.float32, conformance.ESSENTIAL_CASES),
 ]
+
+
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
 
 
 def compile_launch(kernel, *args, grid, warmup, **keywords):
@@ -43,7 +55,12 @@ def compile_launch(kernel, *args, grid, warmup, **keywords):
         "dtype": str(args[0].dtype),
         "shared_bytes": compiled.metadata.shared,
         "tensor_cores": "mma" in compiled.asm["ptx"],
-        "binary_bytes": len(compiled.asm["cubin"]),
+        "warp_groups": "wgmma" in compiled.asm["ptx"],
+        "wide_loads": bool(
+            re.search(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10", compiled.asm["ptx"])
+        ),
+        "spilled_bytes": spilled_bytes(compiled.asm["cubin"]),
+        "constants": {name: value for name, value in constants.items() if value is not None},
     }
     print(json.dumps(report))
 

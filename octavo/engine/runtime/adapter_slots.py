@@ -1,6 +1,7 @@
 """The adapters that are on the device."""
 
 from collections.abc import Mapping
+from operator import is_not
 
 from octavo.engine.adapters import Adapter, split_layer
 from octavo.engine.models.projection import LoraSite
@@ -11,10 +12,13 @@ class AdapterSlots:
         self._sites = sites
         self._count = count
 
-    def load(self, slot: int, adapter: Adapter) -> None:
+    def load(self, slot: int, adapter: Adapter) -> bool:
+        """Returns whether any bank is new, which leaves captured graphs behind."""
         assert adapter.weights is not None
+        before = [site.bank for site in self._sites.values()]
         for name, site in self._sites.items():
             site.load(slot, self._count, adapter.weights.get(name))
+        return any(map(is_not, before, (site.bank for site in self._sites.values())))
 
     def shapes(self) -> dict[str, list[int]]:
         """Like `Adapter.shapes`. Sites are in the order of their layers, so the last one counts."""

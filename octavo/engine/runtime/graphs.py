@@ -73,6 +73,7 @@ def _layouts(batch: Batch) -> list[PagedLayout]:
 
 def _tensors(batch: Batch) -> list[Tensor]:
     tensors = [batch.token_ids, batch.positions, batch.slots]
+    tensors += [] if batch.adapter_slots is None else [batch.adapter_slots]
     for layout in _layouts(batch):
         tensors += [layout.query_starts, layout.kv_lengths, layout.block_tables]
     return tensors
@@ -85,7 +86,9 @@ def _front(batch: Batch, size: int) -> Batch:
         )
 
     own, cross = front(batch.layout), batch.cross_layout and front(batch.cross_layout)
-    return Batch(batch.token_ids[:size], batch.positions[:size], batch.slots[:size], own, cross)
+    adapter_slots = None if batch.adapter_slots is None else batch.adapter_slots[:size]
+    per_token = batch.token_ids[:size], batch.positions[:size], batch.slots[:size]
+    return Batch(*per_token, own, cross, adapter_slots)
 
 
 def _with_table_width(batch: Batch, width: int) -> Batch:

@@ -57,10 +57,8 @@ class Rows:
             rows, positions, token_ids = upload_indices(self._device, *np.array(plan.new_tokens).T)
             self.token_ids[rows, positions] = token_ids
 
-    def are_plain(self, spans: Spans) -> bool:
-        """Without adapters and virtual tokens, which CUDA graphs leave out."""
-        has_virtual = not self.has_encoder and self._prompt_parts(spans)
-        return not has_virtual and bool((self._adapter_slots[spans.rows] == NO_ADAPTER).all())
+    def have_virtual_tokens(self, spans: Spans) -> bool:
+        return not self.has_encoder and bool(self._prompt_parts(spans))
 
     def padded(self, spans: Spans, size: int) -> Spans:
         """Add one-token spans that read the null block and write nothing."""

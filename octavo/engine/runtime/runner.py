@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from octavo.engine.models.batch import Batch
 from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import DecodeGraphs, graph_sizes
@@ -15,7 +17,15 @@ from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.runtime.scoring import score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import FAILED, NULL_BLOCK, Candidates, Spans, StepPlan, StepResult
+from octavo.engine.step import (
+    FAILED,
+    NO_ADAPTER,
+    NULL_BLOCK,
+    Candidates,
+    Spans,
+    StepPlan,
+    StepResult,
+)
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import CacheShape, Kernels, KVCache
 
@@ -58,6 +68,7 @@ class Runner:
         self.cache_shape = CacheShape(block_size, model.kv_heads, model.head_dim)
         self.caches: list[KVCache] = []
         self.graphs: DecodeGraphs | None = None
+        self._adapter_graphs: DecodeGraphs | None = None
         self._encoder = model if isinstance(model, Encoder) else None
         self.rows = Rows(
             num_rows, model.max_length, block_size, vocab_size, self._encoder is not None, device
@@ -76,13 +87,7 @@ class Runner:
             cache.keys[NULL_BLOCK] = cache.values[NULL_BLOCK] = 0
 
     def capture_graphs(self) -> None:
-        model, caches = self.model, self.caches
-        padding = self.rows.padded(Spans.of([]), graph_sizes(self.rows.count)[-1])
-        self.graphs = DecodeGraphs(
-            lambda batch: model.forward(batch, caches),
-            self.rows.batch(padding),
-            self.rows.table_width,
-        )
+        self.graphs = self._capture(with_adapters=False)
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Calling the result waits for it."""
@@ -114,7 +119,8 @@ class Runner:
         """The hidden states of the plan's tokens, perhaps followed by padding."""
         self._copy_blocks(plan.block_copies)
         for slot, adapter in plan.adapters.items():
-            self.adapters.load(slot, adapter)
+            if self.adapters.load(slot, adapter):
+                self._adapter_graphs = None
         self.rows.update(plan)
         for setup in plan.setups:
             self._sampler.set_row(setup)
@@ -124,10 +130,28 @@ class Runner:
             self._encoder.encode(self.rows.encoder_batch(inputs), self.caches)
 
         spans = plan.spans
-        decoding = (spans.ends - spans.starts == 1).all() and self.rows.are_plain(spans)
+        decoding = (spans.ends - spans.starts == 1).all() and not self.rows.have_virtual_tokens(
+            spans
+        )
         if self.graphs and decoding and (size := self.graphs.size_for(len(spans.rows))):
-            return self.graphs.run(self.rows.batch(self.rows.padded(spans, size)))
+            batch = self.rows.batch(self.rows.padded(spans, size))
+            return self._graphs_for(batch).run(batch)
         return self.model.forward(self.rows.batch(spans), self.caches)
+
+    def _graphs_for(self, batch: Batch) -> DecodeGraphs:
+        """Those with adapters are captured at their first use, and again if a bank has moved."""
+        assert self.graphs is not None
+        if batch.adapter_slots is None:
+            return self.graphs
+        self._adapter_graphs = self._adapter_graphs or self._capture(with_adapters=True)
+        return self._adapter_graphs
+
+    def _capture(self, with_adapters: bool) -> DecodeGraphs:
+        model, caches, rows = self.model, self.caches, self.rows
+        padding = rows.batch(rows.padded(Spans.of([]), graph_sizes(rows.count)[-1]))
+        if with_adapters:
+            padding = replace(padding, adapter_slots=torch.full_like(padding.slots, NO_ADAPTER))
+        return DecodeGraphs(lambda batch: model.forward(batch, caches), padding, rows.table_width)
 
     def _copy_blocks(self, copies: dict[int, int]) -> None:
         if copies:

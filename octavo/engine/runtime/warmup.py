@@ -17,7 +17,7 @@ _CHECKED_SPANS = 3  # not a graph's size, so padding is checked too
 
 def compile_kernels(runner: Runner) -> None:
     """On a GPU, each of these lengths picks another attention tile."""
-    for length in (1, 2, 33) if runner.device.type == "cuda" else (2,):
+    for length in (1, 2, 33, 257) if runner.device.type == "cuda" else (2,):
         runner.launch(_plan(runner, [min(length, runner.rows.max_length)], _DEMANDING))()
 
 

@@ -79,11 +79,13 @@ class BlockLedger:
         child.num_computed = parent.num_computed
         return True
 
+    def capacity(self, sequence: Sequence) -> int:
+        return len(sequence.blocks) * self._block_size
+
     def spare_slots(self, sequence: Sequence) -> int:
         """How many more tokens it could compute without anybody being preempted."""
-        return (
-            len(sequence.blocks) + self.pool.num_free
-        ) * self._block_size - sequence.num_computed
+        free_slots = self.pool.num_free * self._block_size
+        return self.capacity(sequence) + free_slots - sequence.num_computed
 
     def grow(self, sequence: Sequence) -> list[tuple[int, int]]:
         """Add the blocks that its planned tokens lack, and return each with its index."""
@@ -115,6 +117,7 @@ class BlockLedger:
         self.pool.release(sequence.encoder_blocks + sequence.blocks)
         self._leases.release(sequence.adapter_slot)
         sequence.blocks, sequence.encoder_blocks, sequence.num_computed = [], [], 0
+        sequence.coasts_until = 0
 
     def _skip_cached_work(self, sequence: Sequence, num_hits: int) -> int:
         """Set where the sequence starts, and return how many of its tokens were reused."""

@@ -25,6 +25,7 @@ class Planning:
     def __init__(self, ledger: BlockLedger, budget: int) -> None:
         self.budget = budget
         self.planned: list[Planned] = []
+        self.coasting: list[Sequence] = []  # their spans are one token each, and come first
         self._ledger = ledger
         self._draft_budget = MAX_DRAFTED_PER_STEP
         self._setups: list[RowSetup] = []
@@ -66,9 +67,25 @@ class Planning:
         if reaches_end:
             sequence.owes_prompt = False
             sequence.prompt_scores = sequence.prompt_logits = None
+            if not (sequence.drafter or sequence.guide or sequence.num_candidates):
+                sequence.coasts_until = min(
+                    self._ledger.capacity(sequence), sequence.max_length - 2
+                )
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.planned and not self.coasting
 
     def finish(self) -> StepPlan:
-        spans = Spans.of([planned.span for planned in self.planned])
+        rows = [sequence.row for sequence in self.coasting]
+        positions = [sequence.num_computed for sequence in self.coasting]
+        for sequence in self.coasting:
+            sequence.num_computed += 1
+            sequence.num_spans_in_flight += 1
+            sequence.num_tokens_in_flight += 1
+        spans = Spans.of([planned.span for planned in self.planned]).after_single_tokens(
+            rows, positions
+        )
         return StepPlan(
             spans,
             self._setups,

@@ -27,10 +27,9 @@ class ResultReader:
 
     def __init__(self, result: StepResult) -> None:
         self._result = result
-        self._token_ids = iter(result.token_ids)
         self._num_read: Counter[str] = Counter()
 
-    def choice(self, params: SamplingParams, num_candidates: int) -> Choice:
+    def choice(self, token_id: int, params: SamplingParams, num_candidates: int) -> Choice:
         scores = logits = candidates = None
         if params.logprobs is not None:
             assert self._result.scores is not None
@@ -44,7 +43,7 @@ class ResultReader:
             candidates = Candidates(
                 *(each[row, :num_candidates] for each in self._result.candidates)
             )
-        return Choice(next(self._token_ids), scores, logits, candidates)
+        return Choice(token_id, scores, logits, candidates)
 
     def prompt_scores(self, count: int, top_k: int) -> TokenScores:
         assert self._result.prompt_scores is not None

@@ -6,6 +6,7 @@ its computed tokens, so chunked prefill, cache hits, decoding and drafts are the
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,7 +55,7 @@ class Scheduler:
         self._seats = Seats(self._ledger, max_num_seqs)
         self._requests: dict[str, dict[Sequence, None]] = {}  # their unfinished sequences
         self._searches: dict[str, BeamSearch] = {}
-        self._in_flight: deque[list[Planned]] = deque()
+        self._in_flight: deque[Planning] = deque()
         self._num_steps = 0
 
     @property
@@ -108,26 +109,34 @@ class Scheduler:
         seats, step = self._seats, Planning(self._ledger, self._token_budget)
         preemptions_before, running = seats.num_preemptions, list(seats.running)
         for place, sequence in enumerate(running, 1):
+            if sequence.num_computed < sequence.coasts_until and step.budget > 0:
+                step.coasting.append(sequence)
+                step.budget -= 1
+                continue
             length = min(sequence.num_uncomputed, step.budget)
             if length > 0 and sequence.is_ready and self._make_room(sequence, length):
                 step.add(sequence, length, reserved=len(running) - place)
         if seats.num_preemptions == preemptions_before:
             self._admit_waiting(step)
         # All that run may be waiting for siblings, which in turn wait for their rows or blocks.
-        while not step.planned and not self._in_flight and seats.running:
+        while step.is_empty and not self._in_flight and seats.running:
             seats.preempt_youngest()
             self._admit_waiting(step)
-        if not step.planned:
+        if step.is_empty:
             return None
-        self._in_flight.append(step.planned)
+        self._in_flight.append(step)
         self._num_steps += 1
         return step.finish()
 
     def retire(self, result: StepResult) -> list[Delta]:
         """Take the result of the oldest plan that is out."""
-        deltas: list[Delta] = []
-        reader = ResultReader(result)
-        for planned in self._in_flight.popleft():
+        step, reader, token_ids = (
+            self._in_flight.popleft(),
+            ResultReader(result),
+            iter(result.token_ids),
+        )
+        deltas = self._retire_coasting(step.coasting, token_ids, reader)
+        for planned in step.planned:
             sequence, span, reaches_end, _, prompt_scores, prompt_logits = planned
             sequence.num_spans_in_flight -= 1
             sequence.num_tokens_in_flight -= span.samples
@@ -138,9 +147,31 @@ class Scheduler:
             if prompt_logits is not None:
                 prompt_logits[span.start : span.end] = reader.prompt_logits(span.end - span.start)
             params, num_candidates = sequence.request.params, sequence.num_candidates
-            choices = [reader.choice(params, num_candidates) for _ in range(span.samples)]
+            choices = [
+                reader.choice(next(token_ids), params, num_candidates) for _ in range(span.samples)
+            ]
             if reaches_end and not sequence.finished:
                 deltas += self._advance(planned, choices or [NO_CHOICE])
+        return deltas
+
+    def _retire_coasting(
+        self, coasting: list[Sequence], token_ids: Iterator[int], reader: ResultReader
+    ) -> list[Delta]:
+        """Nearly all tokens pass through here, so the plain case only makes its delta."""
+        deltas = []
+        for sequence, token_id in zip(coasting, token_ids, strict=False):
+            sequence.num_spans_in_flight -= 1
+            sequence.num_tokens_in_flight -= 1
+            if sequence.wants_only_ids and token_id not in sequence.notable_token_ids:
+                delta = Delta(sequence.request.request_id, sequence.index, [token_id])
+                if not sequence.finished:
+                    delta.num_cached_tokens = sequence.num_cached_tokens or 0
+                    sequence.token_ids.append(token_id)
+                    deltas.append(delta)
+                continue
+            choice = reader.choice(token_id, sequence.request.params, 0)
+            if not sequence.finished:
+                deltas += self._take(sequence, [choice], [])
         return deltas
 
     def _admit_waiting(self, step: Planning) -> None:
@@ -171,8 +202,14 @@ class Scheduler:
                 search.about_prompt = sequence.new_delta(scores, planned.prompt_logits)
             return self._search(search, sequence, choices[0])
 
-        deltas = sequence.verify(choices, planned.draft)
+        deltas = self._take(sequence, choices, planned.draft)
         deltas[0].prompt_scores, deltas[0].prompt_logits = scores, planned.prompt_logits
+        return deltas
+
+    def _take(self, sequence: Sequence, choices: list[Choice], draft: list[int]) -> list[Delta]:
+        if choices[0].token_id == FAILED:
+            return [self._fail(sequence)]
+        deltas = sequence.verify(choices, draft)
         self._ledger.publish(sequence)
         if deltas[-1].finish_reason:
             self._finish(sequence)

@@ -31,6 +31,9 @@ class Sequence:
         self._context_length = limits.max_model_len
         eos_token_ids = () if params.ignore_eos else limits.eos_token_ids
         self.stop_token_ids = frozenset([*eos_token_ids, *(params.stop_token_ids or ())])
+        word_endings = (word[-1] for word in request.stop_word_ids)
+        self.notable_token_ids = self.stop_token_ids.union(word_endings, [FAILED])
+        self.wants_only_ids = params.logprobs is None and not params.return_logits
         self.root_key = root_key
         self.keys: list[bytes] = []
         self.num_cached_tokens: int | None = None  # as found at the first admission
@@ -59,6 +62,8 @@ class Sequence:
         self.num_computed = 0  # counted when planned, not when retired
         self.write_from = 0
         self.num_published = 0
+        # Before this position, a step only adds one token: it takes no block and is not the last.
+        self.coasts_until = 0
 
     @property
     def length(self) -> int:

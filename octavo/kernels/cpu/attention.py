@@ -23,7 +23,7 @@ from octavo.kernels.cpu.jit import (
     pointer,
     prange,
 )
-from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply
+from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply, total
 from octavo.kernels.interface import AttentionSpec, CacheShape, KVCache, PagedLayout
 
 # (token, head) pairs that pass over a block together, while it is in the L1 cache.
@@ -287,10 +287,8 @@ def _softmax(scores: Pointer, count: int) -> None:
     peak = scores[0]
     for i in range(count):
         peak = maximum(peak, scores[i])
-    total = np.float32(0)
     for i in range(count):
         scores[i] = exp(scores[i] - peak)
-        total += scores[i]
-    scale = np.float32(1) / total
+    scale = np.float32(1) / total(scores, count)
     for i in range(count):
         scores[i] *= scale

@@ -28,8 +28,8 @@ ELEMENTS: dict[torch.dtype, np.generic] = {
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "noise.py"]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
 
-# Sums may be reordered so that loops vectorise. NaN and infinity keep their meaning.
-_FAST_MATH = {"reassoc", "contract", "nsz"}
+# No reordering of sums: freshly compiled code would then round otherwise than cached code.
+_FAST_MATH = {"contract", "nsz"}
 
 
 def helper(function: Callable[..., Any]) -> Any:

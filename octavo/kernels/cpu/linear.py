@@ -6,11 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import ELEMENTS, floats, helper, kernel, pointer, prange, take
-from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply
+from octavo.kernels.cpu.tile import CPU_FEATURES, LANES, TILE_ROWS, multiply
 
 # A thread keeps this much of the weight in its L2 cache while all rows pass over it.
 _GROUP_PANELS = 4
 _GROUP_DEPTH = 1024
+
+HAS_BFLOAT16 = any(f"+{name}" in CPU_FEATURES for name in ("amx-bf16", "avx512bf16", "bf16"))
+_BFLOAT16_ROWS = 128
 
 
 class PanelLinear:
@@ -30,6 +33,8 @@ class PanelLinear:
         self._bias = None if bias is None else bias.to(dtype).float()
 
     def __call__(self, x: Tensor) -> Tensor:
+        if HAS_BFLOAT16 and self._dtype == torch.bfloat16 and len(x) >= _BFLOAT16_ROWS:
+            return self._in_bfloat16(x)
         out = self.unrounded(x)
         return out if self._dtype == torch.float32 else out.to(self._dtype)
 
@@ -57,6 +62,11 @@ class PanelLinear:
 
     def rows(self, ids: Tensor) -> Tensor:
         return self._panels[ids // LANES, :, ids % LANES].to(self._dtype)
+
+    def _in_bfloat16(self, x: Tensor) -> Tensor:
+        """By oneDNN. With this many rows, unpacking the weight costs little beside the product."""
+        weight = self._panels.transpose(0, 1).flatten(1)[:, : self._width]
+        return x @ weight if self._bias is None else torch.addmm(self._bias.to(x.dtype), x, weight)
 
 
 @kernel

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, integers, kernel, prange
+from octavo.kernels.cpu.tile import total
 
 # Both are x * sigmoid(a*x + b*x^3).
 SIGMOID_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 0.07135481627260025)}
@@ -61,11 +62,8 @@ def _add_norm_token(
     stream, result = floats(residual) + token * width, floats(out) + token * width
     for i in range(width):
         stream[i] += update[i]
-    mean = _mean(stream, width) if bias else np.float32(0)
-    squares = np.float32(0)
-    for i in range(width):
-        squares += (stream[i] - mean) * (stream[i] - mean)
-    scale = np.float32(1 / np.sqrt(squares / width + eps))
+    mean = np.float32(total(stream, width) / width) if bias else np.float32(0)
+    scale = _inverse_deviation(stream, mean, width, eps, result)
     for i in range(width):
         result[i] = (stream[i] - mean) * scale * floats(weight)[i]
     if bias:
@@ -74,11 +72,12 @@ def _add_norm_token(
 
 
 @helper
-def _mean(values: Pointer, count: int) -> np.float32:
-    total = np.float32(0)
+def _inverse_deviation(
+    values: Pointer, mean: float, count: int, eps: float, scratch: Pointer
+) -> np.float32:
     for i in range(count):
-        total += values[i]
-    return np.float32(total / count)
+        scratch[i] = (values[i] - mean) * (values[i] - mean)
+    return np.float32(1 / np.sqrt(total(scratch, count) / count + eps))
 
 
 @kernel

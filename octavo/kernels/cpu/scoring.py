@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, kernel, maximum, prange
+from octavo.kernels.cpu.tile import total
 from octavo.kernels.interface import Survey
 
 _CHUNK = 256
@@ -44,15 +45,16 @@ def _survey(
 @helper
 def _survey_row(logits: int, offset: int, width: int, bar: float) -> tuple[float, float, np.intp]:
     row = floats(logits) + offset
-    peak, total, num_above = _peak(row, width), np.float64(0), np.intp(0)
+    peak, mass, num_above = _peak(row, width), np.float64(0), np.intp(0)
+    weights = np.empty(_CHUNK, np.float32)
     for start in range(0, width, _CHUNK):  # short float32 sums, added up in float64
-        chunk, mass, count = row + start, np.float32(0), np.int32(0)
-        for i in range(min(_CHUNK, width - start)):
-            mass += exp(chunk[i] - peak)
+        chunk, size, count = row + start, min(_CHUNK, width - start), np.int32(0)
+        for i in range(size):
+            weights[i] = exp(chunk[i] - peak)
             count = np.int32(count + (chunk[i] > bar))
-        total += mass
+        mass += total(floats(weights.ctypes.data), size)
         num_above += count
-    return peak, np.log(total), num_above
+    return peak, np.log(mass), num_above
 
 
 @kernel

@@ -18,9 +18,10 @@ from octavo.kernels.cpu.jit import Pointer, helper
 
 LANES = 16
 TILE_ROWS = 6
+CPU_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 
 # How many LANES-wide sums a tile of several panels can keep in registers, beside its operands.
-_SUMS = 24 if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else 4
+_SUMS = 24 if "+avx512f" in CPU_FEATURES else 4
 _PREFETCH_BYTES = 1024
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -50,6 +51,33 @@ def multiply(
                 (min(rows - row, TILE_ROWS), panels - panel, depth),
                 accumulate,
             )
+
+
+@helper
+def total(values: Pointer, count: int) -> float:
+    """A vectorised float32 sum, whose order is the same on every machine."""
+    whole = count - count % LANES
+    result: float = _sum_of_vectors(values, whole // LANES)
+    for i in range(whole, count):
+        result += values[i]
+    return result
+
+
+@intrinsic
+def _sum_of_vectors(_: Any, values: Any, count: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        vectors = builder.bitcast(args[0], _FLOATS.as_pointer())
+        sums = cgutils.alloca_once_value(builder, _FLOATS(None))
+        with cgutils.for_range(builder, args[1]) as loop:
+            vector = builder.load(builder.gep(vectors, [loop.index]), align=4)
+            builder.store(builder.fadd(builder.load(sums), vector), sums)
+        result = builder.load(sums)
+        for distance in (8, 4, 2, 1):
+            partners = ir.VectorType(_INT32, LANES)([lane ^ distance for lane in range(LANES)])
+            result = builder.fadd(result, builder.shuffle_vector(result, result, partners))
+        return builder.extract_element(result, _INT32(0))
+
+    return types.float32(values, types.intp), build
 
 
 @intrinsic

@@ -1,7 +1,8 @@
 """Ragged paged attention and the KV store, over blocks of [kv_heads, slots, head_dim].
 
 One kernel serves prefill, decode, encoders and cross-attention. A program takes one KV head and a
-tile of (token, head) rows from one span, so grouped heads read each key once.
+tile of (token, head) rows from one span, so grouped heads read each key once. In decode,
+several programs share a span's keys, or a small batch would leave most of the GPU idle.
 """
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor
 from octavo.kernels.interface import AttentionSpec, KVCache, PagedLayout
 
 _MIN_DOT = 16  # the smallest side that tensor cores multiply
+_DECODE_PROGRAMS = 512  # a few for each multiprocessor
+_MAX_SPLITS = 32
+_LONG_PREFILL_ROWS = 256
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
@@ -35,18 +39,26 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
     tokens, heads, head_dim = queries.shape
     spans, kv_heads = len(layout.kv_lengths), cache.shape.kv_heads
     group = heads // kv_heads
-    # A large tile would overflow shared memory with float32 or very wide heads.
-    compact = queries.dtype == torch.float32 or head_dim > 128
-    rows = _MIN_DOT if layout.max_query_length * group <= _MIN_DOT else 32 if compact else 64
+    decoding, bias = layout.max_query_length == 1, spec.distance_bias
+    rows, keys, options = _tiling(layout.max_query_length * group, head_dim, queries.dtype)
     rows = max(rows, triton.next_power_of_2(group))
-    tokens_per_tile = rows // group
-    decoding = layout.max_query_length == 1
-    bias = spec.distance_bias
+    tile_dim = max(_MIN_DOT, triton.next_power_of_2(head_dim))
+    # Neither grid depends on a length, which only the device knows. A span wastes under one tile.
+    most_keys = layout.block_tables.shape[1] * cache.shape.block_size
+    splits = (
+        min(_DECODE_PROGRAMS // (spans * kv_heads), triton.cdiv(most_keys, keys), _MAX_SPLITS) or 1
+    )
+    grid = (spans, kv_heads, splits) if decoding else (tokens // (rows // group) + spans, kv_heads)
 
     out = queries.new_empty(queries.shape)
-    # Each span wastes less than one tile, which bounds the grid without reading any length.
-    _attention[(spans if decoding else tokens // tokens_per_tile + spans, kv_heads)](
+    parts = log_totals = None
+    if decoding:
+        parts = out.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
+        log_totals = parts.new_empty((tokens, heads, splits))
+    _attention[grid](
         out,
+        parts,
+        log_totals,
         queries,
         cache.keys,
         cache.values,
@@ -68,11 +80,33 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
         BIAS_REACH=0 if bias is None else bias.shape[1] // 2,
         DECODING=decoding,
         TILE_ROWS=rows,
-        TILE_KEYS=32 if compact else 64,
-        TILE_DIM=max(_MIN_DOT, triton.next_power_of_2(head_dim)),
-        num_stages=2,
+        TILE_KEYS=keys,
+        TILE_DIM=tile_dim,
+        **options,
     )
+    if decoding:
+        _merge_splits[(tokens * heads,)](
+            out,
+            parts,
+            log_totals,
+            splits,
+            HEAD_DIM=head_dim,
+            TILE_SPLITS=_MAX_SPLITS,
+            TILE_DIM=tile_dim,
+        )
     return out
+
+
+def _tiling(most_rows: int, head_dim: int, dtype: torch.dtype) -> tuple[int, int, dict[str, int]]:
+    """Rows and keys of a tile, and launch options, chosen so that no register spills."""
+    if dtype == torch.float32:  # without tensor cores
+        return _MIN_DOT, _MIN_DOT, {"num_warps": 8, "num_stages": 1}
+    keys = 32 if head_dim > 128 else 64
+    if most_rows <= _MIN_DOT:
+        return _MIN_DOT, keys, {"num_warps": 4, "num_stages": 3}
+    if most_rows <= _LONG_PREFILL_ROWS or head_dim > 128:
+        return 64, keys // (1 + (head_dim > 64)), {"num_warps": 4, "num_stages": 2}
+    return 128, keys, {"num_warps": 8, "num_stages": 2}  # two of Hopper's warp groups
 
 
 # Index tensors are slices of one buffer. Specialising on their alignment would recompile mid-run.
@@ -121,6 +155,8 @@ def _span_of_tile(query_starts, spans, tile, TILE_TOKENS: tl.constexpr):
 @triton.jit(do_not_specialize=["query_starts", "kv_lengths", "tables", "spans", "table_stride"])
 def _attention(
     out,
+    parts,
+    log_totals,
     queries,
     key_cache,
     value_cache,
@@ -176,6 +212,10 @@ def _attention(
     high = kv_length
     if CAUSAL:
         high = kv_length - end_token + last_token + 1
+    if DECODING:
+        share = tl.cdiv(high - low, tl.num_programs(2) * TILE_KEYS) * TILE_KEYS
+        low += tl.program_id(2) * share
+        high = tl.minimum(high, low + share)
 
     # Online softmax. The peak starts finite, since a row's first keys may all be masked.
     peak = tl.full([TILE_ROWS], -1e30, tl.float32)
@@ -214,7 +254,40 @@ def _attention(
         )
         peak = new_peak
 
-    targets = (tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads) * HEAD_DIM
-    real = (first_token + rows // GROUP <= last_token)[:, None] & in_head
-    result = (weighted / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + targets[:, None] + dims[None, :], result, mask=real)
+    targets = tokens.to(tl.int64) * (KV_HEADS * GROUP) + heads
+    real = first_token + rows // GROUP <= last_token
+    if DECODING:
+        targets = targets * tl.num_programs(2) + tl.program_id(2)
+        total = tl.where(
+            total == 0, 1.0, total
+        )  # a split with no keys; its peak gives it no weight
+        tl.store(log_totals + targets, peak + tl.log(total), mask=real)
+        cells = parts + targets[:, None] * HEAD_DIM + dims[None, :]
+        tl.store(cells, weighted / total[:, None], mask=real[:, None] & in_head)
+    else:
+        result = (weighted / total[:, None]).to(out.dtype.element_ty)
+        tl.store(
+            out + targets[:, None] * HEAD_DIM + dims[None, :], result, mask=real[:, None] & in_head
+        )
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits(
+    out,
+    parts,
+    log_totals,
+    num_splits,
+    HEAD_DIM: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+):
+    """Each split of one token's head weighs as much as its keys' share of the softmax."""
+    head = tl.program_id(0).to(tl.int64)
+    splits, dims = tl.arange(0, TILE_SPLITS), tl.arange(0, TILE_DIM)
+    cells, used = head * num_splits + splits, splits < num_splits
+    logs = tl.load(log_totals + cells, mask=used, other=float("-inf"))
+    weights = tl.exp(logs - tl.max(logs))
+    inside = used[:, None] & (dims < HEAD_DIM)[None, :]
+    values = tl.load(parts + cells[:, None] * HEAD_DIM + dims[None, :], mask=inside, other=0.0)
+    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out + head * HEAD_DIM + dims, merged.to(out.dtype.element_ty), mask=dims < HEAD_DIM)

@@ -1,4 +1,4 @@
-"""The Triton backend. Matrix products stay with cuBLAS, and top-k and top-p with torch's sort."""
+"""The Triton backend. Matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
 
 from octavo.kernels.reference import ReferenceKernels
 from octavo.kernels.triton import attention, lora, pointwise, sampling, scoring
@@ -14,4 +14,5 @@ class TritonKernels(ReferenceKernels):
     rotate = staticmethod(pointwise.rotate)
     activate = staticmethod(pointwise.activate)
     survey = staticmethod(scoring.survey)
+    cutoffs = staticmethod(sampling.cutoffs)
     gumbel_argmax = staticmethod(sampling.gumbel_argmax)

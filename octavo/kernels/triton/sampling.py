@@ -1,4 +1,4 @@
-"""Gumbel-max that makes the noise of `octavo.kernels.noise` in registers."""
+"""Top-k and top-p without a sort, and Gumbel-max with its noise made in registers."""
 
 import torch
 import triton
@@ -8,10 +8,22 @@ from torch import Tensor
 from octavo.kernels import noise
 
 _TILE = 2048
+_SEARCH_TILE = 8192
+_INFINITY_BITS = tl.constexpr(0x7F800000)
 _GAMMA = tl.constexpr(noise.GAMMA)
 _MULTIPLIER_1 = tl.constexpr(noise.MULTIPLIER_1)
 _MULTIPLIER_2 = tl.constexpr(noise.MULTIPLIER_2)
 _MAX_UNIFORM = tl.constexpr(noise.MAX_UNIFORM)
+
+
+def cutoffs(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    rows, vocab_size = scores.shape
+    out = scores.new_empty(rows)
+    tile = min(triton.next_power_of_2(vocab_size), _SEARCH_TILE)
+    _cutoffs[(rows,)](
+        out, scores, top_k, top_p, scores.stride(0), VOCAB_SIZE=vocab_size, TILE=tile, num_warps=16
+    )
+    return out
 
 
 def gumbel_argmax(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -23,6 +35,46 @@ def gumbel_argmax(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         peaks, winners, scores, seeds, positions, scores.stride(0), vocab_size, TILE=_TILE
     )
     return winners.gather(1, peaks.argmax(dim=1, keepdim=True))[:, 0]
+
+
+@triton.jit
+def _cutoffs(out, scores, top_k, top_p, stride, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
+    """No score is above 0, so the bits of its magnitude, its depth, order it like an integer."""
+    row = tl.program_id(0).to(tl.int64)
+    scores += row * stride
+    count, share = tl.load(top_k + row), tl.load(top_p + row)
+    depth = tl.full([], _INFINITY_BITS, tl.int32)
+    if count < VOCAB_SIZE:
+        depth = _bisect(scores, depth, count.to(tl.float32), False, VOCAB_SIZE, TILE)
+    if share < 1:
+        mass = _weight(scores, depth, True, VOCAB_SIZE, TILE)
+        depth = _bisect(scores, depth, share * mass, True, VOCAB_SIZE, TILE)
+    tl.store(out + row, -depth.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _bisect(
+    scores, high, target, BY_MASS: tl.constexpr, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+):
+    """The least depth at which the weight reaches `target`. The row stays in the L2 cache."""
+    low = tl.zeros_like(high)
+    while low < high:
+        middle = low + (high - low) // 2
+        enough = _weight(scores, middle, BY_MASS, VOCAB_SIZE, TILE) >= target
+        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
+    return high
+
+
+@triton.jit
+def _weight(scores, depth, BY_MASS: tl.constexpr, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
+    """The number, or the mass, of the tokens that are no deeper."""
+    total = tl.zeros([TILE], tl.float32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        tokens = start + tl.arange(0, TILE)
+        values = tl.load(scores + tokens, mask=tokens < VOCAB_SIZE, other=float("nan"))
+        kept = (values.to(tl.int32, bitcast=True) & 0x7FFFFFFF) <= depth
+        total += tl.where(kept, tl.exp(values) if BY_MASS else 1.0, 0.0)
+    return tl.sum(total)
 
 
 @triton.jit

@@ -14,8 +14,8 @@ _LAYER = re.compile(r"\.(0|[1-9]\d{0,5})\.")
 
 
 def projection_name(module: str) -> str:
-    """GPT-2's checkpoints come with and without this root."""
-    return module.removeprefix("transformer.")
+    """The checkpoints of GPT-2 and OPT come with and without their roots."""
+    return re.sub(r"^transformer\.|^model\.(?=decoder\.)", "", module)
 
 
 def split_layer(projection: str) -> tuple[str, int]:

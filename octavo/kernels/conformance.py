@@ -16,6 +16,7 @@ from octavo.kernels.interface import (
     Activation,
     AttentionSpec,
     CacheShape,
+    HeadNorm,
     Kernels,
     LoraBank,
     PagedLayout,
@@ -138,11 +139,21 @@ def _add_norm(centered: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
     return torch.cat([normed.float(), residual])
 
 
-def _rotate(kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _rotate(share: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
     heads, head_dim = inputs.setup.heads, inputs.setup.shape.head_dim
-    x = inputs.normal(7, heads + 1, head_dim)
-    kernels.rotate(
-        x[:, :heads], inputs.shuffled(9)[:7], inputs.normal(9, head_dim, dtype=torch.float32)
+    x, table = (
+        inputs.normal(7, heads + 1, head_dim),
+        inputs.normal(9, head_dim // 2 // share * 2, dtype=torch.float32),
+    )
+    kernels.rotate(x[:, :heads], inputs.shuffled(9)[:7], table)
+    return x
+
+
+def _norm_heads(kernels: Kernels, inputs: _Inputs) -> Tensor:
+    heads, head_dim = inputs.setup.heads, inputs.setup.shape.head_dim
+    x = inputs.normal(3, heads + 1, head_dim)
+    kernels.norm_heads(
+        x[:, :heads], HeadNorm(inputs.normal(heads, head_dim, dtype=torch.float32), 1e-2)
     )
     return x
 
@@ -208,7 +219,9 @@ CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
     "lora": _add_lora,
     "rms norm": partial(_add_norm, False),
     "layer norm": partial(_add_norm, True),
-    "rotary": _rotate,
+    "head norm": _norm_heads,
+    "rotary": partial(_rotate, 1),
+    "rotary in part": partial(_rotate, 4),
     **{kind: partial(_activate, kind, False) for kind in get_args(Activation)},
     **{f"gated {kind}": partial(_activate, kind, True) for kind in get_args(Activation)},
     "survey": _survey,
@@ -226,6 +239,7 @@ ESSENTIAL_CASES = [
     "lora",
     "rms norm",
     "layer norm",
+    "head norm",
     "rotary",
     "gated silu",
     "gelu_tanh",

@@ -60,6 +60,17 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 if the slot's adapter leaves this projection alone
 
 
+class HeadNorm(NamedTuple):
+    """RMSNorm of each query and key head."""
+
+    weights: Tensor  # [heads, head_dim] float32
+    eps: float
+
+    @staticmethod
+    def of(queries: Tensor, heads: int, keys: Tensor, kv_heads: int, eps: float) -> "HeadNorm":
+        return HeadNorm(torch.stack([queries] * heads + [keys] * kv_heads).float(), eps)
+
+
 class Survey(NamedTuple):
     """Of each row of logits."""
 
@@ -121,10 +132,13 @@ class Kernels(Protocol):
         This is LayerNorm with a bias and RMSNorm without.
         """
 
-    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        """Rotary embedding of [tokens, heads, head_dim], in place.
+    def norm_heads(self, x: Tensor, norm: HeadNorm) -> None:
+        """Of [tokens, heads, head_dim], in place."""
 
-        `cos_sin` is [positions, head_dim] float32: cosines, then sines.
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        """Rotary embedding of the first `width` values of [tokens, heads, head_dim], in place.
+
+        `cos_sin` is [positions, width] float32: cosines, then sines.
         """
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:

@@ -12,6 +12,7 @@ from octavo.kernels.interface import (
     Activation,
     AttentionSpec,
     CacheShape,
+    HeadNorm,
     KVCache,
     Linear,
     LoraBank,
@@ -108,8 +109,12 @@ class ReferenceKernels:
             normed = F.layer_norm(residual, weight.shape, weight.float(), bias.float(), eps)
         return normed.to(weight.dtype)
 
+    def norm_heads(self, x: Tensor, norm: HeadNorm) -> None:
+        x.copy_(F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps) * norm.weights)
+
     def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)  # [tokens, 1, head_dim / 2]
+        x = x[..., : cos_sin.shape[1]]
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)  # [tokens, 1, width / 2]
         first, second = x.float().chunk(2, dim=-1)
         x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 

@@ -12,6 +12,7 @@ import tritonclient.grpc as triton
 import trustme
 
 from tests.support import application, oracle
+from tests.support.examples import examples, run
 from tests.support.local_server import client_for, free_port
 from tests.support.names import SMOL
 from tests.support.serving import SERVE, is_alive, serving
@@ -85,6 +86,16 @@ async def test_an_application_with_the_official_client(cluster):
     application.check_sync(cluster[0], SMOL)
     async with client_for(cluster[0].base_url.port, openai.AsyncOpenAI) as client:
         await application.check_async(client, SMOL)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    ("page", "code"), examples("server"), ids=[p for p, _ in examples("server")]
+)
+def test_an_example_in_the_docs(cluster, page, code, capsys):
+    run(code.replace(":8000", f":{cluster[0].base_url.port}").replace(":8001", f":{GRPC_PORT}"))
+    assert capsys.readouterr().out.strip()
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ def test_every_kernel_compiles_well(capability):
     reports = [json.loads(line) for line in lines]
 
     kernels = {"_attention", "_store_kv", "_add_norm", "_rotate", "_activate", "_tile_winners"}
-    kernels |= {"_shrink", "_expand", "_survey_tiles", "_merge_splits", "_cutoffs"}
+    kernels |= {"_shrink", "_expand", "_survey_tiles", "_merge_splits", "_cutoffs", "_norm_head"}
     assert {report["kernel"] for report in reports} == kernels
     for report in reports:
         assert report["spilled_bytes"] == 0, report

@@ -1,5 +1,6 @@
 """A real Ray of several local nodes, and ways to look at what runs on it."""
 
+import os
 import urllib.request
 from contextlib import contextmanager, suppress
 
@@ -39,11 +40,11 @@ def start_serve():
 
 
 def processes(module):
-    """This test run's processes that run `module`, oldest first."""
+    """This test run's processes that run `module`, oldest first; not those of other fixtures."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if module in process.cmdline():
+            if module in process.cmdline() and process.ppid() != os.getpid():
                 found.append(process)
     return sorted(found, key=psutil.Process.create_time)
 

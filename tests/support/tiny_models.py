@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 
 import torch
 import transformers
@@ -86,9 +87,59 @@ _CONFIGS = {
 }
 TINY_MODELS = list(_CONFIGS)
 
+_GROUPED = _LLAMA | {"num_key_value_heads": 2, "pad_token_id": None, "sliding_window": 9}
+_QWEN = _GROUPED | {"use_sliding_window": True, "max_window_layers": 1}
+_GEMMA = _GROUPED | {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 10,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 4.0,
+}
+_OPT = {name: _LLAMA[name] for name in _LLAMA if name != "intermediate_size"} | {"ffn_dim": 72}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_GEMMA3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 4.0, 8.0],
+}
+FAMILIES = {
+    "qwen2": ("qwen2", _QWEN | {"rope_parameters": _YARN}),
+    "qwen3": ("qwen3", _QWEN | {"head_dim": 16, "tie_word_embeddings": True}),
+    "mistral": ("mistral", _GROUPED | {"head_dim": 8}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}),
+    "phi3": ("phi3", _GROUPED),
+    "opt": ("opt", _OPT),
+    "gpt-neox": ("gpt_neox", _LLAMA | {"rotary_pct": 0.5}),
+}
+VARIANTS = {
+    "opt-350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 20}),
+    "gpt-neox-serial": ("gpt_neox", _LLAMA | {"use_parallel_residual": False, "rotary_pct": 1.0}),
+    "llama-yarn": (
+        "llama",
+        _LLAMA
+        | {"rope_parameters": _YARN | {"truncate": False, "mscale": 2.0, "mscale_all_dim": 1.0}},
+    ),
+    "phi3-longrope": (
+        "phi3",
+        _GROUPED | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 64},
+    ),
+}
+
 
 def save_tiny_model(name, folder):
-    kind, options = _CONFIGS[name]
+    kind, options = deepcopy((_CONFIGS | FAMILIES | VARIANTS)[name])
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=VOCAB_SIZE, eos_token_id=EOS, **options
     )

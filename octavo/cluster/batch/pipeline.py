@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,13 +46,15 @@ def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finis
     options = engines.options(chunk_rows) | {"max_restarts": 0}
     with warnings.catch_warnings(action="ignore"):  # that option has no other spelling yet
         reports = orders.map_batches(ChunkStage, fn_constructor_args=[config], **options)
-    for bundle in reports.iter_internal_ref_bundles():
-        for block in bundle.block_refs:
-            try:
-                table = ray.get(block)
-            except ray.exceptions.RayError:
-                continue
-            yield from map(_finished, table.to_pylist())
+    # Ray Data gives up if a node is lost while its actor starts. The job then makes another pass.
+    with suppress(ray.exceptions.RayActorError):
+        for bundle in reports.iter_internal_ref_bundles():
+            for block in bundle.block_refs:
+                try:
+                    table = ray.get(block)
+                except ray.exceptions.RayError:
+                    continue
+                yield from map(_finished, table.to_pylist())
 
 
 def _finished(report: dict[str, Any]) -> Finished:

@@ -14,23 +14,44 @@ _SELF, _CROSS, _DENSE = (
     f"{_T5}1.EncDecAttention.",
     f"{_T5}2.DenseReluDense.",
 )
+_OPT, _NEOX = "decoder.layers.{}.", "gpt_neox.layers.{}."
 _GPT2_QKV = f"{_GPT2}attn.c_attn"
 
 # Module id to the families that it may mean. 5 is the gate and 7 is up, although the comments in
 # NVIDIA's config.pbtxt say the reverse.
 _FAMILIES = {
-    0: [_GPT2_QKV],
-    1: [f"{_LLAMA}self_attn.q_proj", f"{_SELF}q"],
-    2: [f"{_LLAMA}self_attn.k_proj", f"{_SELF}k"],
-    3: [f"{_LLAMA}self_attn.v_proj", f"{_SELF}v"],
-    4: [f"{_LLAMA}self_attn.o_proj", f"{_GPT2}attn.c_proj", f"{_SELF}o"],
-    5: [f"{_LLAMA}mlp.gate_proj", f"{_GPT2}mlp.c_fc", f"{_DENSE}wi", f"{_DENSE}wi_0"],
-    6: [f"{_LLAMA}mlp.down_proj", f"{_GPT2}mlp.c_proj", f"{_DENSE}wo"],
+    0: [_GPT2_QKV, f"{_LLAMA}self_attn.qkv_proj", f"{_NEOX}attention.query_key_value"],
+    1: [f"{_LLAMA}self_attn.q_proj", f"{_SELF}q", f"{_OPT}self_attn.q_proj"],
+    2: [f"{_LLAMA}self_attn.k_proj", f"{_SELF}k", f"{_OPT}self_attn.k_proj"],
+    3: [f"{_LLAMA}self_attn.v_proj", f"{_SELF}v", f"{_OPT}self_attn.v_proj"],
+    4: [
+        f"{_LLAMA}self_attn.o_proj",
+        f"{_GPT2}attn.c_proj",
+        f"{_SELF}o",
+        f"{_OPT}self_attn.out_proj",
+        f"{_NEOX}attention.dense",
+    ],
+    5: [
+        f"{_LLAMA}mlp.gate_proj",
+        f"{_GPT2}mlp.c_fc",
+        f"{_DENSE}wi",
+        f"{_DENSE}wi_0",
+        f"{_OPT}fc1",
+        f"{_NEOX}mlp.dense_h_to_4h",
+    ],
+    6: [
+        f"{_LLAMA}mlp.down_proj",
+        f"{_GPT2}mlp.c_proj",
+        f"{_DENSE}wo",
+        f"{_OPT}fc2",
+        f"{_NEOX}mlp.dense_4h_to_h",
+    ],
     7: [f"{_LLAMA}mlp.up_proj", f"{_DENSE}wi_1"],
     9: [f"{_CROSS}q"],
     10: [f"{_CROSS}k"],
     11: [f"{_CROSS}v"],
     12: [f"{_CROSS}o"],
+    18: [f"{_LLAMA}mlp.gate_up_proj"],
 }
 _FUSED = {0: (1, 2, 3), 8: (9, 10, 11), 18: (5, 7)}  # their outputs lie side by side
 

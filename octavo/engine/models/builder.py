@@ -1,5 +1,6 @@
 """Turns stored tensors into layers for one backend, dtype, device and rank."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,7 +12,7 @@ from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
 from octavo.engine.models.layers import AddNorm, Layer, TokenEmbedding
 from octavo.engine.models.projection import LoraSite, Projection
-from octavo.engine.models.sharding import Axis, ShardedEmbedding, ShardedHead
+from octavo.engine.models.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
 from octavo.engine.models.weights import Part, Weights
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Activation, Kernels, Linear
@@ -21,6 +22,7 @@ _ALL = slice(None)
 # transformers' names for them
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
@@ -39,7 +41,12 @@ class LayerBuilder:
     sites: dict[str, LoraSite] = field(default_factory=dict)  # by the names that adapters use
 
     def fan_out(
-        self, outputs: dict[str, Axis], inputs: int, *, bias: bool = False, transposed: bool = False
+        self,
+        outputs: Mapping[str, Axis | Fused],
+        inputs: int,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
     ) -> Projection:
         """One matrix product for all the named projections. Ranks divide their outputs."""
         sites, start = [], 0
@@ -60,6 +67,12 @@ class LayerBuilder:
         site = self._site(name, inputs.length, outputs, columns, [_ALL], _ALL)
         return Projection(self.kernels, linear, [site], self.group if self.group.size > 1 else None)
 
+    def whole(self, name: str, outputs: int, inputs: int) -> Linear:
+        """A small projection that every rank repeats."""
+        return self.kernels.linear(
+            self.weights.read(f"{name}.weight", outputs, inputs), None, self.dtype
+        )
+
     def per_head(self, name: str, rows: int, heads: int) -> Tensor:
         """A table with a column for each of this rank's heads."""
         [columns] = Axis(heads).slices(self.group)
@@ -79,21 +92,23 @@ class LayerBuilder:
         return partial(F.embedding, weight=table.to(self.dtype))
 
     def vocabulary(
-        self, name: str, count: int, size: int, *, tied: bool
+        self, name: str, count: int, size: int, *, tied: bool, head: str = "lm_head"
     ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
         tokens = Axis(count)
-        tied = tied and "lm_head.weight" not in self.weights
-        head = self._fused(
-            {name if tied else "lm_head": tokens}, size, bias=False, transposed=False
+        tied = tied and f"{head}.weight" not in self.weights
+        linear = self._fused({name if tied else head: tokens}, size, bias=False, transposed=False)
+        embed = (
+            linear.rows if tied else self.embedding(name, count, size, *tokens.slices(self.group))
         )
-        embed = head.rows if tied else self.embedding(name, count, size, *tokens.slices(self.group))
         if self.group.size == 1:
-            return TokenEmbedding(embed), head.unrounded
+            return TokenEmbedding(embed), linear.unrounded
         embed = ShardedEmbedding(embed, tokens.share(self.group), self.group)
-        return TokenEmbedding(embed), ShardedHead(head, count, self.group)
+        return TokenEmbedding(embed), ShardedHead(linear, count, self.group)
 
-    def _fused(self, outputs: dict[str, Axis], inputs: int, bias: bool, transposed: bool) -> Linear:
+    def _fused(
+        self, outputs: Mapping[str, Axis | Fused], inputs: int, bias: bool, transposed: bool
+    ) -> Linear:
         weights, biases = [], []
         for name, axis in outputs.items():
             for rows in axis.slices(self.group):

@@ -17,6 +17,8 @@ from huggingface_hub.errors import (
 
 from octavo.engine.errors import ConfigError
 
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
 
 class ModelFiles:
     """Downloads only the files that are asked for."""
@@ -39,19 +41,12 @@ class ModelFiles:
         return read_json(self.folder() / "config.json")
 
     def weights(self) -> list[Path]:
-        if single := self.find("model.safetensors"):
-            return [single]
-        index = self.read_json("model.safetensors.index.json")
-        if index is None:
-            raise ConfigError(
-                f"model {self.model!r} has no safetensors weights (model.safetensors)"
-            )
-        shards = []
-        for name in sorted(set(index["weight_map"].values())):
-            if (shard := self.find(name)) is None:
-                raise ConfigError(f"model {self.model!r} lacks its shard {name}")
-            shards.append(shard)
-        return shards
+        for name in _WEIGHT_FILES:
+            if single := self.find(name):
+                return [single]
+            if index := self.read_json(f"{name}.index.json"):
+                return list(map(self._shard, sorted(set(index["weight_map"].values()))))
+        raise ConfigError(f"model {self.model!r} has no weights: no {' or '.join(_WEIGHT_FILES)}")
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
@@ -78,6 +73,11 @@ class ModelFiles:
             ) from None
         except HfHubHTTPError as error:
             raise self._not_found(f"the hub answered {error.response.status_code}") from None
+
+    def _shard(self, name: str) -> Path:
+        if (shard := self.find(name)) is None:
+            raise ConfigError(f"model {self.model!r} lacks its shard {name}")
+        return shard
 
     def _not_found(self, reason: str) -> ConfigError:
         return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")

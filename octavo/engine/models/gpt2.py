@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo.engine.models.batch import Batch
 from octavo.engine.models.builder import LayerBuilder, activation, context_length
 from octavo.engine.models.layers import Block, FeedForward, SelfAttention, Stack
-from octavo.engine.models.sharding import Axis
+from octavo.engine.models.sharding import Axis, Fused
 from octavo.kernels.interface import AttentionSpec, KVCache
 
 
@@ -49,7 +49,7 @@ def _block(config: Any, build: LayerBuilder, name: str, index: int) -> Block:
         norm(f"{name}.ln_1"),
         SelfAttention(
             build.kernels,
-            fan_out({f"{name}.attn.c_attn": heads._replace(sections=3)}, hidden),
+            fan_out({f"{name}.attn.c_attn": Fused([heads] * 3)}, hidden),
             fan_in(f"{name}.attn.c_proj", heads, hidden),
             AttentionSpec(scale),
         ),

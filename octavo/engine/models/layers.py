@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo.engine.models.batch import Batch
 from octavo.engine.models.projection import Projection
-from octavo.kernels.interface import Activation, AttentionSpec, Kernels, KVCache
+from octavo.kernels.interface import Activation, AttentionSpec, HeadNorm, Kernels, KVCache
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -33,9 +34,21 @@ class AddNorm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+    dtype: torch.dtype | None = None  # of the result, if not the weight's
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.kernels.add_norm(x, residual, self.weight, self.bias, self.eps)
+        normed = self.kernels.add_norm(x, residual, self.weight, self.bias, self.eps)
+        return normed if self.dtype is None else normed.to(self.dtype)
+
+    def alone(self, x: Tensor) -> Tensor:
+        """The norm of `x` itself, in the weight's type."""
+        nothing = x.new_zeros(x.shape, dtype=torch.float32)
+        return self.kernels.add_norm(x, nothing, self.weight, self.bias, self.eps)
+
+
+class Rotary(NamedTuple):
+    cos_sin: Tensor
+    norm: HeadNorm | None = None  # comes first
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +57,17 @@ class SelfAttention:
     qkv: Projection
     output: Projection
     spec: AttentionSpec
-    cos_sin: Tensor | None = None
+    rotary: Rotary | None = None
 
     def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         kv_heads = cache.shape.kv_heads
-        qkv = self.qkv(x, batch).view(
-            x.shape[0], -1, cache.shape.head_dim
-        )  # [tokens, all heads, dim]
-        if self.cos_sin is not None:
-            self.kernels.rotate(qkv[:, :-kv_heads], batch.positions, self.cos_sin)
+        # [tokens, all heads, head_dim]
+        qkv = self.qkv(x, batch).view(x.shape[0], -1, cache.shape.head_dim)
+        if self.rotary is not None:
+            queries_and_keys = qkv[:, :-kv_heads]
+            if self.rotary.norm is not None:
+                self.kernels.norm_heads(queries_and_keys, self.rotary.norm)
+            self.kernels.rotate(queries_and_keys, batch.positions, self.rotary.cos_sin)
         queries, keys, values = qkv.split_with_sizes(
             (qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads), 1
         )

@@ -1,66 +1,141 @@
-"""Llama: RMSNorm, rotary positions, grouped heads and a gated feed-forward."""
+"""Llama and its relatives: RMSNorm, rotary positions, grouped heads and a gated feed-forward."""
 
 from typing import Any
 
 from torch import Tensor
 
+from octavo.engine.errors import ConfigError
 from octavo.engine.models.batch import Batch
 from octavo.engine.models.builder import LayerBuilder, activation, context_length
-from octavo.engine.models.layers import Block, FeedForward, SelfAttention, Stack
-from octavo.engine.models.rotary import rotary_table
-from octavo.engine.models.sharding import Axis
-from octavo.kernels.interface import AttentionSpec, KVCache
+from octavo.engine.models.layers import AddNorm, Block, FeedForward, Rotary, SelfAttention, Stack
+from octavo.engine.models.projection import Projection
+from octavo.engine.models.rotary import rotary_table, stretched_length
+from octavo.engine.models.sharding import Axis, Fused
+from octavo.kernels.interface import AttentionSpec, HeadNorm, KVCache
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class Llama:
+    """A relative changes these attributes, or overrides the method that builds one part."""
+
     unneeded_weights = r"rotary_emb\.inv_freq$"
+    always_biases_qkv = False
+    has_head_norms = False
+    has_windows = False
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
+        self._config, self._build = config, build
         self.num_layers = config.num_hidden_layers
         self.heads = build.own_heads(config.num_attention_heads)
         self.kv_heads = build.own_heads(config.num_key_value_heads)
-        self.head_dim = config.head_dim
-        self.max_length = context_length(max_length, config.max_position_embeddings)
+        self.head_dim = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        self.max_length = context_length(max_length, stretched_length(config))
 
-        angles = rotary_table(config.rope_parameters, self.head_dim, self.max_length)
-        cos_sin = angles.to(build.device)
+        kinds = self._attention_kinds()
+        self._angles = {
+            kind: rotary_table(config, self.head_dim, self.max_length, kind).to(build.device)
+            for kind in set(kinds)
+        }
         self._embed, self.head = build.vocabulary(
             "model.embed_tokens",
             config.vocab_size,
             config.hidden_size,
             tied=config.tie_word_embeddings,
         )
-        self._stack = Stack(
-            [_block(config, build, f"model.layers.{i}", cos_sin) for i in range(self.num_layers)],
-            build.norm("model.norm", config.hidden_size, config.rms_norm_eps),
-        )
+        blocks = [self._block(f"model.layers.{i}", kind) for i, kind in enumerate(kinds)]
+        self._stack = Stack(blocks, self._norm("model.norm", config.hidden_size))
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
         return self._stack(self._embed(batch), batch, caches)
 
+    def _attention_kinds(self) -> list[str]:
+        kind = _SLIDING if self.has_windows and self._config.sliding_window else _FULL
+        kinds: list[str] = getattr(self._config, "layer_types", None) or [kind] * self.num_layers
+        for unknown in set(kinds) - {_FULL, _SLIDING if self.has_windows else _FULL}:
+            raise ConfigError(f"layer_types has {unknown!r}, which is not supported")
+        return kinds
 
-def _block(config: Any, build: LayerBuilder, name: str, cos_sin: Tensor) -> Block:
-    hidden, inner, eps = config.hidden_size, Axis(config.intermediate_size), config.rms_norm_eps
-    heads = Axis(config.num_attention_heads, config.head_dim)
-    kv_heads = Axis(config.num_key_value_heads, config.head_dim)
-    attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-    qkv = {f"{attn}.q_proj": heads, f"{attn}.k_proj": kv_heads, f"{attn}.v_proj": kv_heads}
-    gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-    return Block(
-        build.norm(f"{name}.input_layernorm", hidden, eps),
-        SelfAttention(
+    def _block(self, name: str, kind: str) -> Block:
+        hidden = self._config.hidden_size
+        return Block(
+            self._norm(f"{name}.input_layernorm", hidden),
+            self._attention(f"{name}.self_attn", kind),
+            self._norm(f"{name}.post_attention_layernorm", hidden),
+            self._feed_forward(f"{name}.mlp"),
+        )
+
+    def _norm(self, name: str, size: int) -> AddNorm:
+        return self._build.norm(name, size, self._config.rms_norm_eps)
+
+    def _attention(self, name: str, kind: str) -> SelfAttention:
+        config, build = self._config, self._build
+        heads = Axis(config.num_attention_heads, self.head_dim)
+        kv_heads = Axis(config.num_key_value_heads, self.head_dim)
+        bias = getattr(config, "attention_bias", False)
+        head_norm = None
+        if self.has_head_norms:
+            queries, keys = (self._norm(f"{name}.{x}_norm", self.head_dim).weight for x in "qk")
+            head_norm = HeadNorm.of(queries, self.heads, keys, self.kv_heads, config.rms_norm_eps)
+        return SelfAttention(
             build.kernels,
-            build.fan_out(qkv, hidden, bias=config.attention_bias),
-            build.fan_in(f"{attn}.o_proj", heads, hidden, bias=config.attention_bias),
-            AttentionSpec(scale=config.head_dim**-0.5),
-            cos_sin,
-        ),
-        build.norm(f"{name}.post_attention_layernorm", hidden, eps),
-        FeedForward(
+            self._qkv(name, heads, kv_heads, bias or self.always_biases_qkv),
+            build.fan_in(
+                f"{name}.o_proj",
+                heads,
+                config.hidden_size,
+                bias=bias and not self.always_biases_qkv,
+            ),
+            self._spec(window=(config.sliding_window or 0) if kind == _SLIDING else 0),
+            Rotary(self._angles[kind], head_norm),
+        )
+
+    def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
+        outputs = {f"{name}.q_proj": heads, f"{name}.k_proj": kv_heads, f"{name}.v_proj": kv_heads}
+        return self._build.fan_out(outputs, self._config.hidden_size, bias=bias)
+
+    def _spec(self, window: int) -> AttentionSpec:
+        return AttentionSpec(scale=self.head_dim**-0.5, window=window)
+
+    def _feed_forward(self, name: str) -> FeedForward:
+        config, build = self._config, self._build
+        inner, bias = Axis(config.intermediate_size), getattr(config, "mlp_bias", False)
+        return FeedForward(
             build.kernels,
-            build.fan_out(gate_up, hidden, bias=config.mlp_bias),
-            build.fan_in(f"{mlp}.down_proj", inner, hidden, bias=config.mlp_bias),
-            activation(config.hidden_act),
+            self._gate_up(name, inner, bias),
+            build.fan_in(f"{name}.down_proj", inner, config.hidden_size, bias=bias),
+            activation(getattr(config, "hidden_activation", None) or config.hidden_act),
             gated=True,
-        ),
-    )
+        )
+
+    def _gate_up(self, name: str, inner: Axis, bias: bool) -> Projection:
+        outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        return self._build.fan_out(outputs, self._config.hidden_size, bias=bias)
+
+
+class Mistral(Llama):
+    has_windows = True
+
+
+class Qwen2(Llama):
+    has_windows = always_biases_qkv = True
+
+
+class Qwen3(Llama):
+    has_windows = has_head_norms = True
+
+
+class Phi3(Llama):
+    """It stores its projections fused."""
+
+    has_windows = True
+
+    def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
+        outputs = {f"{name}.qkv_proj": Fused([heads, kv_heads, kv_heads])}
+        return self._build.fan_out(outputs, self._config.hidden_size)
+
+    def _gate_up(self, name: str, inner: Axis, bias: bool) -> Projection:
+        outputs = {f"{name}.gate_up_proj": Fused([inner, inner])}
+        return self._build.fan_out(outputs, self._config.hidden_size)

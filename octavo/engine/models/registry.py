@@ -7,16 +7,27 @@ from transformers import AutoConfig
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.models.files import ModelFiles
+from octavo.engine.models.gemma import Gemma2, Gemma3
 from octavo.engine.models.gpt2 import GPT2
 from octavo.engine.models.interface import Model
-from octavo.engine.models.llama import Llama
+from octavo.engine.models.llama import Llama, Mistral, Phi3, Qwen2, Qwen3
+from octavo.engine.models.neox import GPTNeoX
+from octavo.engine.models.opt import OPT
 from octavo.engine.models.sharding import check_divisible
 from octavo.engine.models.t5 import T5
 
 # architecture: (transformers' model type, our model)
 ARCHITECTURES: dict[str, tuple[str, type[Model]]] = {
     "GPT2LMHeadModel": ("gpt2", GPT2),
+    "GPTNeoXForCausalLM": ("gpt_neox", GPTNeoX),
+    "Gemma2ForCausalLM": ("gemma2", Gemma2),
+    "Gemma3ForCausalLM": ("gemma3_text", Gemma3),
     "LlamaForCausalLM": ("llama", Llama),
+    "MistralForCausalLM": ("mistral", Mistral),
+    "OPTForCausalLM": ("opt", OPT),
+    "Phi3ForCausalLM": ("phi3", Phi3),
+    "Qwen2ForCausalLM": ("qwen2", Qwen2),
+    "Qwen3ForCausalLM": ("qwen3", Qwen3),
     "T5ForConditionalGeneration": ("t5", T5),
 }
 _OLD_NAMES = {
@@ -36,15 +47,17 @@ class ModelDescription:
     decoder_start_token_id: int | None
     sampling_defaults: dict[str, Any]
 
+    @property
+    def embedding_size(self) -> int:
+        return int(getattr(self.config, "word_embed_proj_dim", self.config.hidden_size))
+
 
 def describe(files: ModelFiles, num_ranks: int) -> ModelDescription:
     """Reads no weights, so a model that cannot run is refused before they are downloaded."""
     stored = files.config()
+    for key in filter(stored.get, ("quantization_config", "num_local_experts", "num_experts")):
+        raise ConfigError(f"model {files.model!r} has {key}, which is not supported")
     model_type, model_class = _architecture(stored)
-    if stored.get("quantization_config"):
-        raise ConfigError(
-            f"model {files.model!r} has a quantization_config, which is not supported"
-        )
     try:
         config = AutoConfig.for_model(**stored | {"model_type": model_type})
     except Exception as error:  # its validators raise classes of their own

@@ -18,11 +18,10 @@ class Axis(NamedTuple):
 
     units: int
     unit_size: int = 1
-    sections: int = 1  # stored side by side, like GPT-2's queries, keys and values
 
     @property
     def length(self) -> int:
-        return self.sections * self.units * self.unit_size
+        return self.units * self.unit_size
 
     def share(self, group: Group) -> range:
         """A rank's units. With fewer units than ranks, as with KV heads, neighbours share one."""
@@ -31,8 +30,34 @@ class Axis(NamedTuple):
 
     def slices(self, group: Group) -> list[slice]:
         share = self.share(group)
-        firsts = range(share.start, self.sections * self.units, self.units)
-        return [slice(n * self.unit_size, (n + len(share)) * self.unit_size) for n in firsts]
+        return [slice(share.start * self.unit_size, share.stop * self.unit_size)]
+
+
+class Fused(NamedTuple):
+    """Several axes in one stored weight, such as queries, keys and values."""
+
+    parts: list[Axis]
+    interleaved: bool = False  # stored unit by unit, not part by part
+
+    @property
+    def length(self) -> int:
+        return sum(part.length for part in self.parts)
+
+    def slices(self, group: Group) -> list[slice]:
+        """Part by part, however they are stored."""
+        slices, offset = [], 0
+        for index, part in enumerate(self.parts):
+            if self.interleaved:
+                starts = (
+                    (unit * len(self.parts) + index) * part.unit_size for unit in part.share(group)
+                )
+                slices += [slice(start, start + part.unit_size) for start in starts]
+            else:
+                slices += [
+                    slice(offset + own.start, offset + own.stop) for own in part.slices(group)
+                ]
+            offset += part.length
+        return slices
 
 
 def check_divisible(config: Any, size: int) -> None:

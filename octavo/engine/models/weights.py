@@ -1,10 +1,12 @@
-"""Tensors by name: from safetensors files, or random ones of the right shape."""
+"""Tensors by name: from a checkpoint's files, or random ones of the right shape."""
 
 import re
+import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,7 +32,12 @@ class Checkpoint:
     def __init__(self, paths: Iterable[Path], device: torch.device) -> None:
         self._device = device
         self._paths: dict[str, Path] = {}
+        self._pickled: dict[str, Tensor] = {}
         for path in paths:
+            if path.suffix == ".bin":
+                self._pickled |= (tensors := _load_pickled(path))
+                self._paths |= dict.fromkeys(tensors, path)
+                continue
             try:
                 with safe_open(path, "pt") as file:
                     self._paths |= dict.fromkeys(file.keys(), path)
@@ -44,14 +51,12 @@ class Checkpoint:
     def read(self, name: str, *shape: int, part: Part = WHOLE) -> Tensor:
         if name not in self._paths:
             raise ConfigError(f"the checkpoint lacks the weight {name}")
-        # Copied out of a mapping of its own, so that the file's pages do not stay resident.
-        with safe_open(self._paths[name], "pt") as file:
-            stored = file.get_slice(name)
-            if (found := tuple(stored.get_shape())) != shape:
+        with self._opened(name) as (stored, found):
+            if found != shape:
                 raise ConfigError(
                     f"the weight {name} has shape {found}, but the config says {shape}"
                 )
-            tensor: Tensor = stored[part].to(self._device, copy=True)
+            tensor: Tensor = stored[part].to(self._device, copy=True).contiguous()
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise ConfigError(f"the weight {name} is {tensor.dtype}; quantization is not supported")
         self._unread.discard(name)
@@ -63,6 +68,25 @@ class Checkpoint:
             raise ConfigError(
                 f"the checkpoint has unexpected weights: {', '.join(extra[:3])}{more}"
             )
+        self._pickled.clear()
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[tuple[Any, tuple[int, ...]]]:
+        if name in self._pickled:
+            yield self._pickled[name], tuple(self._pickled[name].shape)
+            return
+        # A mapping of its own, so that the file's pages do not stay resident.
+        with safe_open(self._paths[name], "pt") as file:
+            stored = file.get_slice(name)
+            yield stored, tuple(stored.get_shape())
+
+
+def _load_pickled(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: tensor.detach() for name, tensor in content.items()}
+    except Exception:  # its own message would suggest turning `weights_only` off
+        raise ConfigError(f"{path} is damaged, or holds more than tensors") from None
 
 
 class RandomWeights:

@@ -47,7 +47,7 @@ def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
         eos_token_ids=description.eos_token_ids,
         decoder_start_token_id=description.decoder_start_token_id,
         max_logits_bytes=config.max_logits_bytes,
-        hidden_size=description.config.hidden_size,
+        hidden_size=description.embedding_size,
         projections=runner.adapters.shapes(),
         max_lora_rank=config.max_lora_rank,
         max_lora_bytes=config.max_lora_bytes,

@@ -24,7 +24,8 @@ def add_norm(
 
 
 def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-    _rotate(x.data_ptr(), x.stride(0), positions.data_ptr(), cos_sin.data_ptr(), *x.shape)
+    table = cos_sin.data_ptr(), cos_sin.shape[1]
+    _rotate(x.data_ptr(), x.stride(0), positions.data_ptr(), table, *x.shape)
 
 
 def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
@@ -82,7 +83,13 @@ def _inverse_deviation(
 
 @kernel
 def _rotate(
-    x: int, stride: int, positions: int, cos_sin: int, tokens: int, heads: int, head_dim: int
+    x: int,
+    stride: int,
+    positions: int,
+    cos_sin: tuple[int, int],
+    tokens: int,
+    heads: int,
+    head_dim: int,
 ) -> None:
     for token in prange(tokens):
         _rotate_token(np.intp(token), x, stride, positions, cos_sin, heads, head_dim)
@@ -90,10 +97,17 @@ def _rotate(
 
 @helper
 def _rotate_token(
-    token: int, x: int, stride: int, positions: int, cos_sin: int, heads: int, head_dim: int
+    token: int,
+    x: int,
+    stride: int,
+    positions: int,
+    cos_sin: tuple[int, int],
+    heads: int,
+    head_dim: int,
 ) -> None:
-    half = head_dim // 2
-    cos = floats(cos_sin) + integers(positions)[token] * head_dim
+    table, width = cos_sin
+    half = width // 2
+    cos = floats(table) + integers(positions)[token] * width
     sin = cos + half
     for head in range(heads):
         first = floats(x) + token * stride + head * head_dim

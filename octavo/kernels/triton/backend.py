@@ -11,6 +11,7 @@ class TritonKernels(ReferenceKernels):
     attention = staticmethod(attention.attention)
     add_lora = staticmethod(lora.add_lora)
     add_norm = staticmethod(pointwise.add_norm)
+    norm_heads = staticmethod(pointwise.norm_heads)
     rotate = staticmethod(pointwise.rotate)
     activate = staticmethod(pointwise.activate)
     survey = staticmethod(scoring.survey)

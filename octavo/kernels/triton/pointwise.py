@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo.kernels.interface import Activation
+from octavo.kernels.interface import Activation, HeadNorm
 
 _ACTIVATION_TILE = 1024
 
@@ -30,17 +30,26 @@ def add_norm(
     return out
 
 
-def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+def norm_heads(x: Tensor, norm: HeadNorm) -> None:
     tokens, heads, head_dim = x.shape
+    tile = triton.next_power_of_2(head_dim)
+    _norm_head[(tokens, heads)](
+        x, norm.weights, x.stride(0), norm.eps, WIDTH=head_dim, TILE=tile, num_warps=1
+    )
+
+
+def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    (tokens, heads, head_dim), half = x.shape, cos_sin.shape[1] // 2
     _rotate[(tokens,)](
         x,
         positions,
         cos_sin,
         x.stride(0),
         HEADS=heads,
-        HALF=head_dim // 2,
+        HEAD_DIM=head_dim,
+        HALF=half,
         TILE_HEADS=triton.next_power_of_2(heads),
-        TILE_HALF=triton.next_power_of_2(head_dim // 2),
+        TILE_HALF=triton.next_power_of_2(half),
     )
 
 
@@ -73,6 +82,16 @@ def _add_norm(
     tl.store(out + token * WIDTH + columns, normed.to(out.dtype.element_ty), mask=inside)
 
 
+@triton.jit
+def _norm_head(x, weights, stride, eps, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    dims = tl.arange(0, TILE)
+    columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
+    cells = x + tl.program_id(0).to(tl.int64) * stride + columns
+    head = tl.load(cells, mask=inside, other=0.0).to(tl.float32)
+    head *= tl.rsqrt(tl.sum(head * head) / WIDTH + eps) * tl.load(weights + columns, mask=inside)
+    tl.store(cells, head.to(x.dtype.element_ty), mask=inside)
+
+
 @triton.jit(do_not_specialize=["positions"])
 def _rotate(
     x,
@@ -80,6 +99,7 @@ def _rotate(
     cos_sin,
     stride,
     HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
@@ -89,7 +109,7 @@ def _rotate(
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
     cos = tl.load(angles, mask=dims < HALF, other=0.0)
     sin = tl.load(angles + HALF, mask=dims < HALF, other=0.0)
-    cells = x + token * stride + heads * (2 * HALF) + dims  # [heads, head_dim / 2]
+    cells = x + token * stride + heads * HEAD_DIM + dims  # [heads, half]
     inside = (heads < HEADS) & (dims < HALF)
     first = tl.load(cells, mask=inside, other=0.0).to(tl.float32)
     second = tl.load(cells + HALF, mask=inside, other=0.0).to(tl.float32)

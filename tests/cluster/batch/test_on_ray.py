@@ -11,6 +11,7 @@ import pytest
 import ray
 
 from octavo import SamplingParams, map_dataset
+from tests.support.examples import examples, run
 from tests.support.jsonl import read_rows, write_rows
 from tests.support.local_server import free_port
 from tests.support.ray_nodes import SMALL, processes, ray_nodes
@@ -104,3 +105,9 @@ def test_the_stage_on_a_users_dataset(cluster, llm, tiny):
     assert [row["outputs"][0]["logprobs"] for row in good] == [
         output.outputs[0].logprobs.arrays.logprobs[:, 0].tolist() for output in expected
     ]
+
+
+def test_the_example_in_the_docs(cluster, capsys):
+    [(_, code)] = examples("ray")
+    run(code)
+    assert "'finish_reason'" in capsys.readouterr().out

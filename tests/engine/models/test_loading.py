@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from octavo import LLM, ConfigError, SamplingParams
 from tests.support.tiny_models import edit_config, edit_weights
@@ -38,11 +39,13 @@ def test_bad_options_are_named(tiny, options, message):
     [
         (
             {"architectures": ["MambaForCausalLM"]},
-            "'MambaForCausalLM'.*GPT2LMHeadModel, LlamaForCausalLM, T5",
+            "'MambaForCausalLM'.*GPT2LMHeadModel, .*LlamaForCausalLM, .*T5",
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_local_experts": 8}, "num_local_experts"),
+        ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
@@ -64,7 +67,7 @@ def test_a_checkpoint_that_would_run_wrongly_is_refused(folder, changes, message
     [
         ("config.json", None, "no config.json"),
         ("config.json", b"{", "not valid JSON"),
-        ("model.safetensors", None, "no safetensors"),
+        ("model.safetensors", None, "has no weights"),
         ("model.safetensors", b"version https://git-lfs", "damaged"),
         ("tokenizer.json", None, "skip_tokenizer_init"),
         ("tokenizer.json", b"{}", "tokenizer .* could not be loaded"),
@@ -76,6 +79,29 @@ def test_a_missing_or_damaged_file_is_named(folder, file, content, message):
         (folder / file).write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         LLM(folder)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_older_checkpoint_loads_but_runs_no_code(tiny, folder, zipped):
+    weights, marker = load_file(folder / "model.safetensors"), folder / "ran"
+    (folder / "model.safetensors").unlink()
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    params = SamplingParams(seed=0, logprobs=1)
+    assert LLM(folder).generate("Hi", params) == LLM(tiny("llama")).generate("Hi", params)
+
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (marker,)
+
+    torch.save({"x": Touch()}, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(ConfigError, match="more than tensors"):
+        LLM(folder)
+    assert not marker.exists()
+
+
+def test_longrope_is_refused_beyond_its_short_context(tiny):
+    with pytest.raises(ConfigError, match="'longrope' needs a max_model_len of at most 64"):
+        LLM(tiny("phi3-longrope"))
 
 
 def test_a_missing_shard_is_named(tiny, tmp_path):

@@ -201,7 +201,8 @@ def _gumbel_argmax(kernels: Kernels, inputs: _Inputs) -> Tensor:
     seeds = inputs.tensor([0, 0, 1, -1, 2**63 - 1, -(2**63), 42, 43], torch.int64)
     scores = inputs.normal(len(seeds), _VOCAB_SIZE, dtype=torch.float32)
     scores[::2, : _VOCAB_SIZE - 9] = -torch.inf
-    return kernels.gumbel_argmax(scores, seeds, inputs.shuffled(100_000)[: len(seeds)])
+    floors = inputs.tensor([-torch.inf] * 5 + [3, 0, 2.5], torch.float32)
+    return kernels.gumbel_argmax(scores, floors, seeds, inputs.shuffled(100_000)[: len(seeds)])
 
 
 CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {

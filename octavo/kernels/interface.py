@@ -156,9 +156,11 @@ class Kernels(Protocol):
         Scores are float32 with a maximum of 0 in each row, and 1 <= top_k <= vocab.
         """
 
-    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-        """Sample from softmax(scores) with the noise of `octavo.kernels.noise`.
+    def gumbel_argmax(
+        self, scores: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor
+    ) -> Tensor:
+        """Sample from softmax(scores at or above the floor), with `octavo.kernels.noise`.
 
-        [rows, vocab] float32 scores and [rows] int64 seeds give [rows] int64 token ids,
+        [rows, vocab] float32 scores, [rows] floors and int64 seeds give [rows] int64 token ids,
         which lie in the vocabulary even if a row is NaN.
         """

@@ -139,7 +139,10 @@ class ReferenceKernels:
         num_short = (mass < top_p[:, None] * mass[:, -1:]).sum(dim=-1, keepdim=True)
         return torch.where(top_p[:, None] < 1, ranked.gather(1, num_short), kth)[:, 0]
 
-    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    def gumbel_argmax(
+        self, scores: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor
+    ) -> Tensor:
+        scores = scores.masked_fill(scores < floors[:, None], -torch.inf)
         return (scores + gumbel_noise(seeds, positions, scores.shape[1])).argmax(dim=-1)
 
 

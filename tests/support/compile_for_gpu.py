@@ -23,6 +23,8 @@ SETUPS = [
     (32, CacheShape(16, 8, 128), torch.bfloat16, list(conformance.CASES)),
     (9, CacheShape(16, 3, 64), torch.float16, conformance.ESSENTIAL_CASES),
     (12, CacheShape(16, 12, 64), torch.float32, conformance.ESSENTIAL_CASES),
+    (8, CacheShape(16, 2, 128), torch.float32, ["attention ragged", "attention decoding"]),
+    (8, CacheShape(16, 4, 256), torch.bfloat16, ["attention windowed", "attention decoding"]),
 ]
 
 

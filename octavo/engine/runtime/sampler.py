@@ -79,10 +79,10 @@ class Sampler:
         candidates = self._edit(logits, settings, rows, lengths, masks)
         peaks, token_ids = logits.max(dim=-1)  # a NaN counts as the maximum
 
-        if (random := np.flatnonzero(settings["temperature"])).size:
-            indices = self._upload(random)
+        if (random := settings["temperature"] > 0).any():
+            indices = self._upload(np.flatnonzero(random))
             # The peak goes first, so that no temperature can overflow.
-            scores = logits[indices].sub_(peaks[indices, None])
+            scores = self._rows_of(logits, random) - peaks[indices, None]
             token_ids[indices] = self._draw(
                 scores, token_ids[indices], settings[random], lengths[random]
             )
@@ -125,21 +125,21 @@ class Sampler:
     def _draw(
         self, scores: Tensor, best: Tensor, settings: np.ndarray, positions: np.ndarray
     ) -> Tensor:
-        """Leaves `scores` tempered and truncated. Tokens tied with the last one kept stay too."""
-        scores /= self._upload(settings["temperature"])[:, None]
+        """Leaves `scores` as processed logprobs need them. Ties with the last token kept stay."""
+        if (settings["temperature"] != 1).any():
+            scores /= self._upload(settings["temperature"])[:, None]
         top_k, top_p = settings["top_k"], settings["top_p"]
-        truncated = np.flatnonzero((top_k < self._vocab_size) | (top_p < 1))
-        if truncated.size or np.isfinite(settings["log_min_p"]).any():
-            floors = self._upload(settings["log_min_p"])
-            if truncated.size:
-                indices = self._upload(truncated)
-                cutoffs = self._kernels.cutoffs(
-                    scores[indices], self._upload(top_k[truncated]), self._upload(top_p[truncated])
-                )
-                floors[indices] = torch.maximum(floors[indices], cutoffs)
+        truncated = (top_k < self._vocab_size) | (top_p < 1)
+        floors = self._upload(settings["log_min_p"])
+        if truncated.any():
+            indices = self._upload(np.flatnonzero(truncated))
+            limits = self._upload(top_k[truncated]), self._upload(top_p[truncated])
+            cutoffs = self._kernels.cutoffs(self._rows_of(scores, truncated), *limits)
+            floors[indices] = torch.maximum(floors[indices], cutoffs)
+        if settings["processed"].any():
             scores.masked_fill_(scores < floors[:, None], -torch.inf)
         seeds = self._upload(settings["seed"].astype(np.int64))
-        drawn = self._kernels.gumbel_argmax(scores, seeds, self._upload(positions))
+        drawn = self._kernels.gumbel_argmax(scores, floors, seeds, self._upload(positions))
         # top_k=1 is a common way to ask for greedy, so it must break ties as greedy does.
         return torch.where(self._upload(top_k == 1), best, drawn) if (top_k == 1).any() else drawn
 

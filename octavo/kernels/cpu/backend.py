@@ -59,9 +59,15 @@ class CpuKernels(ReferenceKernels):
         sampling.cutoffs(out.numpy(), scores.contiguous().numpy(), top_k.numpy(), top_p.numpy())
         return out
 
-    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    def gumbel_argmax(
+        self, scores: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor
+    ) -> Tensor:
         out = torch.empty(len(scores), dtype=torch.int64)
         sampling.gumbel_argmax(
-            out.numpy(), scores.contiguous().numpy(), seeds.numpy(), positions.numpy()
+            out.numpy(),
+            scores.contiguous().numpy(),
+            floors.numpy(),
+            seeds.numpy(),
+            positions.numpy(),
         )
         return out

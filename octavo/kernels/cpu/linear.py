@@ -26,10 +26,13 @@ class PanelLinear:
         self._width, self._depth = weight.shape
         if padding := -self._width % LANES:
             weight = F.pad(weight, (0, 0, 0, padding))
-        # [panels, depth, LANES]
-        self._panels = weight.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous()
+        paired = weight.dtype == torch.bfloat16 and self._depth % 2 == 0
+        self._per_word = 1 + paired
+        # [panels, depth / per_word, LANES, per_word]
+        blocks = weight.unflatten(0, (-1, LANES)).unflatten(2, (-1, self._per_word))
+        self._panels = blocks.transpose(1, 2).contiguous()
         self._num_panels = len(self._panels)
-        self._element = ELEMENTS[weight.dtype]
+        self._element = np.uint32(0) if paired else ELEMENTS[weight.dtype]
         self._bias = None if bias is None else bias.to(dtype).float()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -61,11 +64,11 @@ class PanelLinear:
         return out
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self._panels[ids // LANES, :, ids % LANES].to(self._dtype)
+        return self._panels[ids // LANES, :, ids % LANES].flatten(1).to(self._dtype)
 
     def _in_bfloat16(self, x: Tensor) -> Tensor:
         """By oneDNN. With this many rows, unpacking the weight costs little beside the product."""
-        weight = self._panels.transpose(0, 1).flatten(1)[:, : self._width]
+        weight = self._panels.permute(1, 3, 0, 2).reshape(self._depth, -1)[:, : self._width]
         return x @ weight if self._bias is None else torch.addmm(self._bias.to(x.dtype), x, weight)
 
 
@@ -132,12 +135,17 @@ def _partial_product(
     panels: int,
     depth: int,
 ) -> None:
+    per_word = 2 if isinstance(element, np.uint32) else 1
     for panel in range(first, last, _GROUP_PANELS):
         for k in range(0, depth, _GROUP_DEPTH):
             multiply(
                 (floats(out) + panel * LANES, panels * LANES),
                 (floats(x) + k, x_stride),
-                (pointer(weight, element) + (panel * depth + k) * LANES, LANES, depth * LANES),
+                (
+                    pointer(weight, element) + (panel * depth + k) // per_word * LANES,
+                    LANES,
+                    depth // per_word * LANES,
+                ),
                 (rows, min(_GROUP_PANELS, last - panel), min(_GROUP_DEPTH, depth - k)),
                 k > 0,
             )

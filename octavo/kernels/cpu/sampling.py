@@ -21,30 +21,36 @@ def cutoffs(out: np.ndarray, scores: np.ndarray, top_k: np.ndarray, top_p: np.nd
 
 @helper
 def _cutoff(scores: np.ndarray, top_k: int, top_p: float) -> float:
-    weights = np.ones(len(scores), np.float32)
-    kth = _lowest_needed(scores, weights, float(top_k)) if top_k < len(scores) else -np.inf
-    if top_p >= 1:
-        return kth
-    mass = 0.0
+    buckets, weights = np.empty(len(scores), np.int32), np.ones(len(scores), np.float32)
     for i in range(len(scores)):
-        weights[i] = exp(scores[i]) if scores[i] >= kth else np.float32(0)
-        mass += weights[i]
-    return max(kth, _lowest_needed(scores, weights, top_p * mass))
+        depth = -scores[i] * np.float32(_BUCKETS_PER_UNIT)
+        buckets[i] = np.int32(depth if 0 <= depth < _BUCKETS else np.float32(_BUCKETS - 1))
+    kth = np.float32(-np.inf)
+    if top_k < len(scores):
+        kth = np.float32(_lowest_needed(scores, buckets, weights, float(top_k), 0.0))
+    if top_p >= 1:
+        return float(kth)
+    for i in range(len(scores)):
+        weight = exp(scores[i])
+        weights[i] = weight if scores[i] >= kth else np.float32(0)
+    return max(float(kth), float(_lowest_needed(scores, buckets, weights, 0.0, top_p)))
 
 
 @helper
-def _lowest_needed(scores: np.ndarray, weights: np.ndarray, target: float) -> float:
-    """Going down from the best score, the one at which the weights add up to `target`."""
+def _lowest_needed(
+    scores: np.ndarray, buckets: np.ndarray, weights: np.ndarray, amount: float, share: float
+) -> float:
+    """Going down from the best score, where the weights reach an amount, or a share of all."""
     histogram = np.zeros(_BUCKETS)
     for i in range(len(scores)):
-        histogram[_bucket(scores[i])] += weights[i]
-    bucket, total = 0, 0.0
+        histogram[np.uint32(buckets[i])] += weights[i]
+    bucket, total, target = 0, 0.0, amount + share * histogram.sum()
     while bucket < _BUCKETS - 1 and total + histogram[bucket] < target:
         total += histogram[bucket]
         bucket += 1
 
     # Only the bucket in which the target is reached needs an order.
-    members = [(-scores[i], weights[i]) for i in range(len(scores)) if _bucket(scores[i]) == bucket]
+    members = [(-scores[i], weights[i]) for i in range(len(scores)) if buckets[i] == bucket]
     heapq.heapify(members)
     while members:
         negated, weight = heapq.heappop(members)
@@ -54,25 +60,25 @@ def _lowest_needed(scores: np.ndarray, weights: np.ndarray, target: float) -> fl
     return -np.inf
 
 
-@helper
-def _bucket(score: float) -> int:
-    depth = -score * _BUCKETS_PER_UNIT
-    return int(depth) if 0 <= depth < _BUCKETS else _BUCKETS - 1
-
-
 @kernel
 def gumbel_argmax(
-    out: np.ndarray, scores: np.ndarray, seeds: np.ndarray, positions: np.ndarray
+    out: np.ndarray,
+    scores: np.ndarray,
+    floors: np.ndarray,
+    seeds: np.ndarray,
+    positions: np.ndarray,
 ) -> None:
     for row in prange(len(out)):
-        out[row] = _draw(scores[row], np.uint64(seeds[row]), positions[row])
+        out[row] = _draw(scores[row], floors[row], np.uint64(seeds[row]), positions[row])
 
 
 @helper
-def _draw(scores: np.ndarray, seed: np.uint64, position: int) -> int:
+def _draw(scores: np.ndarray, floor: float, seed: np.uint64, position: int) -> int:
     key = _mix(_mix(seed) + np.uint64(GAMMA) * np.uint64(position + 1))
     best, winner = -np.inf, 0
     for token in range(len(scores)):
+        if scores[token] < floor:
+            continue
         bits = _mix(key + np.uint64(GAMMA) * np.uint64(token + 1))
         # The noise is below -log(uniform), which the leading zeros bound without a logarithm.
         if (

@@ -129,34 +129,43 @@ def _emit_tile(
 
     fma_type = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
     fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fmuladd.v{LANES}f32")
-    with cgutils.for_range(builder, depth) as loop:
+    per_word = 2 if element == types.uint32 else 1
+    with cgutils.for_range(builder, builder.udiv(depth, _INT64(per_word))) as loop:
         right_row = builder.gep(right, [builder.mul(loop.index, right_stride)])
-        left_column = builder.gep(left, [loop.index])
-        vectors = [
-            _load_widened(builder, offset(right_row, panel, panel_stride), element)
-            for panel in range(width)
-        ]
-        for row in range(height):
-            factor = _broadcast(builder, builder.load(offset(left_column, row, left_stride)))
-            for panel, vector in enumerate(vectors):
-                total = sums[row, panel]
-                builder.store(builder.call(fma, [factor, vector, builder.load(total)]), total)
+        for half in range(per_word):
+            column = builder.add(builder.mul(loop.index, _INT64(per_word)), _INT64(half))
+            left_column = builder.gep(left, [column])
+            vectors = [
+                _load_widened(builder, offset(right_row, panel, panel_stride), element, half)
+                for panel in range(width)
+            ]
+            for row in range(height):
+                factor = _broadcast(builder, builder.load(offset(left_column, row, left_stride)))
+                for panel, vector in enumerate(vectors):
+                    old = builder.load(sums[row, panel])
+                    builder.store(builder.call(fma, [factor, vector, old]), sums[row, panel])
 
     for cell in cells:
         builder.store(builder.load(sums[cell]), targets[cell], align=4)
 
 
-def _load_widened(builder: Any, address: Any, element: Any) -> Any:
+def _load_widened(builder: Any, address: Any, element: Any, half: int) -> Any:
     def load(scalar: Any) -> Any:
         vector = ir.VectorType(scalar, LANES)
         return builder.load(builder.bitcast(address, vector.as_pointer()), align=2)
 
+    words = ir.VectorType(_INT32, LANES)  # bfloat16 is the top half of a float32
+    if half:
+        # Without this, LLVM would keep the words of the first half, and run out of registers.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        return builder.bitcast(builder.and_(load(_INT32), words([-(2**16)] * LANES)), _FLOATS)
     _prefetch(builder, address)
+    if element == types.uint32:  # two bfloat16, which widen in one instruction each
+        return builder.bitcast(builder.shl(load(_INT32), words([16] * LANES)), _FLOATS)
     if element == types.float32:
         return load(ir.FloatType())
     if element == types.int16:  # float16
         return builder.fpext(load(ir.HalfType()), _FLOATS)
-    words = ir.VectorType(_INT32, LANES)  # bfloat16 is the top half of a float32
     widened = builder.zext(load(ir.IntType(16)), words)
     return builder.bitcast(builder.shl(widened, words([16] * LANES)), _FLOATS)
 

@@ -40,7 +40,9 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
     spans, kv_heads = len(layout.kv_lengths), cache.shape.kv_heads
     group = heads // kv_heads
     decoding, bias = layout.max_query_length == 1, spec.distance_bias
-    rows, keys, options = _tiling(layout.max_query_length * group, head_dim, queries.dtype)
+    rows, keys, options = _tiling(
+        layout.max_query_length * group, head_dim, queries.dtype, bias is not None
+    )
     rows = max(rows, triton.next_power_of_2(group))
     tile_dim = max(_MIN_DOT, triton.next_power_of_2(head_dim))
     # Neither grid depends on a length, which only the device knows. A span wastes under one tile.
@@ -97,14 +99,16 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
     return out
 
 
-def _tiling(most_rows: int, head_dim: int, dtype: torch.dtype) -> tuple[int, int, dict[str, int]]:
+def _tiling(
+    most_rows: int, head_dim: int, dtype: torch.dtype, is_biased: bool
+) -> tuple[int, int, dict[str, int]]:
     """Rows and keys of a tile, and launch options, chosen so that no register spills."""
     if dtype == torch.float32:  # without tensor cores
         return _MIN_DOT, _MIN_DOT, {"num_warps": 8, "num_stages": 1}
     keys = 32 if head_dim > 128 else 64
     if most_rows <= _MIN_DOT:
         return _MIN_DOT, keys, {"num_warps": 4, "num_stages": 3}
-    if most_rows <= _LONG_PREFILL_ROWS or head_dim > 128:
+    if most_rows <= _LONG_PREFILL_ROWS or head_dim > 128 or is_biased:
         return 64, keys // (1 + (head_dim > 64)), {"num_warps": 4, "num_stages": 2}
     return 128, keys, {"num_warps": 8, "num_stages": 2}  # two of Hopper's warp groups
 

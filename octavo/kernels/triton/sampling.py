@@ -26,13 +26,13 @@ def cutoffs(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return out
 
 
-def gumbel_argmax(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def gumbel_argmax(scores: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     rows, vocab_size = scores.shape
     tiles = triton.cdiv(vocab_size, _TILE)
     peaks = scores.new_empty((rows, tiles))
     winners = scores.new_empty((rows, tiles), dtype=torch.int64)
     _tile_winners[(rows, tiles)](
-        peaks, winners, scores, seeds, positions, scores.stride(0), vocab_size, TILE=_TILE
+        peaks, winners, scores, floors, seeds, positions, scores.stride(0), vocab_size, TILE=_TILE
     )
     return winners.gather(1, peaks.argmax(dim=1, keepdim=True))[:, 0]
 
@@ -85,7 +85,9 @@ def _mix(z):
 
 
 @triton.jit(do_not_specialize=["seeds", "positions"])
-def _tile_winners(peaks, winners, scores, seeds, positions, stride, vocab_size, TILE: tl.constexpr):
+def _tile_winners(
+    peaks, winners, scores, floors, seeds, positions, stride, vocab_size, TILE: tl.constexpr
+):
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = tile * TILE + tl.arange(0, TILE)
     seed = tl.load(seeds + row).to(tl.uint64, bitcast=True)
@@ -97,6 +99,7 @@ def _tile_winners(peaks, winners, scores, seeds, positions, stride, vocab_size, 
     exponential = tl.where(u < 1 / 16, series, -tl.log(1 - u))
 
     noisy = tl.load(scores + row * stride + tokens, mask=tokens < vocab_size, other=float("-inf"))
+    noisy = tl.where(noisy < tl.load(floors + row), float("-inf"), noisy)
     peak, winner = tl.max(noisy - tl.log(exponential), axis=0, return_indices=True)
     cell = row * tl.num_programs(1) + tile
     tl.store(peaks + cell, peak)

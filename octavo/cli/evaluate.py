@@ -20,9 +20,7 @@ CONTEXT_SETTINGS = {
 def evaluate(context: typer.Context) -> None:
     """Run lm-evaluation-harness's command line, with Octavo as its model backend."""
     if find_spec("lm_eval") is None:
-        raise ConfigError(
-            "lm-evaluation-harness is missing. In Octavo's folder, run: pip install '.[eval]'"
-        )
+        raise ConfigError("lm-evaluation-harness is not installed: pip install 'octavo[eval]'")
     from lm_eval.__main__ import cli_evaluate
 
     import octavo.harness  # noqa: F401  (registers the backend)

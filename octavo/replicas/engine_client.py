@@ -4,8 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +13,7 @@ from itertools import count
 from typing import Any, Self
 
 from octavo.engine.adapters import AdapterCache
+from octavo.engine.children import start_module
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
 from octavo.engine.request import Delta, Request
@@ -42,18 +41,11 @@ class EngineClient:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "octavo.replicas.engine_process",
-                    str(theirs.fileno()),
-                ],
+            self.process = start_module(
+                "octavo.replicas.engine_process",
+                theirs.fileno(),
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
                 process_group=0,  # with its ranks; and Ctrl-C is for this process to act on
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         messages = iter(self._channel)
         try:

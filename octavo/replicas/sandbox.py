@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from octavo.engine.children import start_module
 from octavo.engine.errors import InvalidRequestError
 
 _MAX_SECONDS = 3
@@ -38,11 +39,8 @@ class Sandbox:
     def run(self, arguments: dict[str, Any]) -> str:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
-                command, pipe = [sys.executable, "-P", "-m", __name__, self._kind], subprocess.PIPE
-                env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-                self._process = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, text=True, env=env, process_group=0
-                )
+                pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+                self._process = start_module(__name__, self._kind, process_group=0, **pipes)
             process, line = self._process, ""
             assert process.stdin and process.stdout  # noqa: PT018
             try:

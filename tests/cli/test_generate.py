@@ -1,5 +1,11 @@
 import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
 from typer.testing import CliRunner
 
 from octavo import LLM, SamplingParams
@@ -31,3 +37,34 @@ def test_chat_applies_the_template(tiny):
         json.loads(generate(tiny("llama"), "Hi", "--chat", "--json"))["prompt"]
         == "<s>user: Hi\nassistant:"
     )
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        if "unreachable" not in self.path:
+            self.send_response(403 if "gated" in self.path else 404)
+            self.send_header(
+                "X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound"
+            )
+            self.end_headers()
+
+    do_GET = do_HEAD
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gated", "accept its terms"),
+        ("missing", "no such model"),
+        ("unreachable", "could not be reached"),
+    ],
+)
+def test_a_model_that_cannot_be_fetched_is_one_message(tmp_path, name, message):
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-m", "octavo", "generate", f"a/{name}", "Hi"]
+        result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        hub.shutdown()
+    [_, error] = result.stderr.splitlines()
+    assert (result.returncode, error.startswith("error: "), message in error) == (1, True, True)

@@ -10,9 +10,10 @@ from octavo.cluster.batch.config import StageConfig
 from octavo.cluster.batch.results import Json, generation_result
 from octavo.cluster.batch.settings import SETTINGS, from_json, sampling_params
 from octavo.cluster.generation import Update
+from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
 from octavo.cluster.http.replies import Reply
-from octavo.cluster.http.schemas import ChatBody, CompletionBody
+from octavo.cluster.http.schemas import CompletionBody
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Request
 from octavo.replicas.outputs import OutputBuilder

@@ -14,13 +14,14 @@ from octavo.cluster.catalog import Catalog
 from octavo.cluster.config import ServeConfig
 from octavo.cluster.errors import UnavailableError, UnknownModelError
 from octavo.cluster.http.adapters import adapter_routes
+from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.errors import handle_errors
 from octavo.cluster.http.formats import JSON
 from octavo.cluster.http.generate import GenerateBody, GenerateReply, MsgpackRoute, reply_format
 from octavo.cluster.http.guard import Guard
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
 from octavo.cluster.http.replies import Reply
-from octavo.cluster.http.schemas import ChatBody, CompletionBody
+from octavo.cluster.http.schemas import CompletionBody
 from octavo.cluster.http.sending import send
 from octavo.cluster.http.tokens import token_routes
 from octavo.cluster.served_model import ServedModel

@@ -7,7 +7,8 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
-from octavo.cluster.http.schemas import ChatBody, CompletionBody, GenerationBody
+from octavo.cluster.http.chat_schemas import ChatBody
+from octavo.cluster.http.schemas import CompletionBody, GenerationBody
 from octavo.cluster.http.tool_calls import CallPart
 from octavo.cluster.http.tools import Toolbox
 from octavo.engine.request import Delta, Request

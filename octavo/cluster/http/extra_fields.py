@@ -23,12 +23,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         (False, "", []),
     ),
 }
+_OF_SOME_ROUTES = """add_generation_prompt add_special_tokens chat_template chat_template_kwargs
+    continue_final_message decoder_prompt_token_ids echo max_completion_tokens messages
+    parallel_tool_calls prompt prompt_embedding_table prompt_token_ids tool_choice tools
+    top_logprobs""".split()
 _WITHOUT_EFFECT = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
 
 
-def check_extra_fields(
-    extra: Mapping[str, Any], own: Collection[str], of_other_routes: Collection[str]
-) -> None:
+def check_extra_fields(extra: Mapping[str, Any], own: Collection[str]) -> None:
     """Refuse unsupported and misspelled fields. Others pass: harnesses send their own."""
     if len(extra) > _MAX_FIELDS:
         raise InvalidRequestError("body", f"has more than {_MAX_FIELDS} unknown fields")
@@ -37,7 +39,7 @@ def check_extra_fields(
             continue
         if name in _UNSUPPORTED:
             raise InvalidRequestError(name, "is not supported")
-        if name in of_other_routes:
+        if name in _OF_SOME_ROUTES:
             if value is False:
                 continue
             raise InvalidRequestError(name, "is not supported on this route")

@@ -3,14 +3,9 @@
 from functools import partial
 
 from octavo.cluster.generation import Update
+from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
-from octavo.cluster.http.schemas import (
-    MAX_CHOICES,
-    ChatBody,
-    CompletionBody,
-    StreamOptions,
-    as_list,
-)
+from octavo.cluster.http.schemas import MAX_CHOICES, CompletionBody, StreamOptions, as_list
 from octavo.cluster.http.tools import Toolbox
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError, for_each

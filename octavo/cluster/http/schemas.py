@@ -7,10 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from octavo.cluster.http.extra_fields import check_extra_fields
-from octavo.cluster.http.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
-from octavo.replicas.chat import ChatOptions
 from octavo.replicas.prompts import RequestBuilder
 
 MAX_PROMPTS = 2048
@@ -110,8 +108,7 @@ class GenerationBody(BaseModel):
     early_stopping: bool | Literal["never"] | None = None
 
     def check_extra_fields(self) -> None:
-        of_other_routes = CompletionBody.model_fields | ChatBody.model_fields
-        check_extra_fields(self.model_extra or {}, type(self).model_fields, of_other_routes)
+        check_extra_fields(self.model_extra or {}, type(self).model_fields)
         if self.best_of not in (None, self.n or 1):
             raise InvalidRequestError("best_of", "is not supported unless it equals n")
 
@@ -196,68 +193,6 @@ class CompletionBody(PromptBody):
         if self.echo and self.logprobs is not None and self.logprobs >= 0:
             settings["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         return settings
-
-
-class ChatMessage(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    role: str
-    content: str | list[dict[str, Any]] | None = None
-
-
-class ChatFields(BaseModel):
-    """What shapes a chat's prompt, besides its messages."""
-
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
-
-    def chat_prompt(self, messages: list[ChatMessage], builder: RequestBuilder) -> dict[str, Any]:
-        options = ChatOptions(
-            self.chat_template,
-            self.add_generation_prompt is not False,
-            bool(self.continue_final_message),
-            self.chat_template_kwargs,
-            [tool.definition() for tool in self.tools or ()],
-            is_trusted=False,
-        )
-        return builder.chat_prompt([dict(message) for message in messages], options)
-
-
-class ChatBody(GenerationBody, ChatFields):
-    model_config = ConfigDict(
-        json_schema_extra=example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
-    )
-
-    messages: list[ChatMessage]
-    max_completion_tokens: int | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = Field(default=None, ge=0)
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-
-    def toolbox(self) -> Toolbox | None:
-        parallel, has_format = self.parallel_tool_calls is not False, bool(self._structures())
-        return Toolbox.of(self.tools or [], self.tool_choice, parallel, has_format)
-
-    def own_name(self, param: str) -> str:
-        if param == "max_tokens" and self.max_completion_tokens is not None:
-            return "max_completion_tokens"
-        if param == "structured_outputs" and not self._structures():
-            return "tools"
-        return {"logprobs": "top_logprobs", "prompt": "messages"}.get(
-            param, super().own_name(param)
-        )
-
-    def _settings(self) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        settings = super()._settings()
-        if self.max_completion_tokens is not None:
-            settings["max_tokens"] = self.max_completion_tokens
-        return settings | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 
 def as_list(param: str, texts: OneOrManyTexts) -> list[Any]:

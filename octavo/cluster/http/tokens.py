@@ -7,8 +7,9 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, StrictInt
 
 from octavo.cluster.catalog import Catalog
+from octavo.cluster.http.chat_schemas import ChatFields, ChatMessage
 from octavo.cluster.http.formats import JSON
-from octavo.cluster.http.schemas import ChatFields, ChatMessage, example
+from octavo.cluster.http.schemas import example
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.prompts import RequestBuilder
 

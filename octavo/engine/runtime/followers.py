@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from octavo.engine.children import start_module
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.runtime.startup import choose_devices, start_runner
@@ -45,13 +46,8 @@ class Followers:
         for rank in range(1, size):
             ours, theirs = Pipe()
             with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    env=os.environ
-                    | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)},
-                )
+                env = {"OMP_NUM_THREADS": str(threads)}
+                process = start_module(__name__, theirs.fileno(), env, pass_fds=[theirs.fileno()])
             self._pipes.append(ours)
             self._processes.append(process)
             ours.send((self._config, rank, meeting_file))

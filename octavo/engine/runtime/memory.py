@@ -37,6 +37,16 @@ def count_kv_blocks(runner: Runner, config: EngineConfig, reserved_before: int) 
     return min(affordable, running + _CACHED_TOKENS // config.block_size)
 
 
+def check_weights_fit(paths: list[Path], dtype: torch.dtype, num_ranks: int) -> None:
+    """On a CPU, where running out would get the process killed without a word."""
+    shrink = 2 if dtype.itemsize == 2 else 1  # they may be stored wider than they are kept
+    needed, free = sum(path.stat().st_size for path in paths) / shrink, _free_host_memory()
+    if needed / num_ranks > free:
+        raise ConfigError(
+            f"the weights need at least {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB are free"
+        )
+
+
 def release_memory() -> None:
     """Hand what a dropped engine held back to the system."""
     gc.collect()

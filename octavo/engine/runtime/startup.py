@@ -13,7 +13,7 @@ from octavo.engine.models.registry import ModelDescription, describe
 from octavo.engine.models.weights import Checkpoint, RandomWeights, Weights
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
-from octavo.engine.runtime.memory import count_kv_blocks
+from octavo.engine.runtime.memory import check_weights_fit, count_kv_blocks
 from octavo.engine.runtime.runner import Runner, running_on
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
@@ -32,8 +32,10 @@ def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
             reserved_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
             runner = _load(config, files, description, device, group)
             num_blocks = _warm_up(runner, config, reserved_before)
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(
+            error, MemoryError | torch.OutOfMemoryError
+        ) and "allocate memory" not in str(error):
             raise  # a CPU's allocator has no class of its own
         raise ConfigError(
             f"{config.model!r} and its KV cache do not fit on {device}: {error}"
@@ -79,6 +81,8 @@ def _load(
     dtype = _choose_dtype(config.dtype, description.config.dtype, device)
     kernels = _choose_kernels(config.kernel_backend, device)
     dummy = config.load_format == "dummy"
+    if device.type == "cpu" and not dummy:
+        check_weights_fit(files.weights(), dtype, group.size)
     weights: Weights = (
         RandomWeights(dtype, device) if dummy else Checkpoint(files.weights(), device)
     )

@@ -130,11 +130,8 @@ class Scheduler:
 
     def retire(self, result: StepResult) -> list[Delta]:
         """Take the result of the oldest plan that is out."""
-        step, reader, token_ids = (
-            self._in_flight.popleft(),
-            ResultReader(result),
-            iter(result.token_ids),
-        )
+        step = self._in_flight.popleft()
+        reader, token_ids = ResultReader(result), iter(result.token_ids)
         deltas = self._retire_coasting(step.coasting, token_ids, reader)
         for planned in step.planned:
             sequence, span, reaches_end, _, prompt_scores, prompt_logits = planned

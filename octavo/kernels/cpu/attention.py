@@ -1,9 +1,4 @@
-"""Paged attention that reads blocks in place.
-
-Keys are stored as [blocks, kv_heads, head_dim, slots] and values as [blocks, kv_heads, slots,
-head_dim], with the last axis padded to whole panels. A block is then directly the right-hand side
-of `multiply`, for the scores and for the output alike.
-"""
+"""Paged attention that reads blocks in place."""
 
 import math
 
@@ -20,48 +15,20 @@ from octavo.kernels.cpu.jit import (
     integers,
     kernel,
     maximum,
-    pointer,
     prange,
 )
+from octavo.kernels.cpu.kv_cache import Cache, describe, head_of_block, padded
 from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply, total
-from octavo.kernels.interface import AttentionSpec, CacheShape, KVCache, PagedLayout
+from octavo.kernels.interface import AttentionSpec, KVCache, PagedLayout
 
 # (token, head) pairs that pass over a block together, while it is in the L1 cache.
 _TASK_ROWS = 4 * TILE_ROWS
 
-# Storing only moves bits, so it sees each type as integers. These are all set in NaN and infinity.
-_EXPONENT_BITS = {
-    torch.float32: np.int32(0x7F800000),
-    torch.bfloat16: np.int16(0x7F80),
-    torch.float16: np.int16(0x7C00),
-}
-
 # What the kernels are told, in groups. Tensors are addresses.
 Queries = tuple[int, int, int, int]  # output, queries, token stride, heads per KV head
-Cache = tuple[int, int, int, int, int]  # keys, values, block size, KV heads, head size
 Layout = tuple[int, int, int, int, int]  # spans, query starts, KV lengths, tables, table stride
 Scoring = tuple[float, float, int, int]  # scale, soft cap, bias table or 0, its reach
 Mask = tuple[bool, int]  # causal, window
-
-
-def allocate_cache(num_blocks: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
-    slots, head_dim = (-(-size // LANES) * LANES for size in (shape.block_size, shape.head_dim))
-    return KVCache(
-        keys=torch.empty(num_blocks, shape.kv_heads, shape.head_dim, slots, dtype=dtype),
-        values=torch.empty(num_blocks, shape.kv_heads, shape.block_size, head_dim, dtype=dtype),
-        shape=shape,
-    )
-
-
-def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
-    assert keys.dtype == values.dtype == cache.keys.dtype
-    _store(
-        (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0)),
-        _describe(cache),
-        _EXPONENT_BITS[keys.dtype],
-        slots.data_ptr(),
-        slots.numel(),
-    )
 
 
 def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec) -> Tensor:
@@ -72,7 +39,7 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
     _attention(
         torch.get_num_threads(),
         (out.data_ptr(), wide.data_ptr(), wide.stride(0), wide.shape[1] // cache.shape.kv_heads),
-        _describe(cache),
+        describe(cache),
         ELEMENTS[cache.keys.dtype],
         (
             layout.kv_lengths.numel(),
@@ -85,56 +52,6 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
         (spec.causal, spec.window),
     )
     return out if wide is queries else out.to(queries.dtype)
-
-
-def _describe(cache: KVCache) -> Cache:
-    shape = cache.shape
-    addresses = cache.keys.data_ptr(), cache.values.data_ptr()
-    return *addresses, shape.block_size, shape.kv_heads, shape.head_dim
-
-
-@helper
-def _padded(size: int) -> int:
-    return (size + LANES - 1) // LANES * LANES
-
-
-@helper
-def _head_of_block(cache: Cache, element: np.generic, block: int, head: int) -> Pointer:
-    """Where one head's keys and values start in a block."""
-    keys, values, block_size, kv_heads, head_dim = cache
-    index = block * kv_heads + head
-    return (
-        pointer(keys, element) + index * head_dim * _padded(block_size),
-        pointer(values, element) + index * block_size * _padded(head_dim),
-    )
-
-
-@kernel
-def _store(
-    new: tuple[int, int, int, int], cache: Cache, exponent: np.integer, slots: int, tokens: int
-) -> None:
-    for token in prange(tokens):
-        _store_token(np.intp(token), new, cache, exponent, slots)
-
-
-@helper
-def _store_token(
-    token: int, new: tuple[int, int, int, int], cache: Cache, exponent: np.integer, slots: int
-) -> None:
-    keys, key_stride, values, value_stride = new
-    _, _, block_size, kv_heads, head_dim = cache
-    slot = integers(slots)[token]
-    if slot < 0:
-        return
-    block, offset = divmod(slot, block_size)
-    for head in range(kv_heads):
-        key = pointer(keys, exponent) + token * key_stride + head * head_dim
-        value = pointer(values, exponent) + token * value_stride + head * head_dim
-        block_keys, block_values = _head_of_block(cache, exponent, block, head)
-        for i in range(head_dim):
-            finite = value[i] & exponent != exponent
-            block_keys[i * _padded(block_size) + offset] = key[i] if finite else -1  # a NaN
-            block_values[offset * _padded(head_dim) + i] = value[i] if finite else 0
 
 
 @kernel
@@ -170,7 +87,7 @@ def _attend_share(
     longest = 0
     for span in range(spans):
         longest = max(longest, integers(kv_lengths)[span])
-    row_size = _padded(head_dim) + _padded(longest) + _padded(block_size)
+    row_size = padded(head_dim) + padded(longest) + padded(block_size)
     scratch = np.empty((tokens_per_task * group, row_size), np.float32)
 
     task = 0
@@ -215,7 +132,7 @@ def _attend(
     rows, stride = num_tokens * group, scratch.shape[1]
     # A scratch row holds a query (and later its output), then its scores.
     vectors = floats(scratch.ctypes.data)
-    scores = vectors + _padded(head_dim)
+    scores = vectors + padded(head_dim)
     first_block = _visible(first_position, kv_length, mask)[0] // block_size
     end = _visible(first_position + num_tokens - 1, kv_length, mask)[1]
     end_block = (end + block_size - 1) // block_size
@@ -227,12 +144,12 @@ def _attend(
             vectors[row * stride + i] = query[i] * np.float32(scoring[0])
 
     for index in range(first_block, end_block):
-        keys, _ = _head_of_block(cache, element, table[index], kv_head)
+        keys, _ = head_of_block(cache, element, table[index], kv_head)
         multiply(
             (scores + index * block_size, stride),
             (vectors, stride),
-            (keys, _padded(block_size), np.intp(LANES)),
-            (rows, _padded(block_size) // LANES, head_dim),
+            (keys, padded(block_size), np.intp(LANES)),
+            (rows, padded(block_size) // LANES, head_dim),
             False,
         )
 
@@ -248,12 +165,12 @@ def _attend(
             weights[i] = 0
 
     for index in range(first_block, end_block):
-        _, values = _head_of_block(cache, element, table[index], kv_head)
+        _, values = head_of_block(cache, element, table[index], kv_head)
         multiply(
             (vectors, stride),
             (scores + index * block_size, stride),
-            (values, _padded(head_dim), np.intp(LANES)),
-            (rows, _padded(head_dim) // LANES, min(block_size, end - index * block_size)),
+            (values, padded(head_dim), np.intp(LANES)),
+            (rows, padded(head_dim) // LANES, min(block_size, end - index * block_size)),
             index > first_block,
         )
 

@@ -4,14 +4,14 @@ import numba
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu import attention, lora, pointwise, sampling, scoring
+from octavo.kernels.cpu import attention, kv_cache, lora, pointwise, sampling, scoring
 from octavo.kernels.cpu.linear import PanelLinear
 from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear, LoraBank
 from octavo.kernels.reference import ReferenceKernels
 
 
 class CpuKernels(ReferenceKernels):
-    store_kv = staticmethod(attention.store_kv)
+    store_kv = staticmethod(kv_cache.store_kv)
     attention = staticmethod(attention.attention)
     survey = staticmethod(scoring.survey)
     top_tokens = staticmethod(scoring.top_tokens)
@@ -34,7 +34,7 @@ class CpuKernels(ReferenceKernels):
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
     ) -> KVCache:
-        return attention.allocate_cache(num_blocks, shape, dtype)
+        return kv_cache.allocate_cache(num_blocks, shape, dtype)
 
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float

@@ -1,4 +1,4 @@
-"""Ragged paged attention and the KV store, over blocks of [kv_heads, slots, head_dim].
+"""Ragged paged attention, over blocks of [kv_heads, slots, head_dim].
 
 One kernel serves prefill, decode, encoders and cross-attention. A program takes one KV head and a
 tile of (token, head) rows from one span, so grouped heads read each key once. In decode,
@@ -16,23 +16,6 @@ _MIN_DOT = 16  # the smallest side that tensor cores multiply
 _DECODE_PROGRAMS = 512  # a few for each multiprocessor
 _MAX_SPLITS = 32
 _LONG_PREFILL_ROWS = 256
-
-
-def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
-    tokens, kv_heads, head_dim = keys.shape
-    _store_kv[(tokens,)](
-        keys,
-        values,
-        cache.keys,
-        cache.values,
-        slots,
-        keys.stride(0),
-        values.stride(0),
-        KV_HEADS=kv_heads,
-        HEAD_DIM=head_dim,
-        BLOCK_SIZE=cache.shape.block_size,
-        TILE=triton.next_power_of_2(kv_heads * head_dim),
-    )
 
 
 def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec) -> Tensor:
@@ -111,36 +94,6 @@ def _tiling(
     if most_rows <= _LONG_PREFILL_ROWS or head_dim > 128 or is_biased:
         return 64, keys // (1 + (head_dim > 64)), {"num_warps": 4, "num_stages": 2}
     return 128, keys, {"num_warps": 8, "num_stages": 2}  # two of Hopper's warp groups
-
-
-# Index tensors are slices of one buffer. Specialising on their alignment would recompile mid-run.
-@triton.jit(do_not_specialize=["slots"])
-def _store_kv(
-    keys,
-    values,
-    key_cache,
-    value_cache,
-    slots,
-    key_stride,
-    value_stride,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    TILE: tl.constexpr,
-):
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot >= 0:
-        columns = tl.arange(0, TILE)
-        inside = columns < KV_HEADS * HEAD_DIM
-        heads = slot // BLOCK_SIZE * KV_HEADS + columns // HEAD_DIM
-        targets = (heads * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM + columns % HEAD_DIM
-        key = tl.load(keys + token * key_stride + columns, mask=inside)
-        value = tl.load(values + token * value_stride + columns, mask=inside)
-        finite = tl.abs(value.to(tl.float32)) < float("inf")
-        key = tl.where(finite, key.to(tl.float32), float("nan")).to(key.dtype)
-        tl.store(key_cache + targets, key, mask=inside)
-        tl.store(value_cache + targets, tl.where(finite, value, tl.zeros_like(value)), mask=inside)
 
 
 @triton.jit

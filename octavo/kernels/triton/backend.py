@@ -1,13 +1,13 @@
 """The Triton backend. Matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
 
 from octavo.kernels.reference import ReferenceKernels
-from octavo.kernels.triton import attention, lora, pointwise, sampling, scoring
+from octavo.kernels.triton import attention, kv_cache, lora, pointwise, sampling, scoring
 
 
 class TritonKernels(ReferenceKernels):
     capturable = True
 
-    store_kv = staticmethod(attention.store_kv)
+    store_kv = staticmethod(kv_cache.store_kv)
     attention = staticmethod(attention.attention)
     add_lora = staticmethod(lora.add_lora)
     add_norm = staticmethod(pointwise.add_norm)

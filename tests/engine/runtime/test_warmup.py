@@ -53,6 +53,12 @@ def test_the_pool_follows_free_memory(tiny, monkeypatch):
         LLM(tiny("llama"), device="cpu", cpu_memory_utilization=0.001)
 
 
+def test_weights_that_cannot_fit_are_not_loaded(tiny, monkeypatch):
+    monkeypatch.setattr(memory, "_free_host_memory", lambda: 1000)
+    with pytest.raises(ConfigError, match="the weights need at least"):
+        LLM(tiny("llama"), device="cpu")
+
+
 def test_gpus_can_be_named(monkeypatch):
     def choose(device, size=1):
         config = EngineConfig("m", device=device, tensor_parallel_size=size)

@@ -1,0 +1,17 @@
+"""Starts one of Octavo's modules as a child process."""
+
+import os
+import subprocess
+import sys
+from typing import Any
+
+
+def start_module(
+    module: str, argument: object, env: dict[str, str] | None = None, **options: Any
+) -> subprocess.Popen[Any]:
+    """It imports from where this process does, and never from the current folder alone."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(argument)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {}),
+        **{"stdin": subprocess.DEVNULL} | options,
+    )

@@ -1,6 +1,7 @@
 """The commands, and the one place where errors become messages."""
 
 import io
+import logging
 import sys
 from typing import Annotated
 
@@ -39,6 +40,7 @@ def _octavo(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("huggingface_hub.utils._http").disabled = True  # it narrates its retries
     try:
         app(prog_name="octavo")
     except (ConfigError, EngineError, InvalidRequestError) as error:

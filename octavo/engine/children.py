@@ -13,5 +13,6 @@ def start_module(
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, str(argument)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {}),
-        **{"stdin": subprocess.DEVNULL} | options,
+        stdin=options.pop("stdin", subprocess.DEVNULL),
+        **options,
     )

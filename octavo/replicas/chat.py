@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.engine.errors import InvalidRequestError
+from octavo.engine.structured import check_nesting
 from octavo.replicas.sandbox import Sandbox
 
 Message = Mapping[str, Any]
@@ -83,6 +84,10 @@ def _normalised(message: Message, template: str) -> dict[str, Any]:
             plain["tool_calls"] = list(map(_with_parsed_arguments, plain["tool_calls"]))
         except (AttributeError, KeyError, TypeError):
             raise InvalidRequestError("messages", "have a tool call without a function") from None
+    if "length 9" in template:  # Mistral's refuses any other call id
+        for owner in [plain, *plain.get("tool_calls", ())]:
+            owner |= {key: str(owner[key])[-9:] for key in owner.keys() & {"id", "tool_call_id"}}
+    check_nesting("messages", plain)
     return plain
 
 
@@ -101,19 +106,24 @@ def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_tools_as_text(messages: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
+    """Some templates refuse a system message, or two turns in a row by one role."""
+    turns: list[dict[str, Any]] = []
+    follows_result = False
     for message in messages:
         calls = (_dump(call["function"]) for call in message.pop("tool_calls", ()))
         parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        message["content"] = "\n".join(filter(None, parts))
-        if message["role"] == "tool":
-            message["role"] = "user"
-            message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
+        text, is_result = "\n".join(filter(None, parts)), message["role"] == "tool"
+        if is_result:
+            message["role"], text = "user", f"<tool_response>\n{text}\n</tool_response>"
+        if follows_result and message["role"] == "user":
+            turns[-1]["content"] += f"\n{text}"
+        else:
+            turns.append(message | {"content": text})
+        follows_result = is_result
     if tools:
-        if messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": ""})
         instructions = _TOOL_INSTRUCTIONS.format("\n".join(map(_dump, tools)))
-        messages[0]["content"] = f"{messages[0]['content']}\n\n{instructions}".lstrip()
-    return messages
+        turns[0]["content"] = f"{instructions}\n\n{turns[0]['content']}"
+    return turns
 
 
 def _dump(value: Any) -> str:

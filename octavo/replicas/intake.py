@@ -1,6 +1,6 @@
 """Hands an engine process's messages to its scheduler. Grammars compile beside the steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,6 +9,7 @@ from octavo.engine.adapters import AdapterCache
 from octavo.engine.errors import EngineError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
+from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Scheduler
 from octavo.engine.structured import Guide
 from octavo.replicas.wire import Abort
@@ -53,7 +54,7 @@ class Intake:
         if message.params.structured_outputs is None:
             self._scheduler.add(message)
             return None
-        future = self._compiler.submit(self._compile, message.params.structured_outputs)
+        future = self._compiler.submit(self._compile, message.params)
         self._compiling[message.request_id] = future
         future.add_done_callback(lambda done: self._requeue(Compiled(message, done)))
         return None
@@ -67,7 +68,7 @@ class Intake:
         self._scheduler.add(request, guide.result())
         return None
 
-    def _compile(self, structure: Mapping[str, str]) -> Guide:
+    def _compile(self, params: SamplingParams) -> Guide:
         if self._grammars is None:
             raise EngineError("llguidance cannot read this model's tokenizer")
-        return self._grammars.guide(structure)
+        return self._grammars.guide(params)

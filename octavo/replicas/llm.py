@@ -235,8 +235,8 @@ class LLM:
             }
             try:
                 for request in requests:
-                    structure = request.params.structured_outputs
-                    guide = self._grammars.guide(structure) if structure else None
+                    params = request.params
+                    guide = self._grammars.guide(params) if params.structured_outputs else None
                     engine.scheduler.add(request, guide)
                 while engine.scheduler.has_work:
                     for delta in engine.step():

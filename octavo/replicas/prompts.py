@@ -20,7 +20,6 @@ from octavo.replicas.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
-_MAX_TOKEN_LENGTH = 256  # a text that is longer on average is refused without being tokenized
 _PROMPT_KEYS = (
     "prompt",
     "prompt_token_ids",
@@ -98,8 +97,19 @@ class RequestBuilder:
         tokenizer = self.require_tokenizer("messages")
         text = render_chat(tokenizer.pretrained, messages, options or ChatOptions())
         # The template writes its own special tokens, so adding more would double the BOS.
-        token_ids = tokenizer.encode(text, add_special_tokens=False, param="messages")
+        token_ids = self.encode("messages", text, add_special_tokens=False)
         return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
+        """Refuses what could never fit: tokenizing takes hundreds of bytes per character."""
+        if len(text) > self._max_characters:
+            raise InvalidRequestError(
+                param,
+                f"has {len(text):,} characters, but the context holds only"
+                f" {self.limits.max_model_len} tokens (max_model_len)",
+            )
+        tokenizer = self.require_tokenizer(param)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, param=param)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -113,14 +123,12 @@ class RequestBuilder:
             raise InvalidRequestError("prompt", "must be text, or come as prompt_token_ids")
         if not text:  # special tokens alone are no prompt
             raise InvalidRequestError("prompt", "is empty")
-        if not may_be_long and len(text) > self.limits.max_model_len * _MAX_TOKEN_LENGTH:
-            raise InvalidRequestError(
-                "prompt",
-                f"has {len(text):,} characters, but the context holds only"
-                f" {self.limits.max_model_len} tokens (max_model_len)",
-            )
-        special = fields.get("add_special_tokens") is not False
-        return self.require_tokenizer("prompt").encode(text, add_special_tokens=special)
+        text = text[-self._max_characters :] if may_be_long else text
+        return self.encode("prompt", text, fields.get("add_special_tokens") is not False)
+
+    @property
+    def _max_characters(self) -> int:
+        return 2**20 + 16 * self.limits.max_model_len
 
     def _decoder_prompt(self, given: Any) -> list[int]:
         start = self.limits.decoder_start_token_id

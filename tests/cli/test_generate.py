@@ -41,12 +41,9 @@ def test_chat_applies_the_template(tiny):
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        if "unreachable" not in self.path:
-            self.send_response(403 if "gated" in self.path else 404)
-            self.send_header(
-                "X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound"
-            )
-            self.end_headers()
+        self.send_response(403 if "gated" in self.path else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.end_headers()
 
     do_GET = do_HEAD
 
@@ -63,6 +60,7 @@ def test_a_model_that_cannot_be_fetched_is_one_message(tmp_path, name, message):
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        env["HF_HUB_OFFLINE"] = str(int(name == "unreachable"))  # without its 23 s of retries
         command = [sys.executable, "-m", "octavo", "generate", f"a/{name}", "Hi"]
         result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
         hub.shutdown()

@@ -70,10 +70,14 @@ def test_what_would_have_no_effect_is_refused(settings, param):
 
 @pytest.mark.slow
 def test_stop_strings_end_beams_as_in_transformers(gpt2):
-    stops, tokenizer = [" the f", "nd "], transformers.AutoTokenizer.from_pretrained(GPT2)
-    [found] = gpt2.beam_search([{"prompt": CAT}], BeamSearchParams(4, 12, stop=stops))
+    stops, tokenizer = [" the f", "nd ", ". "], transformers.AutoTokenizer.from_pretrained(GPT2)
+    [found] = gpt2.beam_search(
+        [{"prompt": CAT}], BeamSearchParams(4, 12, stop=stops, length_penalty=0)
+    )
     prompt = tokenizer.encode(CAT)
-    expected, _ = oracle.beams(GPT2, prompt, 4, 12, stop_strings=stops, tokenizer=tokenizer)
+    expected, _ = oracle.beams(
+        GPT2, prompt, 4, 12, stop_strings=stops, tokenizer=tokenizer, length_penalty=0.0
+    )
     assert [beam.tokens for beam in found.sequences] == [prompt + new for new in expected]
     stopped = [beam for beam in found.sequences if beam.finish_reason == "stop"]
     assert stopped

@@ -150,6 +150,7 @@ def test_whole_engine_on_triton(tiny, model):
         kernel_backend="triton",
         max_num_batched_tokens=24,
         max_num_seqs=4,
+        max_model_len=64,  # more would only add idle programs for the interpreter to run
     )
     with running_on(llm._engine.runner.device):
         llm._engine.runner.capture_graphs()

@@ -63,7 +63,7 @@ def test_logprobs_read_as_floats_and_as_objects(llm):
         (None, {}, "prompt"),
         ("\ud800", {}, "prompt"),
         ([1] * 256, {}, "prompt"),
-        ({"prompt": "a", "draft_token_ids": [1]}, {}, "draft_token_ids"),
+        ({"prompt": "a", "draft_token_ids": [-1]}, {}, "draft_token_ids"),
         ({"prompt": "a", "decoder_prompt_token_ids": [1]}, {}, "decoder_prompt_token_ids"),
         ("a", {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias"),
         ("a", {"logit_bias": {-1: 1}}, "logit_bias"),

@@ -1,8 +1,11 @@
+import itertools
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field, TypeAdapter
 
 from octavo import LLM, AsyncLLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from octavo.engine.request import Request
@@ -92,6 +95,30 @@ CHAIN = {
 def test_refusals(llm, structure, message):
     with pytest.raises(InvalidRequestError, match=f"structured_outputs .*{message}"):
         llm.generate("a", params(structure))
+
+
+class Cat(BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+def test_a_union_whose_tags_have_defaults(llm):
+    pet = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")])
+    [output] = llm.generate("a", params({"json": pet.json_schema()}, n=30, temperature=5))
+    assert {type(pet.validate_json(sample.text)) for sample in output.outputs} == {Cat, Dog}
+
+
+def test_samples_share_their_time_for_masks(llm, monkeypatch):
+    monkeypatch.setattr("time.thread_time", itertools.count(step=0.01).__next__)
+    each = [params({"regex": "a{20}"}, n=n) for n in (1, 50)]
+    one, many = llm.generate(["a", "a"], each)
+    assert (one.error, many.error) == (
+        None,
+        "structured_outputs cannot be followed: it is too complex",
+    )
 
 
 def test_a_dead_end_fails_one_request(llm):

@@ -38,7 +38,11 @@ def spilled_bytes(cubin):
 
 
 def compile_launch(kernel, *args, grid, warmup, **keywords):
-    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
+    options = {
+        name: keywords.pop(name)
+        for name in ("num_warps", "num_stages", "maxnreg")
+        if name in keywords
+    }
     values = dict(zip(kernel.arg_names, args, strict=False)) | keywords
     signature, constants, hints = {}, {}, {}
     for index, parameter in enumerate(kernel.params):

@@ -15,7 +15,12 @@ from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
 
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
-_SMALL_ENGINE = {"num_kv_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 32}
+_SMALL_ENGINE = {
+    "num_kv_blocks": 64,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+    "max_model_len": 64,
+}
 
 
 def check_kernels(device: torch.device, dtype: str, head_dim: int) -> str:

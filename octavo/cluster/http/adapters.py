@@ -4,21 +4,20 @@ from asyncio import to_thread
 from contextlib import suppress
 
 from fastapi import APIRouter
-from pydantic import BaseModel
 
 from octavo.cluster.catalog import Catalog
 from octavo.cluster.errors import UnknownModelError
+from octavo.cluster.http.fields import Body
 from octavo.engine.errors import InvalidRequestError
 
 
-class UnloadBody(BaseModel, extra="forbid"):
+class UnloadBody(Body, extra="forbid"):
     lora_name: str
     lora_int_id: int | None = None  # only a label
 
 
 class LoadBody(UnloadBody):
     lora_path: str
-    model: str | None = None  # the base, if several are served
     load_inplace: bool = False
 
 

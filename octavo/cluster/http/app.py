@@ -16,6 +16,7 @@ from octavo.cluster.errors import UnavailableError, UnknownModelError
 from octavo.cluster.http.adapters import adapter_routes
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.errors import handle_errors
+from octavo.cluster.http.fields import Body
 from octavo.cluster.http.formats import JSON
 from octavo.cluster.http.generate import GenerateBody, GenerateReply, MsgpackRoute, reply_format
 from octavo.cluster.http.guard import Guard
@@ -45,11 +46,11 @@ def create_app(catalog: Catalog, config: ServeConfig, metrics_text: Callable[[],
 def _generation_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter()
 
-    async def prepare(kind: Callable[..., T], body: Any, **options: Any) -> tuple[T, ServedModel]:
+    async def prepare(kind: Callable[..., T], body: Body, **options: Any) -> tuple[T, ServedModel]:
         name, model, adapter = await catalog.find(body.model)
         options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
-        # In a thread, so that a long prompt or a large schema does not stall other streams.
-        return await asyncio.to_thread(kind, body, await model.request_builder(), **options), model
+        builder = await model.request_builder()
+        return await body.off_the_loop(lambda: kind(body, builder, **options)), model
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:

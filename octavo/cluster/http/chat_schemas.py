@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from octavo.cluster.http.schemas import GenerationBody, example
+from octavo.cluster.http.fields import Body, Many, example
+from octavo.cluster.http.schemas import GenerationBody
 from octavo.cluster.http.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.chat import ChatOptions
@@ -15,17 +16,17 @@ class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | list[dict[str, Any]] | None = None
+    content: str | Many[dict[str, Any]] | None = None
 
 
-class ChatFields(BaseModel):
+class ChatFields(Body):
     """What shapes a chat's prompt, besides its messages."""
 
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
+    tools: Many[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
 
     def chat_prompt(self, messages: list[ChatMessage], builder: RequestBuilder) -> dict[str, Any]:
         options = ChatOptions(
@@ -44,7 +45,7 @@ class ChatBody(GenerationBody, ChatFields):
         json_schema_extra=example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
     )
 
-    messages: list[ChatMessage]
+    messages: Many[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0)

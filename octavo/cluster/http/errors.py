@@ -63,6 +63,8 @@ def _explain(error: RequestValidationError) -> tuple[str, str | None]:
             f"the body is not valid JSON: {problems[0]['ctx']['error']} at character {path[0]}",
             None,
         )
+    if not path and problems[0]["type"] == "value_error":
+        return problems[0]["msg"].removeprefix("Value error, "), None
     if not path:
         return "the body must be a JSON object, sent with Content-Type: application/json", None
     if path[1:] == ["str"] and path[0] not in (

@@ -10,8 +10,6 @@ from octavo.engine.errors import InvalidRequestError
 
 logger = logging.getLogger("ray.serve")
 
-_MAX_FIELDS = 64
-
 # Fields of OpenAI or vLLM that would change the reply, with the values at which they do nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
@@ -32,8 +30,6 @@ _WITHOUT_EFFECT = {"metadata", "prompt_cache_key", "safety_identifier", "service
 
 def check_extra_fields(extra: Mapping[str, Any], own: Collection[str]) -> None:
     """Refuse unsupported and misspelled fields. Others pass: harnesses send their own."""
-    if len(extra) > _MAX_FIELDS:
-        raise InvalidRequestError("body", f"has more than {_MAX_FIELDS} unknown fields")
     for name, value in extra.items():
         if value is None or name in _WITHOUT_EFFECT or value in _UNSUPPORTED.get(name, ()):
             continue

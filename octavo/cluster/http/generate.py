@@ -11,8 +11,9 @@ from pydantic import ConfigDict, StrictInt
 
 from octavo.cluster.generation import Update
 from octavo.cluster.http.choices import Json
+from octavo.cluster.http.fields import Many, example
 from octavo.cluster.http.formats import JSON, MSGPACK, Format
-from octavo.cluster.http.schemas import PromptBody, example
+from octavo.cluster.http.schemas import PromptBody
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
@@ -27,8 +28,8 @@ _EXAMPLE = example(prompt_token_ids=[100, 200], max_tokens=4, logprobs=0)
 class GenerateBody(PromptBody):
     model_config = ConfigDict(json_schema_extra=_EXAMPLE)
 
-    prompt_token_ids: list[StrictInt] | None = None
-    prompt: str | list[StrictInt] | None = None
+    prompt_token_ids: Many[StrictInt] | None = None
+    prompt: str | Many[StrictInt] | None = None
     return_logits: bool | None = None
     return_prompt_logits: bool | None = None
 

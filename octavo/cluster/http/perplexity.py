@@ -2,21 +2,23 @@
 
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
 from octavo.cluster.generation import Update
-from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list, example
+from octavo.cluster.http.fields import Body, example
+from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.likelihood import Perplexity
 from octavo.replicas.prompts import RequestBuilder
 from octavo.replicas.scoring import ScoringPlanner
 
+_MAX_LENGTH = 2**23  # tokenizing takes hundreds of bytes per character
 
-class PerplexityBody(BaseModel):
+
+class PerplexityBody(Body):
     model_config = ConfigDict(extra="forbid", json_schema_extra=example(prompt="The cat sat"))
 
-    model: str | None = None
     prompt: OneOrManyTexts = Field(
         validation_alias=AliasChoices("prompt", "input", "text", "texts")
     )
@@ -43,6 +45,9 @@ class PerplexityReply:
             builder, f"ppl-{key}", max_requests=MAX_PROMPTS, adapter=adapter, **options
         )
         sources = None if body.source is None else as_list("source", body.source)
+        for text in [*as_list("prompt", body.prompt), *(sources or ())]:
+            if len(text) > _MAX_LENGTH:
+                raise InvalidRequestError("prompt", f"has a text longer than {_MAX_LENGTH:,}")
         try:
             self._jobs = planner.texts(as_list("prompt", body.prompt), sources)
         except InvalidRequestError as error:

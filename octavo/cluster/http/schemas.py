@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from octavo.cluster.http.extra_fields import check_extra_fields
+from octavo.cluster.http.fields import Body, Many, example
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
 from octavo.replicas.prompts import RequestBuilder
@@ -14,15 +15,10 @@ from octavo.replicas.prompts import RequestBuilder
 MAX_PROMPTS = 2048
 MAX_CHOICES = 2**14  # prompts times `n`
 
-OneOrManyTexts = str | list[StrictInt] | list[str] | list[list[StrictInt]]
+OneOrManyTexts = str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
 
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
-
-
-def example(**body: Any) -> dict[str, Any]:
-    """For `/docs`. Without it, the form would be filled with a made-up value for every field."""
-    return {"examples": [body]}
 
 
 class JsonSchema(BaseModel):
@@ -56,29 +52,28 @@ class TextPart(BaseModel):
 
 class Prediction(BaseModel):
     type: Literal["content"] = "content"
-    content: str | list[TextPart]
+    content: str | Many[TextPart]
 
 
-class GenerationBody(BaseModel):
+class GenerationBody(Body):
     """What the routes that generate have in common. Null means the default."""
 
     model_config = ConfigDict(extra="allow")
 
-    model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str | None = None
     prediction: Prediction | None = None
-    draft_token_ids: list[StrictInt] | None = None
+    draft_token_ids: Many[StrictInt] | None = None
     use_beam_search: bool | None = None
     best_of: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Many[str] | None = None
     guided_grammar: str | None = None
 
     n: int | None = None
@@ -90,12 +85,12 @@ class GenerationBody(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    bad_words: list[str] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    bad_words: Many[str] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     logprobs_mode: LogprobsMode | None = None
@@ -106,6 +101,10 @@ class GenerationBody(BaseModel):
     beam_width: int | None = None
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return bool(self._structures() or any(map(vars(self).get, ("chat_template", "tools"))))
 
     def check_extra_fields(self) -> None:
         check_extra_fields(self.model_extra or {}, type(self).model_fields)
@@ -120,8 +119,7 @@ class GenerationBody(BaseModel):
                 raise InvalidRequestError("prediction", "and draft_token_ids exclude each other")
             content = self.prediction.content
             text = content if isinstance(content, str) else "".join(part.text for part in content)
-            tokenizer = builder.require_tokenizer("prediction")
-            draft = tokenizer.encode(text, add_special_tokens=False, param="prediction")
+            draft = builder.encode("prediction", text, add_special_tokens=False)
         return {"cache_salt": self.cache_salt, "draft_token_ids": draft}
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
@@ -166,8 +164,8 @@ class PromptBody(GenerationBody):
 
     add_special_tokens: bool | None = None
     logprobs: int | None = None
-    decoder_prompt_token_ids: list[StrictInt] | None = None
-    prompt_embedding_table: list[list[float]] | None = None
+    decoder_prompt_token_ids: Many[StrictInt] | None = None
+    prompt_embedding_table: Many[Many[float]] | None = None
 
     def as_prompts(self, texts: list[Any], builder: RequestBuilder) -> list[dict[str, Any]]:
         shared = self.own_prompt_fields(builder) | {

@@ -1,15 +1,14 @@
 """`/tokenize` and `/detokenize`, as vLLM has them."""
 
-from asyncio import to_thread
 from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, StrictInt
+from pydantic import ConfigDict, StrictInt
 
 from octavo.cluster.catalog import Catalog
 from octavo.cluster.http.chat_schemas import ChatFields, ChatMessage
+from octavo.cluster.http.fields import Body, Many, example
 from octavo.cluster.http.formats import JSON
-from octavo.cluster.http.schemas import example
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.prompts import RequestBuilder
 
@@ -17,17 +16,20 @@ from octavo.replicas.prompts import RequestBuilder
 class TokenizeBody(ChatFields):
     model_config = ConfigDict(extra="forbid", json_schema_extra=example(prompt="Hello"))
 
-    model: str | None = None
     prompt: str | None = None
-    messages: list[ChatMessage] | None = None
+    messages: Many[ChatMessage] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return self.chat_template is not None
 
     def answer(self, builder: RequestBuilder) -> dict[str, Any]:
         tokenizer = builder.require_tokenizer("prompt")
         if self.prompt is not None and self.messages is None:
             special = self.add_special_tokens is not False
-            token_ids = tokenizer.encode(self.prompt, add_special_tokens=special)
+            token_ids = builder.encode("prompt", self.prompt, add_special_tokens=special)
         elif self.prompt is None and self.messages is not None:
             if self.add_special_tokens:
                 raise InvalidRequestError("add_special_tokens", "is up to the chat template")
@@ -43,9 +45,8 @@ class TokenizeBody(ChatFields):
         }
 
 
-class DetokenizeBody(BaseModel, extra="forbid", json_schema_extra=example(tokens=[100, 200])):
-    model: str | None = None
-    tokens: list[StrictInt]
+class DetokenizeBody(Body, extra="forbid", json_schema_extra=example(tokens=[100, 200])):
+    tokens: Many[StrictInt]
     skip_special_tokens: bool | None = None
 
     def answer(self, builder: RequestBuilder) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def token_routes(catalog: Catalog) -> APIRouter:
 
     async def answer(body: TokenizeBody | DetokenizeBody) -> Response:
         builder = await (await catalog.find(body.model)).model.request_builder()
-        content = await to_thread(lambda: JSON.whole(body.answer(builder)))
+        content = await body.off_the_loop(lambda: JSON.whole(body.answer(builder)))
         return Response(content, media_type=JSON.media_type)
 
     @router.post("/tokenize")

@@ -23,6 +23,7 @@ class Llama:
     always_biases_qkv = False
     has_head_norms = False
     has_windows = False
+    may_rotate_in_part = False
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         self._config, self._build = config, build
@@ -39,6 +40,9 @@ class Llama:
             kind: rotary_table(config, self.head_dim, self.max_length, kind).to(build.device)
             for kind in set(kinds)
         }
+        is_partial = any(table.shape[1] < self.head_dim for table in self._angles.values())
+        if is_partial and not self.may_rotate_in_part:
+            raise ConfigError("partial_rotary_factor is not supported for this architecture")
         self._embed, self.head = build.vocabulary(
             "model.embed_tokens",
             config.vocab_size,
@@ -130,7 +134,7 @@ class Qwen3(Llama):
 class Phi3(Llama):
     """It stores its projections fused."""
 
-    has_windows = True
+    has_windows = may_rotate_in_part = True
 
     def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
         outputs = {f"{name}.qkv_proj": Fused([heads, kv_heads, kv_heads])}

@@ -57,6 +57,8 @@ def describe(files: ModelFiles, num_ranks: int) -> ModelDescription:
     stored = files.config()
     for key in filter(stored.get, ("quantization_config", "num_local_experts", "num_experts")):
         raise ConfigError(f"model {files.model!r} has {key}, which is not supported")
+    if stored.get("is_causal") is False:
+        raise ConfigError(f"model {files.model!r} has is_causal=false, which is not supported")
     model_type, model_class = _architecture(stored)
     try:
         config = AutoConfig.for_model(**stored | {"model_type": model_type})

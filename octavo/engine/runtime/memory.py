@@ -43,7 +43,8 @@ def check_weights_fit(paths: list[Path], dtype: torch.dtype, num_ranks: int) -> 
     needed, free = sum(path.stat().st_size for path in paths) / shrink, _free_host_memory()
     if needed / num_ranks > free:
         raise ConfigError(
-            f"the weights need at least {needed / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB are free"
+            f"the weights need at least {needed / 1e9:.1f} GB of memory,"
+            f" but {free / 1e9:.1f} GB are free"
         )
 
 

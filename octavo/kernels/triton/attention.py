@@ -88,12 +88,14 @@ def _tiling(
     """Rows and keys of a tile, and launch options, chosen so that no register spills."""
     if dtype == torch.float32:  # without tensor cores
         return _MIN_DOT, _MIN_DOT, {"num_warps": 8, "num_stages": 1}
-    keys = 32 if head_dim > 128 else 64
+    if head_dim > 128:
+        return _MIN_DOT if most_rows <= _MIN_DOT else 32, 32, {"num_warps": 8, "num_stages": 2}
     if most_rows <= _MIN_DOT:
-        return _MIN_DOT, keys, {"num_warps": 4, "num_stages": 3}
-    if most_rows <= _LONG_PREFILL_ROWS or head_dim > 128 or is_biased:
-        return 64, keys // (1 + (head_dim > 64)), {"num_warps": 4, "num_stages": 2}
-    return 128, keys, {"num_warps": 8, "num_stages": 2}  # two of Hopper's warp groups
+        return _MIN_DOT, 64, {"num_warps": 4, "num_stages": 3}
+    if most_rows <= _LONG_PREFILL_ROWS or is_biased:
+        # Left to itself, ptxas would spill a little to fit one more program on a multiprocessor.
+        return 64, 32 if head_dim > 64 else 64, {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
+    return 128, 64, {"num_warps": 8, "num_stages": 2}  # two of Hopper's warp groups
 
 
 @triton.jit

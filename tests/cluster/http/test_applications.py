@@ -12,12 +12,14 @@ import pytest
 import tritonclient.grpc as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 from tritonclient.utils import InferenceServerException
 from typer.testing import CliRunner
 
 from octavo import LLM, SamplingParams
 from octavo.bench.workloads import WORKLOADS, Job, Workload
 from octavo.cli.main import app
+from octavo.cluster.http.schemas import CompletionBody
 from tests.support import application
 from tests.support.local_server import client_for
 from tests.support.tiny_models import random_prompts
@@ -183,6 +185,28 @@ def test_a_bad_template_is_refused_and_the_next_works(http, template):
     response = http.post("/tokenize", json={"messages": HI, "chat_template": template})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "chat_template")
     assert prompt_of(http, messages=HI, chat_template="ok") == "ok"
+
+
+def test_tool_histories_suit_strict_templates(http):
+    call = {"id": "call_0123456789", "function": {"name": "f", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "2"}
+    body = {
+        "messages": [*HI, {"role": "assistant", "tool_calls": [call] * 2}, result, result, *HI],
+        "tools": TOOLS,
+    }
+    roles = "{% for m in messages %}{{ m.role }} {% endfor %}"
+    assert prompt_of(http, **body, chat_template=roles) == "user assistant user "
+    ids = "{# tools, length 9 #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
+    assert prompt_of(http, **body, chat_template=ids) == "123456789 123456789"
+    call["function"]["arguments"] = "[" * 900 + "]" * 900
+    assert "nested" in http.post("/tokenize", json=body).json()["error"]["message"]
+
+
+def test_a_million_bad_elements_make_a_few_errors():
+    many = {"prompt": [1.5] * 10**6, "logit_bias": dict.fromkeys(map(str, range(999)), "x")}
+    with pytest.raises(ValidationError) as refusal:
+        CompletionBody.model_validate(many)
+    assert refusal.value.error_count() < 10
 
 
 def test_auto_finds_a_call_or_gives_the_format(guarded):

@@ -226,7 +226,8 @@ def test_token_ids_without_text(client):
         ),
         ("chat/completions", {"messages": MESSAGES, "tool_choice": "required"}, 400, "tool_choice"),
         ("completions", {"prompt": ["a"] * 17, "n": 1024}, 400, "n"),
-        ("completions", {"prompt": "a" * 70_000}, 400, "prompt"),
+        ("completions", {"prompt": "a" * 2**21}, 400, "prompt"),
+        ("completions", {"prompt": "a", "prediction": {"content": "a" * 2**21}}, 400, "prediction"),
         ("embeddings", {}, 404, None),
     ],
 )

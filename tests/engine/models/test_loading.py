@@ -46,6 +46,8 @@ def test_bad_options_are_named(tiny, options, message):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},

@@ -34,18 +34,13 @@ class CTranslate2:
             )
             rows = [self._tokenizer.convert_tokens_to_ids(each.hypotheses[0]) for each in results]
         else:
-            # It runs the shortest prompt's length at once, and forces the rest token by token.
-            lengths = [len(job.prompt) for job in jobs]
             results = self._engine.generate_batch(
                 self._prompts(jobs),
-                max_length=max(len(job.prompt) + job.new_tokens for job in jobs) - min(lengths),
+                max_length=longest,
                 include_prompt_in_result=False,
                 end_token=[],
             )
-            rows = [
-                each.sequences_ids[0][n - min(lengths) :]
-                for each, n in zip(results, lengths, strict=True)
-            ]
+            rows = [each.sequences_ids[0] for each in results]
         return [row[: job.new_tokens] for row, job in zip(rows, jobs, strict=True)]
 
     def _score(self, jobs: list[Job]) -> list[Output]:

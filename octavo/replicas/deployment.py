@@ -20,6 +20,9 @@ from octavo.replicas.tokenizer import load_tokenizer_without_torch
 
 logger = logging.getLogger("ray.serve")
 
+# Each chunk takes a millisecond from the cores of a CPU engine, so a busy one sends fewer.
+_PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S = 0.01, 0.2
+
 
 class Replica:
     """The engine's processes inherit this actor's GPUs and its share of the cores from Ray."""
@@ -53,6 +56,11 @@ class Replica:
                 except TimeoutError:
                     deltas = []
                 yield wire.pack(wire.Progress(self._name, self._client.stats.num_steps, deltas))
+                if (
+                    self._client.heartbeat.on_cpu
+                    and (running := self._client.stats.num_running) > 2
+                ):
+                    await stream.gather(min(running * _PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S))
 
     async def status(self) -> bytes:
         """The latest `Heartbeat`, and the `Stats` of the latest step."""

@@ -152,7 +152,7 @@ class RequestStream:
         self._text = text
         self._client = client
         self._unread: list[Delta] = []
-        self._arrived = asyncio.Event()
+        self._arrived, self._ended = asyncio.Event(), asyncio.Event()
         self._failure: str | None = None
 
     @property
@@ -167,6 +167,14 @@ class RequestStream:
         if self._text.push(delta):
             self._unread.append(delta)
             self._arrived.set()
+            if not self._text.unfinished:
+                self._ended.set()
+
+    async def gather(self, seconds: float) -> None:
+        """Let tokens pile up, but not past the last one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._ended.wait()
 
     def abort(self) -> None:
         if self._text.unfinished:

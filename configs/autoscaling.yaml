@@ -5,7 +5,7 @@
 proxy_location: HeadOnly
 
 http_options:
-  host: 127.0.0.1 # 0.0.0.0 opens it to the network, without authentication
+  host: 127.0.0.1 # 0.0.0.0 opens it to the network; set OCTAVO_API_KEY first
   port: 8000
 
 applications:

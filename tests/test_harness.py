@@ -12,7 +12,7 @@ from tests.support.harness_tasks import write_tasks
 from tests.support.names import GPT2, T5
 from tests.support.serving import serving
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 MAX_LENGTH = 384  # the longest rolling document needs three windows
 OFFLINE_DATA = {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}

@@ -1,6 +1,6 @@
 """What programs and stored files may rely on. Lines may be added to surface.txt, never changed.
 
-`python -m tests.test_public_surface` writes that file.
+`python -m tests.test_public_surface` adds what is new to that file.
 """
 
 import inspect
@@ -96,4 +96,4 @@ def test_nothing_public_has_changed_unnoticed():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join([*surface(), ""]))
+    PINNED.write_text("\n".join([*sorted({*PINNED.read_text().splitlines(), *surface()}), ""]))

@@ -13,7 +13,7 @@ import aiohttp
 import numpy as np
 
 from octavo.bench.workloads import Job
-from octavo.engine.errors import ConfigError
+from octavo.engine.errors import ConfigError, redacted
 
 PERCENTILES = (50, 90, 99)
 
@@ -106,7 +106,7 @@ async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
         async with session.get(f"{base}/models", raise_for_status=True) as response:
             return str((await response.json())["data"][0]["id"])
     except (aiohttp.ClientError, LookupError, TimeoutError, TypeError, ValueError) as error:
-        raise ConfigError(f"cannot list the models at {base}: {error}") from None
+        raise ConfigError(redacted(f"cannot list the models at {base}: {error}", base)) from None
 
 
 def _body(job: Job, model: str, chat: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from octavo.cli.batch_progress import showing_progress, summary, summary_json
 from octavo.cli.options import MODEL_HELP, given_flags, with_engine_flags
 from octavo.cli.progress import console, stage
 from octavo.cli.signals import stop_on_signals
-from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.errors import ConfigError, EngineError, redacted
 
 if TYPE_CHECKING:
     from octavo.cluster.batch.config import BatchConfig
@@ -159,8 +159,12 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
     ranks = plan.engine_config().tensor_parallel_size
     needed = (plan.replicas or 1) * (plan.cpus_per_replica or ranks)
     with embedded_ray(num_cpus=max(count_cores(), needed)):
+        import ray
+
         from octavo.cluster.batch.engines import Engines
 
+        if plan.engine_config().device == "auto":  # this Ray will not grow
+            plan.engine["device"] = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         Engines.on_cluster(plan).check_present()
         yield
 
@@ -171,7 +175,7 @@ def _submit(plan: "BatchConfig", address: str, wait: bool, as_json: bool) -> int
     job = Submission(address, plan, ["--json"] * as_json)
     console.print(f"Submitted job {job.id}. It goes on if you leave.")
     for verb in ("logs --follow", "stop"):
-        console.print(f"  ray job {verb} --address {address} {job.id}")
+        console.print(f"  ray job {verb} --address {redacted(address, address)} {job.id}")
     if not wait:
         print(job.id)
         return 0

@@ -6,13 +6,14 @@ import os
 import re
 import shlex
 import signal
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from octavo.cli.progress import console, stage
-from octavo.cli.signals import stop_on_signals
-from octavo.engine.errors import ConfigError
+from octavo.cli.signals import ignore_signals, stop_on_signals
+from octavo.engine.errors import ConfigError, redacted
 
 if TYPE_CHECKING:
     from octavo.cluster.config import ModelConfig, ServeConfig
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 def launch(plan: "ServeFile", address: str | None) -> None:
     _warn_if_exposed(plan)
+    for model in plan.applications[0].args.models:
+        model.make_paths_absolute()
     stop_on_signals()
     try:
         with ExitStack() as stack:
@@ -29,9 +32,36 @@ def launch(plan: "ServeFile", address: str | None) -> None:
             else:
                 logs, has_chat = stack.enter_context(_connected(address, plan)), False
             stop_on_signals()  # Ray has put in a handler of its own
-            _run(plan, logs, has_chat)
+            _start(plan, logs)
+            with suppress(KeyboardInterrupt):
+                _announce(plan, logs, has_chat)
+                while True:
+                    signal.pause()
+            stop_on_signals()  # the second one does not wait
+            _drain(plan, is_private=address is None)
     except KeyboardInterrupt:
-        console.print("Stopped.")
+        pass
+    console.print("Stopped.")
+
+
+def connect(address: str) -> None:
+    import ray
+
+    with stage(f"Connecting to {redacted(address, address)}"):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            problem = f"cannot connect to Ray at {address}: {error}"
+            raise ConfigError(redacted(problem, address)) from None
+    logging.getLogger("ray.serve").disabled = True  # in this process, it only narrates
+
+
+def http_address() -> tuple[str, int]:
+    """Where the running Serve listens."""
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return client.http_config.host, client.http_config.port
 
 
 def _warn_if_exposed(plan: "ServeFile") -> None:
@@ -65,6 +95,7 @@ def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
 
         resources = divide(config, torch.cuda.device_count(), torch.get_num_threads())
         can_chat = [_fetch(model) for model in config.models]
+        _check_memory(config)
     if not any(model.enable_lora_routes for model in config.models):
         os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
     with stage("Starting Ray"):
@@ -74,14 +105,9 @@ def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
 @contextmanager
 def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
     """On leaving, takes the application off the cluster, and leaves the rest as it was."""
-    import ray
     from ray import serve
 
-    with stage(f"Connecting to {address}"):
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            raise ConfigError(f"cannot connect to Ray at {address}: {error}") from None
+    connect(address)
     name = plan.applications[0].name
     if name in serve.status().applications:
         raise ConfigError(f"the cluster already runs {name!r}; update it with `serve deploy`")
@@ -89,8 +115,8 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
         yield "each node's Ray folder"
     finally:
         if name in serve.status().applications:
-            with stage("Draining"):
-                serve.delete(name)
+            # After a second signal, calls are still running, and Serve would wait for them.
+            serve.delete(name, _blocking=not isinstance(sys.exception(), KeyboardInterrupt))
 
 
 def _fetch(model: "ModelConfig") -> bool:
@@ -112,7 +138,22 @@ def _fetch(model: "ModelConfig") -> bool:
     return tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
 
 
-def _run(plan: "ServeFile", logs: str, has_chat: bool) -> None:
+def _check_memory(config: "ServeConfig") -> None:
+    """Replicas start together, so each would see room for itself."""
+    from octavo.engine.models.files import ModelFiles
+    from octavo.engine.runtime.memory import check_weights_fit, weight_bytes
+    from octavo.kernels.collectives import Group
+
+    needed = 0
+    for model in config.models:
+        engine = model.engine_config()
+        if engine.device == "cpu" and engine.load_format != "dummy":
+            paths = ModelFiles(engine.model, engine.revision).weights()
+            needed += model.min_replicas * weight_bytes(paths, engine.dtype)
+    check_weights_fit(needed, Group())
+
+
+def _start(plan: "ServeFile", logs: str) -> None:
     from ray import serve
 
     from octavo.cluster.application import build_app
@@ -130,25 +171,35 @@ def _run(plan: "ServeFile", logs: str, has_chat: bool) -> None:
             # Serve reports a replica's whole traceback, which ends with the reason.
             reasons = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", str(error), re.MULTILINE)
             raise ConfigError(f"{reasons[-1] if reasons else error} (logs are in {logs})") from None
-    example = _example(application.args, http.url, has_chat)
-    print(f"Octavo is ready at {http.url}\n\n{example}\n", flush=True)
-    if application.args.grpc_port is not None:
-        console.print(f"gRPC is on port {application.args.grpc_port}.")
+
+
+def _announce(plan: "ServeFile", logs: str, has_chat: bool) -> None:
+    config, url = plan.applications[0].args, plan.http_options.url
+    print(f"Octavo is ready at {url}\n\n{_example(config, url, has_chat)}\n", flush=True)
+    if config.grpc_port is not None:
+        console.print(f"gRPC is on port {config.grpc_port}.")
     console.print(f"Logs are in {logs}. Ctrl-C stops serving.")
-    while True:
-        signal.pause()
+
+
+def _drain(plan: "ServeFile", is_private: bool) -> None:
+    from octavo.cluster.shutdown import drain_gateways, wait_until_sent
+
+    [application] = plan.applications
+    timeout_s = application.args.drain_timeout_s
+    with stage(f"Finishing the running calls, for up to {timeout_s:g} s. Ctrl-C again stops now"):
+        time_left_s = drain_gateways(application.name)
+        if is_private:  # a cluster's proxy outlives the application
+            wait_until_sent(plan.http_options.port, time_left_s)
+            ignore_signals()
 
 
 def _check_listener(host: str, port: int) -> None:
     """A Serve that was already running keeps its own address."""
-    from ray.serve.context import _get_global_client
-
-    client: Any = _get_global_client()
-    actual = client.http_config
-    if (actual.host, actual.port) != (host, port):
+    actual_host, actual_port = http_address()
+    if (actual_host, actual_port) != (host, port):
         raise ConfigError(
-            f"Serve on this cluster already listens on {actual.host}:{actual.port}. To serve there,"
-            f" pass --host {actual.host} --port {actual.port}."
+            f"Serve on this cluster already listens on {actual_host}:{actual_port}. To serve there,"
+            f" pass --host {actual_host} --port {actual_port}."
         )
 
 

@@ -10,6 +10,7 @@ import typer
 from octavo import __version__
 from octavo.cli.batch import batch
 from octavo.cli.bench import bench
+from octavo.cli.drain import drain
 from octavo.cli.evaluate import CONTEXT_SETTINGS, evaluate
 from octavo.cli.generate import generate
 from octavo.cli.perplexity import perplexity
@@ -17,7 +18,7 @@ from octavo.cli.serve import serve
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, batch, generate, perplexity, bench):
+for command in (serve, drain, batch, generate, perplexity, bench):
     app.command()(command)
 app.command("eval", context_settings=CONTEXT_SETTINGS)(evaluate)
 

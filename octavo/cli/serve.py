@@ -1,5 +1,6 @@
 """`octavo serve`."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,6 +38,13 @@ def serve(
     chat_template: Annotated[
         str | None, Option(help="Jinja, or a file with it, instead of the model's template.")
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option(help="An origin whose web pages may call the server, or *. May be repeated."),
+    ] = None,
+    drain_timeout_s: Annotated[
+        float, Option(help="How long running calls may take to finish after SIGTERM or Ctrl-C.")
+    ] = 600,
     grpc_port: Annotated[
         int | None, _grpc("Also serve TensorRT-LLM's protocol, on this port.")
     ] = None,
@@ -84,6 +92,8 @@ def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
     if "lora_modules" in own:
         own["lora_modules"] = dict(map(_name_and_path, own["lora_modules"]))
     shared = {name: flags[name] for name in flags.keys() & ServeConfig.model_fields}
+    if "allowed_origins" in flags:
+        shared["allowed_origins"] = [o for flag in flags["allowed_origins"] for o in _origins(flag)]
     if "host" in flags:
         shared["grpc_host"] = flags["host"]
     changed = [
@@ -95,6 +105,14 @@ def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
         application.args.model_dump() | shared | {"models": changed}
     )
     return plan
+
+
+def _origins(flag: str) -> list[Any]:
+    """One origin, or a JSON list of them as vLLM takes it."""
+    try:
+        return list(json.loads(flag)) if flag.startswith("[") else [flag]
+    except ValueError as error:
+        raise ConfigError(f"--allowed-origins is not a JSON list: {error}") from None
 
 
 def _name_and_path(flag: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Lets a long command clean up, however it is asked to stop."""
 
 import signal
+from collections.abc import Callable
 from types import FrameType
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -10,10 +11,18 @@ def stop_on_signals() -> None:
     """Each raises `KeyboardInterrupt`. Ray puts in a handler of its own, so call this after it."""
 
     def stop(_: int, __: FrameType | None) -> None:
-        for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
-            signal.signal(number, signal.SIG_IGN)
+        ignore_signals()
         raise KeyboardInterrupt
 
+    _handle_with(stop)
+
+
+def ignore_signals() -> None:
+    """So that another Ctrl-C does not cut the clean-up short."""
+    _handle_with(lambda _, __: None)
+
+
+def _handle_with(handler: Callable[[int, FrameType | None], None]) -> None:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, stop)
+            signal.signal(number, handler)

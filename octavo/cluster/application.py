@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -12,6 +14,8 @@ from octavo.cluster.gateway import Gateway
 from octavo.cluster.routing.router import PrefixRouter
 from octavo.cluster.serve_tuning import STREAMING
 from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+from octavo.engine.models.files import ModelFiles
 from octavo.replicas.deployment import Replica
 from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S
 from octavo.replicas.placement import count_gpus
@@ -33,7 +37,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         num_replicas=config.gateways,
         max_surge_percent=100,  # an update starts the new ones first
         ray_actor_options={"num_cpus": 0, "resources": resources, **_ENVIRONMENT},
-        graceful_shutdown_timeout_s=max(model.drain_timeout_s for model in config.models),
+        graceful_shutdown_timeout_s=config.drain_timeout_s,
         **_COMMON,
     )
     return gateway.bind(config, *map(_replicas, config.models))
@@ -45,6 +49,7 @@ def deployment_name(model: ModelConfig) -> str:
     identity = repr(
         (model.name, engine.model, engine.revision, engine.tokenizer, engine.block_size)
     )
+    identity += ModelFiles(engine.model).fingerprint() or ""
     label = re.sub(r"\W+", "-", model.name, flags=re.ASCII).strip("-")[-40:]
     return f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
 
@@ -68,11 +73,26 @@ def _replicas(model: ModelConfig) -> serve.Application:
         },
         max_surge_percent=model.max_surge_percent,
         health_check_period_s=1,
-        health_check_timeout_s=max(engine.stall_timeout_s / 3, 5),  # three in a row must fail
+        health_check_timeout_s=max(model.silence_timeout_s, 5),  # three in a row must fail
         graceful_shutdown_timeout_s=model.drain_timeout_s,
         **_scale(model, engine),
         **_COMMON,
-    ).bind(engine, bundle["CPU"], model.lora_modules)
+    ).bind(
+        _at_one_commit(engine),
+        fingerprint=ModelFiles(engine.model).fingerprint(),
+        cpus=bundle["CPU"],
+        lora_modules=model.lora_modules,
+        silence_timeout_s=model.silence_timeout_s,
+    )
+
+
+def _at_one_commit(engine: EngineConfig) -> EngineConfig:
+    """A branch on the hub may move between the start of one replica and that of the next."""
+    files = ModelFiles(engine.model, engine.revision)
+    with suppress(ConfigError):  # the replicas will say what is wrong
+        if not files.is_folder:
+            return replace(engine, revision=files.folder().name)
+    return engine
 
 
 def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:

@@ -5,15 +5,25 @@ import re
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from octavo.cluster.routing.policy import Strategy
 from octavo.engine.config import EngineConfig, unknown_option_message
 from octavo.engine.errors import ConfigError
 
 ENGINE_KEYS = [option.name for option in fields(EngineConfig) if option.name != "model"]
+
+FilePath = Annotated[str, AfterValidator(os.path.expanduser)]
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it. Anything else would never match."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s,]+", origin):
+        raise ValueError(f"{given!r} is neither * nor an origin such as https://example.com")
+    return origin
 
 
 class Section(BaseModel, allow_inf_nan=False):
@@ -64,6 +74,7 @@ class ModelConfig(Section):
     max_queued_requests: int = Field(default=4096, ge=0)
     max_failovers: int = Field(default=2, ge=0)
     replica_wait_s: float = Field(default=300, gt=0)
+    silence_timeout_s: float = Field(default=10, ge=2)
     drain_timeout_s: float = Field(default=600, ge=0)
     max_surge_percent: int = Field(default=0, ge=0, le=100)
     max_output_bytes: int = Field(default=2**30, ge=1)
@@ -86,6 +97,15 @@ class ModelConfig(Section):
 
     def engine_config(self) -> EngineConfig:
         return engine_config(self.model, self.engine)
+
+    def make_paths_absolute(self) -> None:
+        """For a cluster, whose processes have another folder and home. The name stays as given."""
+        self.served_model_name = self.name
+        self.model = _absolute(self.model)
+        self.chat_template = self.chat_template and _absolute(self.chat_template)
+        self.lora_modules = {name: _absolute(path) for name, path in self.lora_modules.items()}
+        if tokenizer := self.engine.get("tokenizer"):
+            self.engine["tokenizer"] = _absolute(tokenizer)
 
     def read_chat_template(self) -> str | None:
         """It is Jinja itself, or the path of a file with that."""
@@ -122,12 +142,18 @@ class ServeConfig(Section):
     gateways_on_head: bool = True
     api_key: str | None = Field(default=None, repr=False)
     max_body_bytes: int = Field(default=2**26, ge=1)
+    allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     grpc_port: int | None = Field(default=None, ge=1, le=65535)
     grpc_host: str = "127.0.0.1"
-    grpc_certfile: str | None = None
-    grpc_keyfile: str | None = None
-    grpc_client_ca: str | None = None
+    grpc_certfile: FilePath | None = None
+    grpc_keyfile: FilePath | None = None
+    grpc_client_ca: FilePath | None = None
     grpc_compression: Literal["gzip", "deflate"] | None = None
+
+    @property
+    def drain_timeout_s(self) -> float:
+        """A gateway serves every model."""
+        return max(model.drain_timeout_s for model in self.models)
 
     @property
     def key(self) -> str | None:
@@ -182,6 +208,12 @@ def check_keys(content: dict[Any, Any], known: Collection[str]) -> None:
     for key in content:
         if key not in known:
             raise ValueError(unknown_option_message(str(key), known))
+
+
+def _absolute(place: str) -> str:
+    """What is no file or folder here is a hub name, or a path on the cluster's nodes."""
+    path = os.path.expanduser(place)
+    return os.path.abspath(path) if os.path.exists(path) else place
 
 
 def _explain(error: Any) -> str:

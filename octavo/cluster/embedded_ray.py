@@ -22,6 +22,7 @@ _EXIT_TIMEOUT_S = 3
 @contextmanager
 def embedded_ray(**options: Any) -> Iterator[str]:
     """Start Ray with `ray.init(**options)`, and yield the folder of its logs."""
+    home = {"HOME": str(Path.home())}
     with quiet_environment(), ending_new_processes() as before_shutdown:
         import ray
 
@@ -31,8 +32,10 @@ def embedded_ray(**options: Any) -> Iterator[str]:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
+                runtime_env={"env_vars": home},  # `~` in a path, and credentials in files
                 **options,
             )
+            os.environ.update(home)
             yield os.path.join(context.address_info["session_dir"], "logs")
         finally:
             before_shutdown()
@@ -45,7 +48,7 @@ def quiet_environment() -> Iterator[None]:
 
     Left alone, Ray advertises the machine's real address, and probes cloud metadata addresses even
     with usage statistics off. Only an existing `~/ray_bootstrap_config.yaml` stops the probe, so
-    Ray gets a home of its own.
+    Ray's own processes get a home of their own.
     """
     ray = sys.modules.get("ray")
     if ray and ray._private.ray_constants.ENABLE_RAY_CLUSTER:

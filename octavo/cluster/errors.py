@@ -3,12 +3,25 @@
 from octavo.engine.errors import EngineError, InvalidRequestError
 
 
+class BodyError(ValueError):
+    """A call cannot be read, and no one field is at fault."""
+
+
 class UnknownModelError(InvalidRequestError):
     pass
 
 
 class UnavailableError(EngineError):
     pass
+
+
+class DrainingError(UnavailableError):
+    def __init__(self, message: str = "this server is shutting down") -> None:
+        super().__init__(message)
+
+
+class FutileError(UnavailableError):
+    """Sending the request again would fail again, or cost more replicas."""
 
 
 class NoReplicaError(UnavailableError):
@@ -21,3 +34,7 @@ class ReplicaLostError(UnavailableError):
 
 class OverloadedError(EngineError):
     """The queue is full."""
+
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s

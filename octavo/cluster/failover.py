@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from octavo.cluster.errors import NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.cluster.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
 from octavo.engine.request import Request
 from octavo.replicas.wire import Progress
 
@@ -65,7 +65,7 @@ async def with_failover(
         except ReplicaLostError as loss:
             # The request itself may be what kills them.
             if unfinished and num_failovers == max_failovers:
-                raise UnavailableError(
+                raise FutileError(
                     f"{loss}, and the request has used its {max_failovers} failover(s)"
                 ) from None
             if unfinished:

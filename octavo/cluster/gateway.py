@@ -1,6 +1,8 @@
 """The deployment that clients reach. It tokenizes once, so routers and replicas see token ids."""
 
 import asyncio
+import sys
+import time
 
 from fastapi import FastAPI
 from ray import serve
@@ -8,7 +10,10 @@ from ray.serve.handle import DeploymentHandle
 
 from octavo.cluster.catalog import Catalog
 from octavo.cluster.config import ModelConfig, ServeConfig
+from octavo.cluster.drain import Drain
+from octavo.cluster.errors import DrainingError
 from octavo.cluster.http.app import create_app
+from octavo.cluster.http.backpressure import Backpressure
 from octavo.cluster.kserve.stops import Stops
 from octavo.cluster.metrics import Metrics
 from octavo.cluster.peers import Peers
@@ -18,15 +23,21 @@ from octavo.cluster.served_model import ServedModel
 from octavo.replicas.adapter_store import AdapterStore, RayStorage
 from octavo.replicas.tokenizer import load_tokenizer_without_torch
 
+# While a thread works, the loop waits this long for the interpreter lock after each system call.
+_SWITCH_INTERVAL_S = 0.0005
+_LAST_WORDS_S = 2  # for an error to reach a client, or a status to follow its last response
+
 
 @serve.ingress()
 class Gateway:
     async def __init__(self, config: ServeConfig, *handles: DeploymentHandle) -> None:  # type: ignore[misc]
         """Takes one handle per model."""
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         context = serve.get_replica_context()
         name = context.replica_id.unique_id
         self._config = config
         self._metrics = Metrics(name)
+        self._drain = Drain()
         models = list(map(self._connect, config.models, handles))
         self._catalog = Catalog(models)
         self._fleets = {model.name: model.fleet for model in models}
@@ -43,15 +54,33 @@ class Gateway:
             from octavo.cluster.kserve.server import start_server
             from octavo.cluster.kserve.service import InferenceService
 
-            self._grpc = await start_server(InferenceService(self._catalog, stops), config)
+            service = InferenceService(self._catalog, stops, self._drain)
+            self._grpc = await start_server(service, config)
+
+    async def drain(self) -> float:
+        """Refuse new calls and finish the running ones. Returns what is left of the period."""
+        deadline = time.monotonic() + self._config.drain_timeout_s
+        if not await self._drain.finish(self._config.drain_timeout_s):
+            error = DrainingError("the server shut down before this call ended (drain_timeout_s)")
+            for model in self._catalog.models:
+                model.fail_running_calls(error)
+            await self._drain.finish(_LAST_WORDS_S)
+        if hasattr(self, "_grpc"):
+            await self._grpc.stop(_LAST_WORDS_S)
+        return deadline - time.monotonic()
 
     async def __del__(self) -> None:
         """Serve drains only the requests that it has seen."""
         if hasattr(self, "_grpc"):
-            await self._grpc.stop(max(model.drain_timeout_s for model in self._config.models))
+            # Stop listening now, so that new connections reach the gateway that shares the port.
+            stopping = asyncio.create_task(self._grpc.stop(self._config.drain_timeout_s))
+            await self.drain()
+            await stopping
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._catalog, self._config, self._metrics_text)
+        app = create_app(self._catalog, self._config, self._metrics_text, self._drain)
+        app.add_middleware(Backpressure)
+        return app
 
     def _announce_stop(self, request_id: str) -> None:
         if self._peers is not None:
@@ -63,7 +92,7 @@ class Gateway:
         if model.routing == "prefix" and not engine.enable_prefix_caching:
             fleet.policy.strategy = "least_loaded"
         handle._init()  # starts the router now: health and metrics come from what it hears
-        pool = ReplicaPool(handle, fleet, engine)
+        pool = ReplicaPool(handle, fleet, model, self._metrics.gateway)
         tokenizer = load_tokenizer_without_torch(engine)
         storage = RayStorage(handle.app_name, handle.deployment_name)
         adapters = AdapterStore(storage, engine.max_lora_bytes)

@@ -1,53 +1,71 @@
 """The requests of one call, running side by side on whichever replicas they were routed to."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Self
 
+from octavo.cluster.sizes import output_bytes
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
-from octavo.replicas.streams import coalesce
+from octavo.replicas.streams import joined
 from octavo.replicas.wire import Progress
 
 Update = list[tuple[int, Delta]]  # (request's index, its delta), at most one per sample
 
-_TOKEN_BYTES, _LOGPROB_BYTES = 256, 64  # about what each takes in a stream of JSON
+_CANCELS_PER_TURN = 8
+_TOKENS_PER_PART = 64
 
 
 class Generation:
-    """Yields whatever has piled up, with no timer. If one request fails, the call fails."""
+    """Yields whatever has piled up, with no timer. If one request fails, the call fails.
+
+    Requests start and are cancelled a few per turn of the loop, so that no other call waits.
+    """
 
     def __init__(
         self,
         streams: list[AsyncGenerator[Progress, None]],
         max_bytes: int,
-        on_end: Callable[[asyncio.Task[None]], None],
+        prompt_bytes: int,
+        on_end: Callable[[], None],
     ) -> None:
         """`on_end` is called once for each stream, even one that was cancelled before it began."""
         self.replicas: set[str] = set()  # those that have answered
-        self._unread: defaultdict[int, list[Delta]] = defaultdict(list)
+        # By request and sample.
+        self._unread: defaultdict[tuple[int, int], list[Delta]] = defaultdict(list)
         self._num_running = len(streams)
-        self._max_bytes, self._num_bytes = max_bytes, 0
+        self._max_bytes = max_bytes
+        self._num_bytes = prompt_bytes
+        self._on_end = on_end
         self._is_cancelled = False
         self._error: Exception | None = None
         self._changed = asyncio.Event()
-        self._starting = asyncio.Lock()
-        self._tasks = [asyncio.create_task(self._pump(*item)) for item in enumerate(streams)]
-        for task in self._tasks:
-            task.add_done_callback(on_end)
+        self._loop = asyncio.get_running_loop()
+        self._unstarted = deque(enumerate(streams))
+        self._tasks: list[asyncio.Task[None]] = []
+        self._start_next()
 
     def cancel(self) -> None:
         """Must be called, however the call ends. Iteration then stops after what has arrived."""
         self._is_cancelled = True
         self._changed.set()
-        for task in self._tasks:
-            task.cancel()
+        while self._unstarted:
+            self._unstarted.pop()
+            self._on_end()
+        for _ in range(min(len(self._tasks), _CANCELS_PER_TURN)):
+            self._tasks.pop().cancel()
+        if self._tasks:
+            self._loop.call_soon(self.cancel)
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._changed.set()
 
     async def whole(self) -> Update:
         await self._wait_until(lambda: not self._num_running)
-        return self._take()
+        return await self._take()
 
     def __aiter__(self) -> Self:
         return self
@@ -56,7 +74,7 @@ class Generation:
         await self._wait_until(lambda: bool(self._unread) or not self._num_running)
         if not self._unread:
             raise StopAsyncIteration
-        return self._take()
+        return await self._take()
 
     async def _wait_until(self, ready: Callable[[], bool]) -> None:
         while not ready() and not self._is_cancelled:
@@ -65,36 +83,54 @@ class Generation:
             await self._changed.wait()
             self._changed.clear()
 
-    def _take(self) -> Update:
-        unread, self._unread = self._unread, defaultdict(list)
-        return [(index, delta) for index, deltas in unread.items() for delta in coalesce(deltas)]
+    async def _take(self) -> Update:
+        unread = self._unread
+        self._unread = defaultdict(list)
 
-    def _charge(self, deltas: list[Delta]) -> None:
-        """All output counts as unread: Serve takes it at once, however slow the client is."""
-        for delta in deltas:
-            scores = filter(None, (delta.scores, delta.prompt_scores))
-            logits = (each for each in (delta.logits, delta.prompt_logits) if each is not None)
-            self._num_bytes += _TOKEN_BYTES * len(delta.token_ids) + sum(x.nbytes for x in logits)
-            self._num_bytes += _LOGPROB_BYTES * sum(each.logprobs.size for each in scores)
-        if self._num_bytes > self._max_bytes:
-            raise InvalidRequestError(
-                "max_tokens", f"lets the output pass {self._max_bytes:,} bytes (max_output_bytes)"
-            )
+        def join() -> Update:
+            return [(index, joined(parts)) for (index, _), parts in unread.items()]
+
+        is_joined = all(len(parts) == 1 for parts in unread.values())
+        return join() if is_joined else await asyncio.to_thread(join)
+
+    def _start_next(self) -> None:
+        if self._unstarted:
+            task = asyncio.create_task(self._pump(*self._unstarted.popleft()))
+            task.add_done_callback(lambda _: self._on_end())
+            self._tasks.append(task)
+            self._loop.call_soon(self._start_next)
 
     async def _pump(self, index: int, stream: AsyncGenerator[Progress, None]) -> None:
         try:
-            if index:  # one per turn of the loop, so that a large call stalls no other stream
-                async with self._starting:
-                    await asyncio.sleep(0)
             async with aclosing(stream):
                 async for progress in stream:
                     for failure in filter(None, map(Delta.failure, progress.deltas)):
                         raise failure
                     self._charge(progress.deltas)
                     self.replicas.add(progress.replica)
-                    self._unread[index] += progress.deltas
+                    for delta in progress.deltas:
+                        self._keep(index, delta)
                     self._changed.set()
-            self._num_running -= 1
         except Exception as error:
-            self._error = error
-        self._changed.set()
+            self.fail(error)
+        else:
+            self._num_running -= 1
+            self._changed.set()
+
+    def _charge(self, deltas: list[Delta]) -> None:
+        """All output counts as unread: Serve's proxy may take it, however slow the client is."""
+        self._num_bytes += output_bytes(deltas)
+        if self._num_bytes > self._max_bytes:
+            raise output_too_large("max_tokens", self._max_bytes)
+
+    def _keep(self, index: int, delta: Delta) -> None:
+        """Small deltas are joined now: the collector would stop the loop to walk millions."""
+        parts = self._unread[index, delta.index]
+        if parts and delta.logits is None and len(parts[-1].token_ids) < _TOKENS_PER_PART:
+            delta = joined([parts.pop(), delta])
+        parts.append(delta)
+
+
+def output_too_large(param: str, max_bytes: int) -> InvalidRequestError:
+    problem = f"lets the output pass {max_bytes:,} bytes (max_output_bytes)"
+    return InvalidRequestError(param, problem)

@@ -41,7 +41,7 @@ class Metrics:
     """Requests are counted by their gateway, so that a lost replica takes no counts with it."""
 
     def __init__(self, gateway: str) -> None:
-        self._gateway = gateway
+        self.gateway = gateway
         self._registry = CollectorRegistry()
         labels = ["model_name", "gateway"]
 
@@ -71,7 +71,7 @@ class Metrics:
         ]
 
     def of_model(self, name: str) -> ModelMetrics:
-        labels = name, self._gateway
+        labels = name, self.gateway
         children = [metric.labels(*labels) for metric in [*self._counters, *self._histograms]]
         return ModelMetrics(labels, self._finished, *children)  # type: ignore[arg-type]
 

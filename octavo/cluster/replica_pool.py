@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
+from contextvars import Context
 from typing import Any
 
 from grpc import RpcError
@@ -10,34 +11,42 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from octavo.cluster.errors import NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.cluster.config import ModelConfig
+from octavo.cluster.errors import FutileError, NoReplicaError, ReplicaLostError
 from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.routing.policy import Ticket
-from octavo.engine.config import EngineConfig
+from octavo.cluster.silence import SilenceWatch
+from octavo.cluster.sizes import request_bytes
 from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.replicas import wire
 
-_ROUTING_POLL_S = 0.5
+_LARGE_REQUEST_BYTES = 2**20
+_TIMEOUTS_UNTIL_REPLACED = 4  # Serve's three health checks, and one to spare
 _LOSSES = (RayError, RayServeException, RpcError, TimeoutError)
 
 
 class ReplicaPool:
     """A call that fails raises `NoReplicaError` if no engine took it, else `ReplicaLostError`."""
 
-    def __init__(self, handle: DeploymentHandle, fleet: Fleet, engine: EngineConfig) -> None:
+    def __init__(
+        self, handle: DeploymentHandle, fleet: Fleet, config: ModelConfig, gateway: str
+    ) -> None:
         self.fleet = fleet
+        self._gateway = gateway
         self._status = handle.status
-        self._generate = handle.options(method_name="generate", stream=True)
-        self._block_size = engine.block_size
-        self._silence_s = engine.stall_timeout_s
+        # A handle takes its default transport from the process that built the application.
+        self._generate = handle.options(method_name="generate", stream=True, _by_reference=False)
+        self._block_size = config.engine_config().block_size
+        self._silence_timeout_s = config.silence_timeout_s
+        self._silence = SilenceWatch(config.silence_timeout_s)
 
     async def limits(self, patience_s: float) -> Limits:
         """Asks a replica, which starts one if the model is scaled to zero."""
         try:
-            with _cancelling(self._status.remote()) as response:
-                async with asyncio.timeout(min(patience_s, self._silence_s)):
+            with _calling(self._status) as response:
+                async with asyncio.timeout(min(patience_s, self._silence_timeout_s)):
                     limits: Limits = wire.unpack(await response)[0].limits
         except DeploymentUnavailableError as error:
             raise _translated(error) from None
@@ -49,56 +58,44 @@ class ReplicaPool:
         self, request: Request, patience_s: float
     ) -> AsyncGenerator[wire.Progress, None]:
         """Waits up to `patience_s` to be routed. Closing this aborts the request."""
-        policy, ticket = self.fleet.policy, Ticket(request, self._block_size)
+        deadline = asyncio.get_running_loop().time() + patience_s
+        if request_bytes(request) > _LARGE_REQUEST_BYTES:
+            ticket, packed = await asyncio.to_thread(self._prepare, request)
+        else:
+            ticket, packed = self._prepare(request)
+        policy, joiner = self.fleet.policy, wire.Joiner()
         try:
-            call = self._generate.remote(wire.pack(request), ticket=ticket)
-            with _cancelling(call) as response:
-                message = await self._first_message(response, ticket, patience_s)
-                while message is not None:
-                    progress: wire.Progress = wire.unpack(message)
-                    if progress.deltas:
+            with _calling(self._generate, packed, self._gateway, ticket=ticket) as response:
+                while piece := await self._silence.receive(anext(response, b""), ticket, deadline):
+                    progress: wire.Progress | None = joiner.feed(piece)
+                    if progress is not None and progress.deltas:
                         policy.prompt_done(ticket, progress.num_steps)
                         yield progress
-                    async with asyncio.timeout(self._silence_s):
-                        message = await anext(response, None)
+        except TimeoutError:
+            if not ticket.is_sent:
+                raise NoReplicaError from None
+            policy.suspect(ticket.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
+            raise ReplicaLostError("the replica fell silent") from None
         except (*_LOSSES, EngineError, InvalidRequestError) as error:
             translated = _translated(error)
-            if isinstance(translated, NoReplicaError | ReplicaLostError):
+            if ticket.is_sent and isinstance(translated, NoReplicaError | ReplicaLostError):
                 policy.suspect(ticket.replica)
             raise translated from None
         finally:
             policy.end(ticket)
 
-    async def _first_message(self, response: Any, ticket: Ticket, patience_s: float) -> Any:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + patience_s
-        timer: asyncio.TimerHandle
-
-        def check_routed() -> None:
-            # The silence of a replica is timed from when it got the request, or a little later.
-            nonlocal timer
-            if ticket.replica is not None:
-                timeout.reschedule(loop.time() + self._silence_s)
-            elif loop.time() >= deadline:
-                timeout.reschedule(loop.time())
-            else:
-                timer = loop.call_later(_ROUTING_POLL_S, check_routed)
-
-        timer = loop.call_later(_ROUTING_POLL_S, check_routed)
-        try:
-            async with asyncio.timeout(None) as timeout:
-                return await anext(response)
-        except TimeoutError:
-            if ticket.replica is None:
-                raise NoReplicaError from None
-            raise
-        finally:
-            timer.cancel()
+    def _prepare(self, request: Request) -> tuple[Ticket, bytes]:
+        return Ticket(request, self._block_size), wire.pack(request)
 
 
 @contextmanager
-def _cancelling(response: Any) -> Iterator[Any]:
-    """Merely dropping a response would leave the replica working on it."""
+def _calling(handle: DeploymentHandle, *arguments: Any, **options: Any) -> Iterator[Any]:
+    """Cancels the call on an error: merely dropping it would leave the replica working.
+
+    Serve's router takes a call's id for unique, and spins for minutes if two share one. A call
+    would inherit the id of the HTTP request, but in an empty context it gets its own.
+    """
+    response = Context().run(handle.remote, *arguments, **options)
     try:
         yield response
     except BaseException:
@@ -108,9 +105,7 @@ def _cancelling(response: Any) -> Iterator[Any]:
 
 def _translated(error: Exception) -> Exception:
     if isinstance(error, DeploymentUnavailableError):
-        return UnavailableError("this model's replicas fail to start; `serve status` says why")
-    if isinstance(error, TimeoutError):
-        return ReplicaLostError("the replica fell silent")
+        return FutileError("this model's replicas fail to start; `serve status` says why")
     match cause := error.cause if isinstance(error, RayTaskError) else error:
         case EngineLostError(accepted=False):
             return NoReplicaError()

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from octavo.cluster.config import Section, ServeConfig
+from octavo.cluster.config import FilePath, Section, ServeConfig
 from octavo.cluster.yaml_file import read_yaml
 from octavo.engine.errors import ConfigError
 
@@ -34,8 +34,8 @@ def _is_serves_own(key: str) -> bool:
 class HttpOptions(_ServeSection):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=1, le=65535)
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
+    ssl_certfile: FilePath | None = None
+    ssl_keyfile: FilePath | None = None
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:

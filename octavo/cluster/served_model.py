@@ -1,13 +1,14 @@
 """One model as the protocols see it: a name, a way to build requests, and a way to run them."""
 
-import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from weakref import WeakSet
 
+from octavo.cluster.admission import Admission
 from octavo.cluster.config import ModelConfig
 from octavo.cluster.errors import NoReplicaError, OverloadedError
 from octavo.cluster.failover import Patience, with_failover
-from octavo.cluster.generation import Generation
+from octavo.cluster.generation import Generation, output_too_large
 from octavo.cluster.lora_registry import LoraRegistry
 from octavo.cluster.metrics import Metrics, RequestRecord
 from octavo.cluster.replica_pool import ReplicaPool
@@ -40,7 +41,11 @@ class ServedModel:
         self._pool = pool
         self._metrics = metrics.of_model(self.name)
         self._num_gateways = num_gateways
-        self._num_in_flight = 0
+        self._admission = Admission()
+        self._generations: WeakSet[Generation] = WeakSet()
+        self._seed: int | str | None = self._engine.seed
+        if self._seed is not None and num_gateways > 1:  # or all would draw the same samples
+            self._seed = f"{self._seed} {metrics.gateway}"
         self._builder: RequestBuilder | None = None
 
     @property
@@ -53,29 +58,35 @@ class ServedModel:
         return limits.max_model_len if limits else self._engine.max_model_len
 
     async def request_builder(self) -> RequestBuilder:
-        self._check_room(1)  # before any tokenizing, so that a refusal is quick
         limits = self._known_limits() or await self._ask_limits()
-        self._builder = self._builder or RequestBuilder(self.tokenizer, limits, self._engine.seed)
+        self._builder = self._builder or RequestBuilder(self.tokenizer, limits, self._seed)
         self._builder.limits = limits
         return self._builder
 
-    def start(self, requests: list[Request]) -> Generation:
-        self._check_room(len(requests))
-        self._num_in_flight += len(requests)
-        return Generation(
-            list(map(self._run, requests)), self._config.max_output_bytes, on_end=self._leave
-        )
-
-    def _leave(self, _: asyncio.Task[None]) -> None:
-        self._num_in_flight -= 1
-
-    def _check_room(self, count: int) -> None:
-        """A call larger than the whole queue is taken when nothing else is in it."""
+    def check_room(self, num_requests: int) -> None:
+        """Call this before tokenizing, so that a refusal is quick. `start` checks again."""
         seats = len(self.fleet.live) * self._engine.max_num_seqs
-        room = (seats + self._config.max_queued_requests) / self._num_gateways
-        if self._num_in_flight and self._num_in_flight + count > room:
+        capacity = (seats + self._config.max_queued_requests) / self._num_gateways
+        if wait_s := self._admission.wait_s(num_requests, capacity):
             self._metrics.rejected.inc()
-            raise OverloadedError(f"the queue of {self.name!r} is full; try again shortly")
+            message = f"the queue of {self.name!r} is full; try again in {wait_s} s"
+            raise OverloadedError(message, wait_s)
+
+    def start(self, requests: list[Request], prompt_output: Mapping[str, int]) -> Generation:
+        """`prompt_output` is the bytes of output that are known already, by the field that asks."""
+        max_bytes = self._config.max_output_bytes
+        if (prompt_bytes := sum(prompt_output.values())) > max_bytes:
+            raise output_too_large(max(prompt_output, key=prompt_output.__getitem__), max_bytes)
+        self.check_room(len(requests))
+        self._admission.enter(len(requests))
+        streams = list(map(self._run, requests))
+        generation = Generation(streams, max_bytes, prompt_bytes, on_end=self._admission.leave)
+        self._generations.add(generation)
+        return generation
+
+    def fail_running_calls(self, error: Exception) -> None:
+        for generation in self._generations:
+            generation.fail(error)
 
     def _known_limits(self) -> Limits | None:
         """Only a running engine knows them, and they may change in a rolling update."""
@@ -85,7 +96,7 @@ class ServedModel:
 
     async def _ask_limits(self) -> Limits:
         patience = Patience(self._config.replica_wait_s)
-        self._num_in_flight += 1
+        self._admission.enter(1)
         try:
             while True:
                 try:
@@ -93,7 +104,7 @@ class ServedModel:
                 except NoReplicaError:
                     await patience.pause()
         finally:
-            self._num_in_flight -= 1
+            self._admission.leave()
 
     async def _run(self, request: Request) -> AsyncGenerator[Progress, None]:
         with RequestRecord(request, self._metrics) as record:

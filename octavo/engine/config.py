@@ -84,6 +84,11 @@ class EngineConfig:
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
 
+        for option in fields(self):
+            if option.type in (bool, bool | None):
+                self._settle_flag(option.name, option.default)
+        if self.seed is not None and not isinstance(self.seed, int):
+            raise ConfigError(f"seed must be an integer, got {self.seed!r}")
         self._check_choice("dtype", DTYPES)
         self._check_choice("kernel_backend", KERNEL_BACKENDS)
         self._check_choice("generation_config", ("auto", "none", "vllm"))  # vLLM's word for none
@@ -112,13 +117,20 @@ class EngineConfig:
             if not isinstance(share, int | float) or not 0 < share <= 1:
                 raise ConfigError(f"{name} must be above 0 and at most 1, got {share!r}")
 
+    def _settle_flag(self, name: str, default: object) -> None:
+        """Python would take the text "false" for true. As in vLLM, None means the default."""
+        value = getattr(self, name)
+        if value not in (True, False, None):
+            raise ConfigError(f"{name} must be true or false, got {value!r}")
+        setattr(self, name, default if value is None else bool(value))
+
     def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
         if (value := getattr(self, name)) not in choices:
             raise ConfigError(f"{name} {value!r} is not supported; use one of {', '.join(choices)}")
 
     def _check_count(self, name: str, minimum: int) -> None:
         value = getattr(self, name)
-        if not isinstance(value, int) or value < minimum:
+        if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
             raise ConfigError(f"{name} must be an integer of at least {minimum}, got {value!r}")
 
 

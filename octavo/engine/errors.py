@@ -1,7 +1,8 @@
 """The errors that users see."""
 
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -27,6 +28,16 @@ class InvalidRequestError(ValueError):
         return f"{self.param} {self.problem}{where}"
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt, or a prompt and its output, would not fit in the context."""
+
+    @classmethod
+    def of(cls, param: str, problem: str, max_model_len: int) -> Self:
+        # OpenAI's words, which LangChain and LiteLLM look for.
+        limit = f"This model's maximum context length is {max_model_len} tokens (max_model_len)"
+        return cls(param, f"{problem}. {limit}")
+
+
 class EngineError(RuntimeError):
     """A request that was accepted could not be finished."""
 
@@ -40,6 +51,14 @@ class EngineLostError(EngineError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def redacted(text: object, uri: str) -> str:
+    """`text` without the parts of `uri` that can hold a secret: the user and the query."""
+    shown = str(text)
+    for secret in re.findall(r"(?<=://).+(?=@)|(?<=\?).+", uri, re.DOTALL):
+        shown = shown.replace(secret, "***")
+    return shown
 
 
 def for_each(build: Callable[..., T], *columns: Sequence[Any]) -> list[T]:

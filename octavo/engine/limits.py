@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError
+from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.request import Request
 
 
@@ -148,11 +148,10 @@ class Limits:
         if not token_ids:
             raise InvalidRequestError(param, "is empty")
         if len(token_ids) + reserve > self.max_model_len:
-            raise InvalidRequestError(
-                param,
-                f"has {len(token_ids)} tokens, but the context holds {self.max_model_len}"
-                f"{', output included' if reserve > 0 else ''} (max_model_len)",
-            )
+            problem = f"has {len(token_ids)} tokens"
+            if reserve > 0:
+                problem += ", which leaves no room for output"
+            raise ContextLengthError.of(param, problem, self.max_model_len)
         self.check_ids(param, token_ids, num_virtual)
 
     def check_ids(self, param: str, token_ids: Collection[int], num_virtual: int = 0) -> None:

@@ -74,6 +74,8 @@ def check_nesting(param: str, value: Any) -> None:
 
 
 def _as_json(kind: str, source: Any) -> str:
+    if isinstance(source, str) and len(source) > 4 * MAX_GRAMMAR_LENGTH:
+        return source  # too long whatever its indentation, and slow to parse
     try:
         value = json.loads(source) if isinstance(source, str) else source
         text = json.dumps(value, allow_nan=False, separators=(",", ":"))

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,10 +15,12 @@ from typing import IO, Any, Self
 import pyarrow
 from pyarrow import fs
 
-from octavo.engine.errors import ConfigError
+from octavo.engine.errors import ConfigError, redacted
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _OBJECT_STORES = ("s3", "gcs", "abfs")  # an object appears whole, and moving one copies it
+# A slash ends the password early, and the rest of it would be shown as part of the path.
+_SLASH_IN_PASSWORD = re.compile(r"(s3|gs|gcs|abfss?)://[^/@]*:[^/@]*/.*@")
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,11 @@ class File:
         if "://" not in location:
             return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(location)))
         try:
+            if _SLASH_IN_PASSWORD.match(location):
+                raise ValueError("write each / in the password as %2F")
             filesystem, path = fs.FileSystem.from_uri(location)
         except (OSError, ImportError, ValueError, pyarrow.ArrowException) as error:
-            raise ConfigError(f"cannot open a {location.split(':')[0]} URI: {error}") from None
+            raise ConfigError(redacted(f"cannot open {location}: {error}", location)) from None
         return cls(filesystem, path.rstrip("/"))
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """Adapters that every gateway and replica of a model can reach, those that start later too."""
 
+import io
 import threading
 import time
 from collections.abc import Iterator, MutableMapping
@@ -12,7 +13,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas import wire
 
-_PIECE_BYTES = 2**25  # Ray limits the size of a message
+_PIECE_BYTES = 2**24  # Ray limits the size of a message
 _MAX_ENTRIES = 1024
 
 
@@ -37,13 +38,8 @@ class AdapterStore:
         with self._putting:
             self._make_room(name, adapter, param)
             self._touch(adapter)
-            if f"weights/{adapter.digest}/0" not in self._storage:
-                data = wire.pack(adapter)
-                starts = list(enumerate(range(0, len(data), _PIECE_BYTES)))
-                for index, start in reversed(starts):  # the first piece says "whole"
-                    self._storage[f"weights/{adapter.digest}/{index}"] = data[
-                        start : start + _PIECE_BYTES
-                    ]
+            if f"frames/{adapter.digest}/0" not in self._storage:
+                self._put_weights(adapter)
             self._storage[f"names/{name}"] = wire.pack([adapter.without_weights(), pinned])
         return adapter.without_weights()
 
@@ -61,14 +57,22 @@ class AdapterStore:
         self._storage.pop(f"names/{name}", None)
 
     def with_weights(self, adapter: Adapter) -> Adapter:
-        pieces = (self._storage.get(f"weights/{adapter.digest}/{index}") for index in count())
-        try:
-            whole: Adapter = wire.unpack(b"".join(iter(pieces.__next__, None)))
-        except ValueError:
-            raise InvalidRequestError(
-                "lora", "was unloaded or evicted before the request started"
-            ) from None
+        pieces = (self._storage.get(f"frames/{adapter.digest}/{index}") for index in count())
+        frames = io.BytesIO(b"".join(iter(pieces.__next__, None)))
+        whole: Adapter | None = next(wire.read_frames(frames), None)
+        if whole is None:
+            raise InvalidRequestError("lora", "was unloaded or evicted before the request started")
         return whole
+
+    def _put_weights(self, adapter: Adapter) -> None:
+        frames = io.BytesIO()
+        for frame in wire.framed(adapter):
+            frames.write(frame)
+        data = frames.getbuffer()
+        starts = list(enumerate(range(0, len(data), _PIECE_BYTES)))
+        for index, start in reversed(starts):  # the first piece says "whole"
+            piece = bytes(data[start : start + _PIECE_BYTES])
+            self._storage[f"frames/{adapter.digest}/{index}"] = piece
 
     def _make_room(self, name: str, adapter: Adapter, param: str) -> None:
         entries = {n: entry for n in self.names("") if n != name and (entry := self._entry(n))}
@@ -91,8 +95,8 @@ class AdapterStore:
             if spare_bytes < 0 or place >= _MAX_ENTRIES:
                 for other in (n for n, entry in entries.items() if entry.adapter.digest == digest):
                     self.remove(other)
-                for piece in self._keys(f"weights/{digest}/"):
-                    self._storage.pop(f"weights/{digest}/{piece}", None)
+                for piece in self._keys(f"frames/{digest}/"):
+                    self._storage.pop(f"frames/{digest}/{piece}", None)
                 self._storage.pop(f"uses/{digest}", None)
 
     def _touch(self, adapter: Adapter) -> None:

@@ -22,6 +22,7 @@ To call one, write:
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>"""
 
+_MAX_ARGUMENT_VALUES = 2**17
 _SANDBOX = Sandbox("chat_template")
 
 
@@ -100,6 +101,9 @@ def _text(part: Any) -> str:
 def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
+        if sum(map(arguments.count, ",[{")) > _MAX_ARGUMENT_VALUES:  # parsing would stall others
+            problem = f"have a tool call with over {_MAX_ARGUMENT_VALUES:,} commas and brackets"
+            raise InvalidRequestError("messages", problem)
         with suppress(ValueError, RecursionError):  # an earlier reply may have been cut off
             arguments = json.loads(arguments)
     return {**call, "function": {"name": call["function"]["name"], "arguments": arguments}}

@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from ray import serve
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
-from octavo.engine.errors import EngineError
-from octavo.engine.request import Request
+from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.models.files import ModelFiles
+from octavo.engine.request import Delta, Request
 from octavo.replicas import wire
 from octavo.replicas.adapter_store import AdapterStore, RayStorage
-from octavo.replicas.engine_client import EngineClient, RequestStream
+from octavo.replicas.engine_client import EngineClient
 from octavo.replicas.lora import load_adapter
 from octavo.replicas.placement import sharing_host_memory
 from octavo.replicas.tokenizer import load_tokenizer_without_torch
@@ -22,20 +25,36 @@ logger = logging.getLogger("ray.serve")
 
 # Each chunk takes a millisecond from the cores of a CPU engine, so a busy one sends fewer.
 _PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S = 0.01, 0.2
+_DELTAS_PER_MESSAGE = 64  # a gateway reads a message in one turn of its loop
+_KEEPALIVES_PER_TIMEOUT = 5
 
 
 class Replica:
     """The engine's processes inherit this actor's GPUs and its share of the cores from Ray."""
 
-    def __init__(self, config: EngineConfig, cpus: float, lora_modules: dict[str, str]) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        fingerprint: str | None,
+        cpus: float,
+        lora_modules: dict[str, str],
+        silence_timeout_s: float,
+    ) -> None:
+        if fingerprint and ModelFiles(config.model).fingerprint() not in (fingerprint, None):
+            raise ConfigError(
+                f"the checkpoint in {config.model} is not the one that was deployed. Restart"
+                " `octavo serve`, or deploy again with another engine.revision."
+            )
         config = sharing_host_memory(config, cpus)
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._store = AdapterStore(
             RayStorage(context.app_name, context.deployment), config.max_lora_bytes
         )
-        self._fetching = asyncio.Lock()
-        self._keepalive_s = config.stall_timeout_s / 4
+        self._fetches: dict[str, asyncio.Task[Adapter]] = {}  # by digest
+        self._keepalive_s = silence_timeout_s / _KEEPALIVES_PER_TIMEOUT
+        self._last_sent: dict[str, float] = {}  # by gateway
         self._client = EngineClient(config, load_tokenizer_without_torch(config))
         for name, path in lora_modules.items():  # only an engine knows whether they fit
             label = f"the adapter {name!r}"
@@ -43,24 +62,34 @@ class Replica:
         if os.environ.get("CUDA_VISIBLE_DEVICES") and self._client.heartbeat.on_cpu:
             logger.warning("This replica holds GPUs, but runs on the CPU: torch sees none of them.")
 
-    async def generate(self, request: bytes, ticket: Any = None) -> AsyncIterator[bytes]:
-        """Yields `Progress`, without deltas if there are none for long: silence means a loss.
+    async def generate(
+        self, packed: bytes, gateway: str, ticket: Any = None
+    ) -> AsyncIterator[bytes]:
+        """Yields `Progress` in pieces. The ticket is for the router, and arrives empty.
 
-        The ticket is for the router, and arrives empty.
+        Keepalives come from this process, so they go on however long the engine's step takes.
         """
-        with await self._submit(wire.unpack(request)) as stream:
+        client = self._client
+        request: Request = wire.unpack(packed)
+        if request.adapter is not None and request.adapter not in client.adapters:
+            fetch = self._fetch(request.adapter)
+            while not fetch.done():
+                await asyncio.wait([fetch], timeout=self._keepalive_s)
+                for piece in self._messages(gateway, request, []):
+                    yield piece
+            request.adapter = fetch.result()
+        with client.submit(request) as stream:
             while not stream.exhausted:
                 try:
                     async with asyncio.timeout(self._keepalive_s):
                         deltas = await anext(stream)
                 except TimeoutError:
                     deltas = []
-                yield wire.pack(wire.Progress(self._name, self._client.stats.num_steps, deltas))
-                if (
-                    self._client.heartbeat.on_cpu
-                    and (running := self._client.stats.num_running) > 2
-                ):
-                    await stream.gather(min(running * _PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S))
+                for piece in self._messages(gateway, request, deltas):
+                    yield piece
+                if deltas and client.heartbeat.on_cpu and client.stats.num_running > 2:
+                    pause_s = client.stats.num_running * _PAUSE_PER_STREAM_S
+                    await stream.gather(min(pause_s, _LONGEST_PAUSE_S))
 
     async def status(self) -> bytes:
         """The latest `Heartbeat`, and the `Stats` of the latest step."""
@@ -79,15 +108,25 @@ class Replica:
         heartbeat = self._client.heartbeat
         return {"queued_tokens": heartbeat.queued_tokens, "kv_usage": heartbeat.kv_usage}
 
-    async def _submit(self, request: Request) -> RequestStream:
+    def _messages(self, gateway: str, request: Request, deltas: list[Delta]) -> Iterator[bytes]:
+        """Without deltas, a keepalive; but only if this gateway has heard of no other request."""
+        now = time.monotonic()
+        if not deltas and now - self._last_sent.get(gateway, 0) < self._keepalive_s:
+            return
+        self._last_sent[gateway] = now
+        # A search cannot resume with only some of its beams delivered.
+        size = request.params.beam_width or _DELTAS_PER_MESSAGE
+        for start in range(0, max(len(deltas), 1), size):
+            part = deltas[start : start + size]
+            yield from wire.split(wire.Progress(self._name, self._client.stats.num_steps, part))
+
+    def _fetch(self, adapter: Adapter) -> asyncio.Task[Adapter]:
         """An adapter comes without its weights. A burst that needs new ones fetches them once."""
-        client, adapter = self._client, request.adapter
-        if adapter is None or adapter in client.adapters:
-            return client.submit(request)
-        async with self._fetching:
-            if adapter not in client.adapters:
-                request.adapter = await asyncio.to_thread(self._store.with_weights, adapter)
-            return client.submit(request)
+        if adapter.digest not in self._fetches:
+            task = asyncio.create_task(asyncio.to_thread(self._store.with_weights, adapter))
+            task.add_done_callback(lambda _: self._fetches.pop(adapter.digest))
+            self._fetches[adapter.digest] = task
+        return self._fetches[adapter.digest]
 
     def __del__(self) -> None:
         if hasattr(self, "_client"):

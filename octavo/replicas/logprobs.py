@@ -2,13 +2,15 @@
 
 import builtins
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import takewhile
 from typing import Any, Self, overload
 
 from octavo.engine.scores import TokenScores
 from octavo.replicas.tokenizer import Tokenizer
 
-_MAX_PENDING_TOKENS = 3  # a character has at most four bytes
+MAX_PENDING_TOKENS = 3  # a character has at most four bytes
 
 
 class Logprob(float):
@@ -90,23 +92,11 @@ class Logprobs(Sequence[Position | None]):
 
     def to_json(self) -> list[dict[str, Any] | None]:
         """Plain values, in the shape of vLLM's `prompt_logprobs`."""
-        return [
-            None
-            if position is None
-            else {
-                str(token_id): {
-                    "logprob": entry.finite,
-                    "rank": entry.rank,
-                    "decoded_token": entry.decoded_token,
-                }
-                for token_id, entry in position.items()
-            }
-            for position in self
-        ]
+        return list(map(position_as_json, self))
 
-    def entries(self) -> list[Position]:
-        """Like `list(self)`, but the very first token gets an entry too, for its text."""
-        return [self._position(index) for index in range(len(self))]
+    def entries(self) -> Iterator[Position]:
+        """Like `iter(self)`, but the very first token gets an entry too, for its text."""
+        return map(self._position, range(len(self)))
 
     def _position(self, index: int) -> Position:
         token_ids = self.arrays.token_ids[index].tolist()
@@ -119,15 +109,38 @@ class Logprobs(Sequence[Position | None]):
         ):
             position.setdefault(token_id, Logprob(logprob, rank))
         if self._tokenizer is not None:
-            _spell(position, self._tokenizer, self._token_ids, self._start + index)
+            end = self._start + index
+            _spell(
+                position, self._tokenizer, self._token_ids, end, end <= self._num_leading_special
+            )
         return position
 
+    @cached_property
+    def _num_leading_special(self) -> int:
+        assert self._tokenizer is not None
+        is_special = self._tokenizer.special_ids.__contains__
+        return sum(1 for _ in takewhile(is_special, self._token_ids))
 
-def _spell(position: Position, tokenizer: Tokenizer, token_ids: Sequence[int], end: int) -> None:
+
+def position_as_json(position: Position | None) -> dict[str, Any] | None:
+    if position is None:
+        return None
+    return {
+        str(token_id): {
+            "logprob": entry.finite,
+            "rank": entry.rank,
+            "decoded_token": entry.decoded_token,
+        }
+        for token_id, entry in position.items()
+    }
+
+
+def _spell(
+    position: Position, tokenizer: Tokenizer, token_ids: Sequence[int], end: int, first: bool
+) -> None:
     """Give each entry the text that it would add after `token_ids[:end]`; no two the same."""
-    first = all(token_ids[i] in tokenizer.special_ids for i in reversed(range(end)))
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    for token_id in token_ids[max(end - _MAX_PENDING_TOKENS, 0) : end]:
+    for token_id in token_ids[max(end - MAX_PENDING_TOKENS, 0) : end]:
         decoder.decode(tokenizer.token_bytes(token_id, first=False))
     pending = decoder.getstate()[0]  # the start of a character that is not whole yet
 

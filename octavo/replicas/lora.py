@@ -1,9 +1,10 @@
 """LoRA adapters as PEFT saves them. No torch, so that a gateway can read them."""
 
+import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from octavo.engine.models.files import ModelFiles, read_json
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 # These change more than a sum of two small products, and leave no tensor that would show it.
 _UNSUPPORTED = """use_dora use_qalora alora_invocation_tokens arrow_config layer_replication
     target_parameters use_bdlora""".split()
@@ -71,12 +72,14 @@ def as_floats(param: str, values: Any) -> np.ndarray:
         values = values.detach().float().cpu().numpy()
     try:
         with np.errstate(over="ignore"):
+            if isinstance(values, list):  # row by row, so that other threads run
+                values = [np.array(row, np.float32) for row in values]
             return np.array(values, np.float32)
     except (TypeError, ValueError, OverflowError):
         raise InvalidRequestError(param, "must be a rectangular array of numbers") from None
 
 
-def from_bfloat16(data: bytes) -> np.ndarray:
+def from_bfloat16(data: bytes | memoryview) -> np.ndarray:
     """NumPy lacks the type, which is the top half of a float32."""
     return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
 
@@ -95,18 +98,21 @@ _find_on_hub = lru_cache(maxsize=1024)(_find_files)  # or each request would ask
 
 @lru_cache(maxsize=16)
 def _read(config: Path, weights: Path, stamps: object, param: str) -> Adapter:
-    tensors = {}
-    for name, stored in safetensors.deserialize(weights.read_bytes()):
-        if stored["dtype"] == "BF16":
-            values = from_bfloat16(stored["data"])
-        elif stored["dtype"] in _FLOATS:
-            values = np.frombuffer(stored["data"], _FLOATS[stored["dtype"]])
-        else:
-            raise InvalidRequestError(
-                param, f"has {name} in {stored['dtype']}, not in a float type"
-            )
-        tensors[name] = values.reshape(stored["shape"]).astype(np.float32)
-    return _from_peft(tensors, read_json(config), param)
+    return _from_peft(dict(_tensors(weights, param)), read_json(config), param)
+
+
+def _tensors(path: Path, param: str) -> Iterator[tuple[str, np.ndarray]]:
+    """One at a time, so that other threads run. safetensors cannot give NumPy a bfloat16."""
+    with safetensors.safe_open(path, "numpy") as header, path.open("rb") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))  # they follow it without gaps
+        for name in header.offset_keys():
+            stored = header.get_slice(name)
+            kind, shape = stored.get_dtype(), stored.get_shape()
+            if kind not in _FLOATS:
+                raise InvalidRequestError(param, f"has {name} in {kind}, not in a float type")
+            data = file.read(math.prod(shape) * np.dtype(_FLOATS[kind]).itemsize)
+            values = from_bfloat16(data) if kind == "BF16" else np.frombuffer(data, _FLOATS[kind])
+            yield name, values.reshape(shape).astype(np.float32)
 
 
 def _from_peft(tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], param: str) -> Adapter:

@@ -1,11 +1,14 @@
 """What an engine takes from Ray, as a Serve replica or as a Ray Data actor."""
 
+import logging
 from dataclasses import replace
 
 import ray
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
+
+logger = logging.getLogger("octavo")
 
 
 def count_gpus(engine: EngineConfig) -> int:
@@ -18,10 +21,16 @@ def count_gpus(engine: EngineConfig) -> int:
         raise ConfigError(
             "engine.device must be cpu or cuda when the application is built outside Ray"
         )
-    on_gpus = engine.device == "cuda" or (
-        engine.device == "auto" and ray.cluster_resources().get("GPU")
-    )
-    return engine.tensor_parallel_size if on_gpus else 0
+    if engine.device == "cpu":
+        return 0
+    if engine.device == "auto" and not ray.cluster_resources().get("GPU"):
+        logger.warning(
+            "warning: the cluster has no GPU now, so %r will run on CPUs. If its GPU workers are"
+            " scaled to zero, set the engine's device to cuda; to hide this warning, to cpu.",
+            engine.model,
+        )
+        return 0
+    return engine.tensor_parallel_size
 
 
 def sharing_host_memory(engine: EngineConfig, cpus: float) -> EngineConfig:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError
+from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
@@ -29,10 +29,11 @@ _PROMPT_KEYS = (
     "draft_token_ids",
     "prompt_embedding_table",
 )
+_TOKENS_AT_A_CUT = 256  # far more than cutting a text inside a word can add
 
 
 class RequestBuilder:
-    def __init__(self, tokenizer: Tokenizer | None, limits: Limits, seed: int | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, limits: Limits, seed: int | str | None) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
         self._seeds = random.Random(seed)
@@ -50,9 +51,7 @@ class RequestBuilder:
             )
         params = replace(params)  # checked again and copied: the caller may change it
         fields = _as_fields(prompt)
-        token_ids = self._token_ids(fields, may_be_long=params.truncate_prompt_tokens is not None)
-        if params.truncate_prompt_tokens is not None:
-            token_ids = token_ids[-params.truncate_prompt_tokens :]
+        token_ids = self._token_ids(fields, params.truncate_prompt_tokens)
         pieces = {}
         if params.stop:
             tokenizer = self.require_tokenizer("stop")
@@ -67,7 +66,7 @@ class RequestBuilder:
             prompt_token_ids=decoder_prompt or token_ids,
             encoder_token_ids=token_ids if decoder_prompt else [],
             params=params,
-            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            seed=self._seed(params),
             bad_word_ids=self._bad_word_ids(params.bad_words or ()),
             cache_salt=salt,
             adapter=adapter,
@@ -77,6 +76,17 @@ class RequestBuilder:
         )
         self.limits.check(request)
         self.check_structure(params)
+        return request
+
+    def with_prompt(self, like: Request, request_id: str, prompt: Prompt) -> Request:
+        """Another prompt of the same call. All else is shared, so it is tokenized and kept once."""
+        token_ids = self._token_ids(_as_fields(prompt), like.params.truncate_prompt_tokens)
+        request = replace(like, request_id=request_id, seed=self._seed(like.params))
+        if like.encoder_token_ids:
+            request.encoder_token_ids = token_ids
+        else:
+            request.prompt_token_ids = token_ids
+        self.limits.check(request)
         return request
 
     def check_structure(self, params: SamplingParams) -> None:
@@ -92,22 +102,22 @@ class RequestBuilder:
         check_structure(params.structured_outputs)
 
     def chat_prompt(
-        self, messages: Sequence[Message], options: ChatOptions | None = None
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions | None = None,
+        must_fit: bool = False,
     ) -> dict[str, Any]:
         tokenizer = self.require_tokenizer("messages")
         text = render_chat(tokenizer.pretrained, messages, options or ChatOptions())
+        if must_fit:
+            self._check_start("messages", text)
         # The template writes its own special tokens, so adding more would double the BOS.
         token_ids = self.encode("messages", text, add_special_tokens=False)
         return {"prompt": text, "prompt_token_ids": token_ids}
 
     def encode(self, param: str, text: str, add_special_tokens: bool) -> list[int]:
         """Refuses what could never fit: tokenizing takes hundreds of bytes per character."""
-        if len(text) > self._max_characters:
-            raise InvalidRequestError(
-                param,
-                f"has {len(text):,} characters, but the context holds only"
-                f" {self.limits.max_model_len} tokens (max_model_len)",
-            )
+        self._check_characters(param, text)
         tokenizer = self.require_tokenizer(param)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, param=param)
 
@@ -116,19 +126,43 @@ class RequestBuilder:
             raise InvalidRequestError(param, "needs a tokenizer, but skip_tokenizer_init is set")
         return self.tokenizer
 
-    def _token_ids(self, fields: Mapping[str, Any], may_be_long: bool) -> list[int]:
-        if fields.get("prompt_token_ids") is not None:
-            return as_token_ids("prompt", fields["prompt_token_ids"])
-        if not isinstance(text := fields.get("prompt"), str):
-            raise InvalidRequestError("prompt", "must be text, or come as prompt_token_ids")
-        if not text:  # special tokens alone are no prompt
-            raise InvalidRequestError("prompt", "is empty")
-        text = text[-self._max_characters :] if may_be_long else text
-        return self.encode("prompt", text, fields.get("add_special_tokens") is not False)
-
     @property
-    def _max_characters(self) -> int:
+    def max_characters(self) -> int:
         return 2**20 + 16 * self.limits.max_model_len
+
+    def _seed(self, params: SamplingParams) -> int:
+        return self._seeds.getrandbits(63) if params.seed is None else params.seed
+
+    def _token_ids(self, fields: Mapping[str, Any], keep_last: int | None) -> list[int]:
+        if fields.get("prompt_token_ids") is not None:
+            token_ids = as_token_ids("prompt", fields["prompt_token_ids"])
+        else:
+            if not isinstance(text := fields.get("prompt"), str):
+                raise InvalidRequestError("prompt", "must be text, or come as prompt_token_ids")
+            if not text:  # special tokens alone are no prompt
+                raise InvalidRequestError("prompt", "is empty")
+            if keep_last is None:
+                self._check_start("prompt", text)
+            else:
+                text = text[-self.max_characters :]
+            token_ids = self.encode("prompt", text, fields.get("add_special_tokens") is not False)
+        return token_ids if keep_last is None else token_ids[-keep_last:]
+
+    def _check_characters(self, param: str, text: str) -> None:
+        if len(text) > self.max_characters:
+            problem = f"has {len(text):,} characters"
+            raise ContextLengthError.of(param, problem, self.limits.max_model_len)
+
+    def _check_start(self, param: str, text: str) -> None:
+        """Refuse a long text by its start, if that alone is far more than the context."""
+        self._check_characters(param, text)
+        context = self.limits.max_model_len
+        size = 2**15 + 8 * context
+        if len(text) > 2 * size:
+            count = len(self.encode(param, text[:size], add_special_tokens=False))
+            if count > context + _TOKENS_AT_A_CUT:
+                problem = f"has {count} tokens in its first {size:,} characters alone"
+                raise ContextLengthError.of(param, problem, context)
 
     def _decoder_prompt(self, given: Any) -> list[int]:
         start = self.limits.decoder_start_token_id

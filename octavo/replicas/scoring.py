@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError, for_each
+from octavo.engine.errors import ContextLengthError, InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
 from octavo.engine.scores import TokenScores
@@ -70,6 +71,7 @@ class ScoringPlanner:
         add_bos: bool | None = None,
         cache_salt: str | None = None,
         max_requests: int | None = None,
+        max_tokens: int | None = None,
         adapter: Adapter | None = None,
     ) -> None:
         self._builder = builder
@@ -85,9 +87,11 @@ class ScoringPlanner:
         self._stride = _size("stride", stride, max(self._window // 2, 1), most=self._window)
         self._add_bos = add_bos
         self._cache_salt = cache_salt
-        self._max_requests = max_requests
+        self._max_requests = max_requests or math.inf
+        self._max_tokens = max_tokens or math.inf
         self._adapter = adapter
         self._num_requests = 0
+        self._num_window_tokens = 0
         self._has_warned = False
 
     def pairs(self, pairs: Sequence[tuple[Text, Text]]) -> list[ScoringJob]:
@@ -150,6 +154,11 @@ class ScoringPlanner:
         """Each window scores the tokens that the one before it did not reach."""
         size = max(self._window, self._stride + 1)  # they must overlap, or a token is left out
         starts = range(0, max(len(token_ids) - size, 0) + self._stride, self._stride)
+        self._check_room("text", len(starts))
+        self._num_window_tokens += len(starts) * min(size, len(token_ids))
+        if self._num_window_tokens > self._max_tokens:
+            problem = f"needs windows of more than {self._max_tokens:,} tokens in all"
+            raise InvalidRequestError("text", f"{problem}; send less, or raise stride")
         return [
             self._request(
                 "text", token_ids[start : start + size], size - self._stride if start else 1
@@ -159,10 +168,7 @@ class ScoringPlanner:
 
     def _fit(self, token_ids: list[int], num_scored: int) -> list[int]:
         if num_scored > self._window:
-            raise InvalidRequestError(
-                "continuation",
-                f"has {num_scored} tokens, but the context holds {self._window} (max_model_len)",
-            )
+            raise ContextLengthError.of("continuation", f"has {num_scored} tokens", self._window)
         if len(token_ids) > self._window + 1 and not self._has_warned:
             self._has_warned = True
             logger.warning("contexts lose their start to fit max_model_len (%d)", self._window)
@@ -175,10 +181,7 @@ class ScoringPlanner:
     def _request(
         self, param: str, token_ids: list[int], first_scored: int, source: list[int] | None = None
     ) -> Request:
-        if self._num_requests == self._max_requests:
-            raise InvalidRequestError(
-                param, f"needs more than {self._max_requests} windows; send less, or raise stride"
-            )
+        self._check_room(param, 1)
         self._num_requests += 1
         prompt = {
             "prompt_token_ids": source or token_ids,
@@ -194,9 +197,15 @@ class ScoringPlanner:
                 raise
             if source and error.param == "prompt":
                 param = "source" if param == "text" else "context"
-            raise InvalidRequestError(param, error.problem) from None
+            raise type(error)(param, error.problem) from None
         request.first_scored = first_scored
         return request
+
+    def _check_room(self, param: str, num_windows: int) -> None:
+        if self._num_requests + num_windows > self._max_requests:
+            raise InvalidRequestError(
+                param, f"needs more than {self._max_requests} windows; send less, or raise stride"
+            )
 
     def _encode(
         self, param: str, text: Text, special: bool = True, may_be_empty: bool = False

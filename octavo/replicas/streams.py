@@ -78,10 +78,13 @@ def coalesce(deltas: Iterable[Delta]) -> list[Delta]:
     by_index: dict[int, list[Delta]] = {}
     for delta in deltas:
         by_index.setdefault(delta.index, []).append(delta)
-    return [parts[0] if len(parts) == 1 else _joined(parts) for parts in by_index.values()]
+    return list(map(joined, by_index.values()))
 
 
-def _joined(parts: list[Delta]) -> Delta:
+def joined(parts: list[Delta]) -> Delta:
+    """One sample's deltas as one."""
+    if len(parts) == 1:
+        return parts[0]
     scores = [part.scores for part in parts if part.scores is not None]
     logits = [part.logits for part in parts if part.logits is not None]
     return replace(

@@ -13,6 +13,7 @@ from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.models.files import ModelFiles
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+_SHORT_DECODE = 1024
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upward.
@@ -49,6 +50,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids that the model has and the tokenizer lacks have no text."""
+        if len(token_ids) > _SHORT_DECODE:  # only the call for batches lets other threads run
+            return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         text: str = self._backend.decode(token_ids, skip_special_tokens)
         return text
 

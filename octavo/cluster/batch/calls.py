@@ -1,5 +1,6 @@
 """Turns an order into requests, and their deltas into a result."""
 
+import json
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from octavo.cluster.batch.results import Json, generation_result
 from octavo.cluster.batch.settings import SETTINGS, from_json, sampling_params
 from octavo.cluster.generation import Update
 from octavo.cluster.http.chat_schemas import ChatBody
+from octavo.cluster.http.formats import JSON
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
 from octavo.cluster.http.replies import Reply
 from octavo.cluster.http.schemas import CompletionBody
@@ -107,7 +109,7 @@ def _openai(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
         reply = Reply(body, builder, model=config.name, key=key, created=0)
 
     def result(update: Update) -> Json:
-        content = reply.whole(update)
+        content = json.loads(JSON.whole(reply.whole(update)))
         # Like a time, the details would vary between runs.
         content["usage"] = {k: v for k, v in content["usage"].items() if not k.endswith("details")}
         return {"response": {"status_code": 200, "request_id": key, "body": content}, "error": None}

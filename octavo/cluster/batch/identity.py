@@ -1,19 +1,16 @@
 """What makes two runs the same job: the input, the model and the settings."""
 
-import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from octavo.cluster.batch.config import BatchConfig
 from octavo.engine.config import EngineConfig
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.models.files import ModelFiles, sampled_digest
 from octavo.records.files import File
 
 Identity = dict[str, Any]
 
 _MODEL_SUFFIXES = (".json", ".jinja", ".model", ".safetensors", ".bin")
-_PIECES, _PIECE_BYTES = 256, 2**16  # of a large file: reading all weights would take minutes
 
 
 def identify(config: BatchConfig, inputs: dict[str, File], output_format: str) -> Identity:
@@ -47,15 +44,7 @@ def difference(saved: Identity, now: Identity) -> str | None:
 def _model_identity(engine: EngineConfig) -> str:
     files = ModelFiles(engine.model, engine.revision)
     folder = files.folder()
-    if not Path(files.location).is_dir():
+    if not files.is_folder:
         return f"{engine.model} at revision {folder.name}"
-    hasher = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in _MODEL_SUFFIXES:
-            size = path.stat().st_size
-            hasher.update(f"{path.name} {size}".encode())
-            with path.open("rb") as file:
-                for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
-                    file.seek(start)
-                    hasher.update(file.read(_PIECE_BYTES))
-    return f"a folder with digest {hasher.hexdigest()[:16]}"
+    paths = (path for path in sorted(folder.iterdir()) if path.suffix in _MODEL_SUFFIXES)
+    return f"a folder with digest {sampled_digest(paths)}"

@@ -11,7 +11,7 @@ from typing import Any
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from octavo.cluster.batch.config import BatchConfig
-from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.errors import ConfigError, EngineError, redacted
 
 
 class Submission:
@@ -21,7 +21,8 @@ class Submission:
             self._client = JobSubmissionClient(address)
             self.id = self._client.submit_job(entrypoint=_command(config, flags))
         except Exception as error:  # Ray raises a different kind for each thing that can be wrong
-            raise ConfigError(f"cannot submit a job to {address}: {error}") from None
+            problem = f"cannot submit a job to {address}: {error}"
+            raise ConfigError(redacted(problem, address)) from None
 
     def log(self) -> str:
         return str(self._client.get_job_logs(self.id))
@@ -50,7 +51,7 @@ class Submission:
 def _command(config: BatchConfig, flags: list[str]) -> str:
     """The job starts in another folder, so what is relative here is made absolute."""
     places = {"input": config.input, "output": config.output}
-    if os.path.isdir(config.model):
+    if os.path.isdir(os.path.expanduser(config.model)):
         places |= {"model": config.model}
     absolute = {
         name: os.path.abspath(os.path.expanduser(path))

@@ -2,11 +2,13 @@
 
 from asyncio import to_thread
 from contextlib import suppress
+from typing import Literal
 
 from fastapi import APIRouter
 
 from octavo.cluster.catalog import Catalog
 from octavo.cluster.errors import UnknownModelError
+from octavo.cluster.http.bodies import BodyRoute
 from octavo.cluster.http.fields import Body
 from octavo.engine.errors import InvalidRequestError
 
@@ -19,10 +21,11 @@ class UnloadBody(Body, extra="forbid"):
 class LoadBody(UnloadBody):
     lora_path: str
     load_inplace: bool = False
+    is_3d_lora_weight: Literal[False] = False  # vLLM's, for experts
 
 
 def adapter_routes(catalog: Catalog) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=BodyRoute)
 
     @router.post("/v1/load_lora_adapter")
     async def load(body: LoadBody) -> dict[str, str]:
@@ -43,6 +46,8 @@ def adapter_routes(catalog: Catalog) -> APIRouter:
         target = await catalog.find(body.lora_name, "lora_name")
         if target.adapter is None:
             raise InvalidRequestError("lora_name", f"{body.lora_name!r} is not an adapter")
+        if body.model is not None and (await catalog.find(body.model)).model is not target.model:
+            raise InvalidRequestError("model", f"has no adapter {body.lora_name!r}")
         await to_thread(target.model.loras.unload, body.lora_name)
         return {"id": body.lora_name, "object": "model", "deleted": True}
 

@@ -7,48 +7,67 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from octavo import __version__
 from octavo.cluster.catalog import Catalog
 from octavo.cluster.config import ServeConfig
+from octavo.cluster.drain import Drain
 from octavo.cluster.errors import UnavailableError, UnknownModelError
 from octavo.cluster.http.adapters import adapter_routes
+from octavo.cluster.http.bodies import BodyRoute, MsgpackRoute
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.errors import handle_errors
 from octavo.cluster.http.fields import Body
 from octavo.cluster.http.formats import JSON
-from octavo.cluster.http.generate import GenerateBody, GenerateReply, MsgpackRoute, reply_format
+from octavo.cluster.http.generate import GenerateBody, GenerateReply, reply_format
 from octavo.cluster.http.guard import Guard
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
 from octavo.cluster.http.replies import Reply
 from octavo.cluster.http.schemas import CompletionBody
-from octavo.cluster.http.sending import send
+from octavo.cluster.http.sending import send, send_large
 from octavo.cluster.http.tokens import token_routes
 from octavo.cluster.served_model import ServedModel
 
 T = TypeVar("T")
 
 
-def create_app(catalog: Catalog, config: ServeConfig, metrics_text: Callable[[], bytes]) -> FastAPI:
+def create_app(
+    catalog: Catalog,
+    config: ServeConfig,
+    metrics_text: Callable[[], bytes],
+    drain: Drain | None = None,
+) -> FastAPI:
+    drain = drain or Drain()
     # `Guard` checks the key. This only gives /docs a button to enter it.
     security = [Depends(HTTPBearer(auto_error=False))] if config.key else []
     app = FastAPI(title="Octavo", version=__version__, dependencies=security, redoc_url=None)
-    app.add_middleware(Guard, api_key=config.key, max_body_bytes=config.max_body_bytes)
+    app.add_middleware(Guard, api_key=config.key, max_body_bytes=config.max_body_bytes, drain=drain)
+    if config.allowed_origins:  # outside `Guard`: a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-should-retry", "x-octavo-replica", "x-request-id"],
+        )
     handle_errors(app)
     app.include_router(_generation_routes(catalog))
     app.include_router(token_routes(catalog))
     app.include_router(adapter_routes(catalog))
-    app.include_router(_status_routes(catalog, metrics_text))
+    app.include_router(_status_routes(catalog, metrics_text, drain))
+    app.openapi()  # cached, so that the first visit to /docs does not hold the loop
     return app
 
 
 def _generation_routes(catalog: Catalog) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=BodyRoute)
 
     async def prepare(kind: Callable[..., T], body: Body, **options: Any) -> tuple[T, ServedModel]:
         name, model, adapter = await catalog.find(body.model)
         options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
+        model.check_room(body.num_prompts)
         builder = await model.request_builder()
         return await body.off_the_loop(lambda: kind(body, builder, **options)), model
 
@@ -68,18 +87,19 @@ def _generation_routes(catalog: Catalog) -> APIRouter:
     router.add_api_route("/generate", generate, methods=["POST"], route_class_override=MsgpackRoute)
 
     @router.post("/v1/perplexity")
-    async def perplexity(body: PerplexityBody) -> dict[str, Any]:
+    async def perplexity(body: PerplexityBody) -> Response:
         reply, model = await prepare(PerplexityReply, body)
-        generation = model.start(reply.requests)
+        generation = model.start(reply.requests, reply.prompt_output)
         try:
-            return reply.whole(await generation.whole())
+            update = await generation.whole()
         finally:
             generation.cancel()
+        return await send_large(lambda: reply.whole(update))
 
     return router
 
 
-def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes]) -> APIRouter:
+def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes], drain: Drain) -> APIRouter:
     """These neither wake a model that is scaled to zero nor keep one up."""
     router, models, started = APIRouter(), catalog.models, int(time.time())
 
@@ -103,10 +123,15 @@ def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes]) -> APIRo
 
     @router.get("/health")
     async def health() -> dict[str, str]:
-        """200 once a request can be served."""
+        """200 while a request can be served."""
+        drain.check()
         if missing := [model.name for model in models if not model.is_available]:
             raise UnavailableError(f"no replica of {missing[0]!r} is ready")
         return {"status": "ok"}
+
+    @router.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": __version__}
 
     @router.get("/metrics")
     def metrics() -> Response:

@@ -1,10 +1,10 @@
 """The body of a chat."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from octavo.cluster.http.fields import Body, Many, example
+from octavo.cluster.http.fields import NOT_BOOLEAN, Body, Integer, Many, example
 from octavo.cluster.http.schemas import GenerationBody
 from octavo.cluster.http.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
 from octavo.engine.errors import InvalidRequestError
@@ -28,7 +28,9 @@ class ChatFields(Body):
     continue_final_message: bool | None = None
     tools: Many[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
 
-    def chat_prompt(self, messages: list[ChatMessage], builder: RequestBuilder) -> dict[str, Any]:
+    def chat_prompt(
+        self, messages: list[ChatMessage], builder: RequestBuilder, must_fit: bool
+    ) -> dict[str, Any]:
         options = ChatOptions(
             self.chat_template,
             self.add_generation_prompt is not False,
@@ -37,7 +39,7 @@ class ChatFields(Body):
             [tool.definition() for tool in self.tools or ()],
             is_trusted=False,
         )
-        return builder.chat_prompt([dict(message) for message in messages], options)
+        return builder.chat_prompt([dict(message) for message in messages], options, must_fit)
 
 
 class ChatBody(GenerationBody, ChatFields):
@@ -46,15 +48,19 @@ class ChatBody(GenerationBody, ChatFields):
     )
 
     messages: Many[ChatMessage]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Integer | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(default=None, ge=0)
+    top_logprobs: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
 
     def toolbox(self) -> Toolbox | None:
-        parallel, has_format = self.parallel_tool_calls is not False, bool(self._structures())
-        return Toolbox.of(self.tools or [], self.tool_choice, parallel, has_format)
+        formats = list(self._structures())
+        parallel = self.parallel_tool_calls is not False
+        toolbox = Toolbox.of(self.tools or [], self.tool_choice, parallel, bool(formats))
+        if formats and toolbox is not None and toolbox.is_forced:
+            raise InvalidRequestError(formats[0], "cannot be used when tool_choice forces a call")
+        return toolbox
 
     def own_name(self, param: str) -> str:
         if param == "max_tokens" and self.max_completion_tokens is not None:

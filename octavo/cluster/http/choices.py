@@ -1,19 +1,22 @@
 """OpenAI's `choices`. A whole reply is one big delta, so a stream cannot differ from it."""
 
-import codecs
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
+from itertools import islice
 from typing import Any
 
 from octavo.cluster.http.chat_schemas import ChatBody
+from octavo.cluster.http.formats import JsonArray
+from octavo.cluster.http.logprob_columns import LogprobColumns, label
 from octavo.cluster.http.schemas import CompletionBody, GenerationBody
 from octavo.cluster.http.tool_calls import CallPart
 from octavo.cluster.http.tools import Toolbox
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
-from octavo.replicas.logprobs import Logprob, Logprobs, Position
+from octavo.replicas.logprobs import MAX_PENDING_TOKENS, Logprobs, Position, position_as_json
 from octavo.replicas.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -21,7 +24,7 @@ Json = dict[str, Any]
 
 @dataclass
 class PromptState:
-    """What the choices of one prompt share."""
+    """What the choices of one prompt share. Each part is made once, however many they are."""
 
     body: GenerationBody
     request: Request
@@ -31,12 +34,42 @@ class PromptState:
     num_cached_tokens: int = 0
 
     @cached_property
-    def echoed(self) -> list[Position]:
-        return self._logprobs(self.request.params.logprobs).entries()
+    def context(self) -> list[int]:
+        """As much of the prompt as the text of the next token depends on."""
+        token_ids = self.request.prompt_token_ids
+        special_ids = self.tokenizer.special_ids if self.tokenizer else set()
+        earlier = (i for i in token_ids[:-MAX_PENDING_TOKENS] if i not in special_ids)
+        return [*islice(earlier, 1), *token_ids[-MAX_PENDING_TOKENS:]]
 
     @cached_property
-    def prompt_logprobs(self) -> list[Json | None]:
-        return self._logprobs(self.body.prompt_logprobs).to_json()
+    def echoed_text(self) -> str:
+        params = self.request.params
+        if self.tokenizer is None:
+            return ""
+        if self.text is not None and params.truncate_prompt_tokens is None:
+            return self.text
+        return self.tokenizer.decode(self.request.prompt_token_ids, params.skip_special_tokens)
+
+    @cached_property
+    def echoed_logprobs(self) -> LogprobColumns:
+        columns = self.new_columns()
+        columns.add_prompt(self._logprobs(self.request.params.logprobs).entries(), self.echoed_text)
+        return columns
+
+    @cached_property
+    def facts(self) -> Json:
+        """What a choice starts with, if asked."""
+        facts = {}
+        if self.body.return_token_ids:
+            facts["prompt_token_ids"] = JsonArray(self.request.input_token_ids)
+        if (top_k := self.body.prompt_logprobs) is not None:
+            facts["prompt_logprobs"] = JsonArray(map(position_as_json, self._logprobs(top_k)))
+        return facts
+
+    def new_columns(self) -> LogprobColumns:
+        skips_special = self.request.params.skip_special_tokens
+        skipped_ids = self.tokenizer.special_ids if self.tokenizer and skips_special else set()
+        return LogprobColumns(skipped_ids, bool(self.body.return_tokens_as_token_ids))
 
     def _logprobs(self, top_k: int | None) -> Logprobs:
         assert self.scores is not None  # they come with the first delta of all
@@ -49,101 +82,48 @@ class Choice(ABC):
         self._body = body
         self._prompt = prompt
         self._index = index
-        self._token_ids = list(prompt.request.prompt_token_ids)
+        self._token_ids = list(prompt.context)
         self._first = True
 
     def render(self, delta: Delta) -> Json:
         start = len(self._token_ids)
-        self._token_ids += delta.token_ids
-        positions = []
+        positions: Iterable[Position] = ()
         if delta.scores is not None:
-            positions = Logprobs(
-                delta.scores, self._token_ids, start, self._prompt.tokenizer
-            ).entries()
+            self._token_ids += delta.token_ids
+            logprobs = Logprobs(delta.scores, self._token_ids, start, self._prompt.tokenizer)
+            positions = logprobs.entries()
         choice = {
             "index": self._index,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
             **self._content(delta, positions),
         }
-        body = self._body
-        if body.return_token_ids or self._prompt.tokenizer is None:
+        if self._body.return_token_ids or self._prompt.tokenizer is None:
             choice["token_ids"] = delta.token_ids
-        if self._first and body.return_token_ids:
-            choice["prompt_token_ids"] = self._prompt.request.input_token_ids
-        if self._first and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self._prompt.prompt_logprobs
+        if self._first:
+            choice |= self._prompt.facts
         self._first = False
         return choice
 
     @abstractmethod
-    def _content(self, delta: Delta, positions: list[Position]) -> Json:
+    def _content(self, delta: Delta, positions: Iterable[Position]) -> Json:
         """The text and the logprobs, in the route's own shape."""
-
-    def _label(self, token_id: int, entry: Logprob) -> str:
-        if self._body.return_tokens_as_token_ids or entry.decoded_token is None:
-            return f"token_id:{token_id}"
-        return entry.decoded_token
 
 
 class CompletionChoice(Choice):
     _body: CompletionBody
+    _columns: LogprobColumns
 
-    def __init__(self, body: CompletionBody, prompt: PromptState, index: int) -> None:
-        super().__init__(body, prompt, index)
-        self._offset = 0
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def _content(self, delta: Delta, positions: list[Position]) -> Json:
-        echo = self._first and self._body.echo
-        echoed = self._prompt_text() if echo else ""
-        if self._body.logprobs is None:
-            return {"text": echoed + delta.text, "logprobs": None}
-
-        prompt = self._prompt.echoed if echo else []
-        offsets = [min(self._next_offset(position, echoed), len(echoed)) for position in prompt]
-        if echo:  # a tokenizer may have normalised the prompt's text
-            self._offset = len(echoed)
-        offsets += [self._next_offset(position, "") for position in positions]
-        tops: list[Any] = [
-            {self._label(token_id, entry): entry.finite for token_id, entry in position.items()}
-            for position in prompt + positions
-        ]
-        tokens = [next(iter(top)) for top in tops]
-        values = [top[token] for top, token in zip(tops, tokens, strict=True)]
-        if echo:
-            values[0] = tops[0] = None
-        logprobs = {
-            "tokens": tokens,
-            "token_logprobs": values,
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
-        return {"text": echoed + delta.text, "logprobs": logprobs}
-
-    def _prompt_text(self) -> str:
+    def _content(self, delta: Delta, positions: Iterable[Position]) -> Json:
         prompt = self._prompt
-        params = prompt.request.params
-        if prompt.tokenizer is None:
-            return ""
-        if prompt.text is not None and params.truncate_prompt_tokens is None:
-            return prompt.text
-        return prompt.tokenizer.decode(prompt.request.prompt_token_ids, params.skip_special_tokens)
-
-    def _next_offset(self, position: Position, echoed: str) -> int:
-        """Where the token starts in the choice's text. The tokens of a character share a place."""
-        offset = self._offset
-        token_id, entry = next(iter(position.items()))
-        tokenizer = self._prompt.tokenizer
-        if tokenizer is not None and entry.bytes is not None:
-            text = self._characters.decode(entry.bytes)
-            skipped = (
-                self._prompt.request.params.skip_special_tokens
-                and token_id in tokenizer.special_ids
-            )
-            if not skipped or echoed.startswith(text, offset):
-                self._offset += len(text)
-        return offset
+        echo = self._first and self._body.echo
+        text = prompt.echoed_text + delta.text if echo else delta.text
+        if self._body.logprobs is None:
+            return {"text": text, "logprobs": None}
+        if self._first:
+            self._columns = prompt.echoed_logprobs.copy() if echo else prompt.new_columns()
+        self._columns.add(positions)
+        return {"text": text, "logprobs": self._columns.take()}
 
 
 class ChatChoice(Choice):
@@ -156,12 +136,12 @@ class ChatChoice(Choice):
         self._parser = None if toolbox is None else toolbox.parser()
         self._is_parallel = toolbox is not None and toolbox.is_parallel
 
-    def _content(self, delta: Delta, positions: list[Position]) -> Json:
+    def _content(self, delta: Delta, positions: Iterable[Position]) -> Json:
         message: Json = {"role": "assistant"} if self._first else {}
         message["content"], finish_reason = delta.text, delta.finish_reason
-        logprobs = (
-            {"content": list(map(self._position, positions))} if self._body.logprobs else None
-        )
+        logprobs = None
+        if self._body.logprobs:
+            logprobs = {"content": JsonArray(map(self._position, positions))}
         content = {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
         if self._parser is not None:
             text, parts = self._parser.push(delta.text, is_last=finish_reason is not None)
@@ -186,7 +166,7 @@ class ChatChoice(Choice):
     def _position(self, position: Position) -> Json:
         entries: list[Json] = [
             {
-                "token": self._label(token_id, entry),
+                "token": label(token_id, entry, bool(self._body.return_tokens_as_token_ids)),
                 "logprob": entry.finite,
                 "bytes": None if entry.bytes is None else list(entry.bytes),
             }

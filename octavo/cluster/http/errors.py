@@ -2,24 +2,45 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from octavo.cluster.errors import OverloadedError, UnavailableError, UnknownModelError
-from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.cluster.errors import (
+    BodyError,
+    DrainingError,
+    FutileError,
+    OverloadedError,
+    UnavailableError,
+    UnknownModelError,
+)
+from octavo.engine.errors import ContextLengthError, EngineError, InvalidRequestError
 
 logger = logging.getLogger("ray.serve")
 
 
 def error_response(error: Exception) -> Response:
     status, content = describe_error(error)
-    headers = error.headers if isinstance(error, HTTPException) else None
-    if isinstance(error, OverloadedError | UnavailableError):
-        headers = {"Retry-After": "1"}
-    return Response(json.dumps(content), status, headers, media_type="application/json")
+    return Response(json.dumps(content), status, _headers(error), media_type="application/json")
+
+
+def _headers(error: Exception) -> Mapping[str, str] | None:
+    """OpenAI's clients repeat a call after any 429 or 5xx, unless `x-should-retry` says no."""
+    match error:
+        case HTTPException():
+            return error.headers
+        case OverloadedError():
+            return {"Retry-After": str(error.retry_after_s)}
+        case DrainingError():  # a new connection may reach another server
+            return {"Retry-After": "1", "Connection": "close"}
+        case UnavailableError() if not isinstance(error, FutileError):
+            return {"Retry-After": "1"}  # the next call waits for a replica itself
+        case EngineError():
+            return {"x-should-retry": "false"}
+    return None
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -27,6 +48,7 @@ def handle_errors(app: FastAPI) -> None:
         return error_response(error)
 
     for kind in (
+        BodyError,
         InvalidRequestError,
         RequestValidationError,
         EngineError,
@@ -40,6 +62,10 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case UnknownModelError():
             return _error(404, str(error), error.param, code="model_not_found")
+        case ContextLengthError():
+            return _error(400, str(error), error.param, code="context_length_exceeded")
+        case BodyError():
+            return _error(400, str(error))
         case InvalidRequestError():
             return _error(400, str(error), error.param)
         case RequestValidationError():
@@ -56,23 +82,12 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:
-    problems = error.errors()
-    _, *path = problems[0]["loc"]
-    if problems[0]["type"] == "json_invalid":
-        return (
-            f"the body is not valid JSON: {problems[0]['ctx']['error']} at character {path[0]}",
-            None,
-        )
-    if not path and problems[0]["type"] == "value_error":
-        return problems[0]["msg"].removeprefix("Value error, "), None
-    if not path:
-        return "the body must be a JSON object, sent with Content-Type: application/json", None
-    if path[1:] == ["str"] and path[0] not in (
-        "stop",
-        "guided_json",
-    ):  # one problem per alternative
-        return f"{path[0]} must be a string, a list of token ids, or a list of either", path[0]
-    return f"{'.'.join(map(str, path))}: {problems[0]['msg']}", str(path[0])
+    problem = error.errors()[0]
+    param, *inside = problem["loc"]
+    if inside == ["str"] and param not in ("stop", "guided_json"):  # one problem per alternative
+        return f"{param} must be a string, a list of token ids, or a list of either", param
+    where = ".".join(str(part)[:200] for part in problem["loc"])
+    return f"{where}: {problem['msg'].removeprefix('Value error, ')}", str(param)
 
 
 def _error(

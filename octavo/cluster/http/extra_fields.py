@@ -12,20 +12,32 @@ logger = logging.getLogger("ray.serve")
 
 # Fields of OpenAI or vLLM that would change the reply, with the values at which they do nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "include_reasoning": (True,),
+    "mm_payload": ("tensors",),
     "modalities": (["text"],),
+    "return_mm_kwargs": (True,),
     "spaces_between_special_tokens": (True,),
+    "stream_interval": (1,),
+    "thinking_token_budget": (-1,),
+    "truncation_side": ("left",),
     **dict.fromkeys(
-        """allowed_token_ids audio documents function_call functions logits_processors lora_request
-        priority prompt_embeds reasoning_effort return_logits return_prompt_logits sampling_params
-        store structural_tag suffix verbosity web_search_options""".split(),
-        (False, "", []),
+        """allowed_token_ids audio documents ec_transfer_params function_call functions
+        guided_decoding_backend guided_whitespace_pattern kv_transfer_params logits_processors
+        logprob_token_ids lora_request media_io_kwargs mm_processor_kwargs moderation priority
+        prompt_embeds reasoning_effort repetition_detection return_logits return_prompt_logits
+        return_prompt_text return_token_offsets return_weight_versions routed_experts_prompt_start
+        sampling_params store structural_tag suffix verbosity vllm_xargs watermarking
+        web_search_options""".split(),
+        (False, "", [], {}),
     ),
 }
 _OF_SOME_ROUTES = """add_generation_prompt add_special_tokens chat_template chat_template_kwargs
     continue_final_message decoder_prompt_token_ids echo max_completion_tokens messages
     parallel_tool_calls prompt prompt_embedding_table prompt_token_ids tool_choice tools
     top_logprobs""".split()
-_WITHOUT_EFFECT = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
+# Labels, and hints about where and how to cache. No server lets them change the reply.
+_WITHOUT_EFFECT = """metadata prompt_cache_key prompt_cache_options prompt_cache_retention
+    safety_identifier service_tier session_id user""".split()
 
 
 def check_extra_fields(extra: Mapping[str, Any], own: Collection[str]) -> None:

@@ -5,25 +5,33 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 T = TypeVar("T")
 
-Many = Annotated[list[T], Field(fail_fast=True)]  # or each bad element would get an error
 
-_MAX_FIELDS = 128
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+NOT_BOOLEAN = BeforeValidator(_not_boolean)
+Integer = Annotated[int, NOT_BOOLEAN]
+Number = Annotated[float, NOT_BOOLEAN]
+Many = Annotated[list[T], Field(fail_fast=True)]  # or each bad element would get an error
+Row = Annotated[Many[T], AfterValidator(lambda row: row)]  # a call into Python lets threads switch
+
 _WAITING_FOR_SANDBOX = ThreadPoolExecutor(8)  # or they would use up the threads of all others
 
 
 class Body(BaseModel):
     model: str | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _count_fields(cls, content: Any) -> Any:
-        if isinstance(content, dict) and len(content) > _MAX_FIELDS:
-            raise ValueError(f"the body has more than {_MAX_FIELDS} fields")
-        return content
+    @property
+    def num_prompts(self) -> int:
+        """The least number of requests that it needs."""
+        return 1
 
     @property
     def needs_sandbox(self) -> bool:

@@ -1,19 +1,27 @@
-"""What is refused before a body is read: a missing key, and too many bytes."""
+"""What is refused before a body is read: a missing key, too many bytes, and a call too late."""
+
+from contextlib import nullcontext
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.cluster.api_key import REFUSAL, is_authorized
+from octavo.cluster.drain import Drain
+from octavo.cluster.errors import DrainingError
 from octavo.cluster.http.errors import error_response
 
-_OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")  # they hold nothing of any user
+# They hold nothing of any user.
+_OPEN_PATHS = ("/health", "/metrics", "/version", "/docs", "/openapi.json")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, max_body_bytes: int, drain: Drain
+    ) -> None:
         self._app = app
         self._api_key = api_key
         self._max_bytes = max_body_bytes
+        self._drain = drain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         num_bytes = 0
@@ -27,19 +35,22 @@ class Guard:
 
         if scope["type"] == "http" and (refusal := self._refusal(scope)):
             await error_response(refusal)(scope, receive, send)
-        else:
+            return
+        with self._drain.call() if scope.get("method") == "POST" else nullcontext():
             await self._app(scope, counting_receive, send)
 
-    def _refusal(self, scope: Scope) -> HTTPException | None:
+    def _refusal(self, scope: Scope) -> Exception | None:
         headers = dict(scope["headers"])
         key = (
             None if scope["path"].removeprefix(scope["root_path"]) in _OPEN_PATHS else self._api_key
         )
         if key and not is_authorized(key, headers.get(b"authorization", b"")):
             return HTTPException(401, REFUSAL, {"WWW-Authenticate": "Bearer"})
-        return (
-            self._too_large() if int(headers.get(b"content-length", 0)) > self._max_bytes else None
-        )
+        if self._drain.has_begun and scope["method"] == "POST":
+            return DrainingError()
+        if int(headers.get(b"content-length", 0)) > self._max_bytes:
+            return self._too_large()
+        return None
 
     def _too_large(self) -> HTTPException:
         return HTTPException(

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 from octavo.cluster.generation import Update
 from octavo.cluster.http.fields import Body, example
 from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
+from octavo.cluster.sizes import check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.likelihood import Perplexity
@@ -14,6 +15,7 @@ from octavo.replicas.prompts import RequestBuilder
 from octavo.replicas.scoring import ScoringPlanner
 
 _MAX_LENGTH = 2**23  # tokenizing takes hundreds of bytes per character
+_MAX_TOKENS = 2**24  # in all windows, whose scores fill the default max_output_bytes
 
 
 class PerplexityBody(Body):
@@ -27,6 +29,10 @@ class PerplexityBody(Body):
     stride: StrictInt | None = None
     add_bos: bool | None = None
     cache_salt: str | None = None
+
+    @property
+    def num_prompts(self) -> int:
+        return len(as_list("prompt", self.prompt))
 
 
 class PerplexityReply:
@@ -42,18 +48,27 @@ class PerplexityReply:
         self._envelope = {"id": f"ppl-{key}", "object": "perplexity", "model": model}
         options = body.model_dump(include={"window", "stride", "add_bos", "cache_salt"})
         planner = ScoringPlanner(
-            builder, f"ppl-{key}", max_requests=MAX_PROMPTS, adapter=adapter, **options
+            builder,
+            f"ppl-{key}",
+            max_requests=MAX_PROMPTS,
+            max_tokens=_MAX_TOKENS,
+            adapter=adapter,
+            **options,
         )
         sources = None if body.source is None else as_list("source", body.source)
-        for text in [*as_list("prompt", body.prompt), *(sources or ())]:
+        texts = as_list("prompt", body.prompt)
+        for text in [*texts, *(sources or ())]:
             if len(text) > _MAX_LENGTH:
                 raise InvalidRequestError("prompt", f"has a text longer than {_MAX_LENGTH:,}")
         try:
-            self._jobs = planner.texts(as_list("prompt", body.prompt), sources)
+            self._jobs = planner.texts(texts, sources)
         except InvalidRequestError as error:
             error.param = {"text": "prompt"}.get(error.param, error.param)
             raise
         self.requests = [request for job in self._jobs for request in job.requests]
+        check_call_size(self.requests[0], len(self.requests))
+        scores = prompt_output_bytes(self.requests, builder.limits.vocab_size)
+        self.prompt_output = {"prompt": scores.total()}
 
     def whole(self, update: Update) -> dict[str, Any]:
         scores = {self.requests[i].request_id: delta.prompt_scores for i, delta in update}

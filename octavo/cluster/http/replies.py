@@ -1,17 +1,20 @@
 """A completion or chat call: the requests that it needs, and its reply, whole or in chunks."""
 
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator
 
 from octavo.cluster.generation import Update
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
-from octavo.cluster.http.schemas import MAX_CHOICES, CompletionBody, StreamOptions, as_list
+from octavo.cluster.http.schemas import CompletionBody, StreamOptions, as_list
 from octavo.cluster.http.tools import Toolbox
+from octavo.cluster.sizes import MAX_CHOICES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError, for_each
-from octavo.engine.request import Delta
-from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.errors import ContextLengthError, InvalidRequestError, for_each
+from octavo.engine.request import Delta, Request
 from octavo.replicas.prompts import RequestBuilder
+
+_ECHOED_TOKEN_BYTES = 8  # as text or as an id
 
 
 class Reply:
@@ -25,9 +28,9 @@ class Reply:
         created: int,
         adapter: Adapter | None = None,
     ) -> None:
-        """Tokenizes, and refuses what cannot run. `key` makes the reply's id."""
+        """Tokenizes, and refuses what cannot run. `key` is the default `request_id`."""
         chat = isinstance(body, ChatBody)
-        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{key}"
+        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{body.request_id or key}"
         self.streams = bool(body.stream)
         self._body = body
         self._builder = builder
@@ -54,28 +57,35 @@ class Reply:
             error.param = body.own_name(error.param)
             raise
         self.requests = [prompt.request for prompt in self._prompts]
+        self.prompt_output = self._prompt_output()
+
+    @property
+    def owes_prompts(self) -> bool:
+        return len(self._choices) < len(self.requests) * self.requests[0].params.n
 
     def whole(self, update: Update) -> Json:
-        choices = sorted(self._render(update), key=lambda choice: choice["index"])
-        return self._envelope | {"choices": choices, "usage": self._usage()}
+        """The choices are rendered as they are written out."""
+        deltas = sorted(self._count(update).items())
+        choices = (self._new_choice(index).render(delta) for index, delta in deltas)
+        return self._envelope | {"choices": choices, "usage": self._usage()} | self._chat_facts()
 
-    def chunks(self, update: Update) -> list[Json]:
-        choices, options = self._render(update), self._options
+    def chunks(self, update: Update) -> Iterator[Json]:
+        deltas, options = self._count(update), self._options
         usage = {"usage": self._usage() if options.continuous_usage_stats else None}
         envelope = self._envelope | usage if options.include_usage else self._envelope
-        return [envelope | {"choices": [choice]} for choice in choices]
+        for index, delta in deltas.items():
+            if index not in self._choices:
+                facts = {} if self._choices else self._chat_facts()
+                self._choices[index] = self._new_choice(index)
+                if isinstance(self._body, ChatBody):  # it opens with the role alone
+                    opening = self._choices[index].render(Delta(delta.request_id, delta.index))
+                    yield envelope | {"choices": [opening]} | facts
+            yield envelope | {"choices": [self._choices[index].render(delta)]}
 
     def closing_chunks(self) -> list[Json]:
         if not self._options.include_usage:
             return []
         return [self._envelope | {"choices": [], "usage": self._usage()}]
-
-    def num_scored(self, update: Update) -> int:
-        return sum(len(delta.scores or ()) for _, delta in update) + sum(
-            len(self._prompts[index].scores or delta.prompt_scores or ())
-            for index, delta in update
-            if self._choice_index(index, delta) not in self._choices
-        )
 
     def _add_completions(self, body: CompletionBody) -> None:
         if body.echo and self._builder.limits.decoder_start_token_id is not None:
@@ -86,59 +96,80 @@ class Reply:
         params = body.sampling_params(self._builder.limits.sampling_defaults)
         if len(texts) * params.n > MAX_CHOICES:
             raise InvalidRequestError("n", f"times the prompts is above the limit of {MAX_CHOICES}")
-        for_each(
-            partial(self._add, params), range(len(texts)), body.as_prompts(texts, self._builder)
-        )
+        shared = body.own_prompt_fields(self._builder)
+
+        def add(index: int, text: str | list[int]) -> None:
+            request_id, prompt = f"{self.id}-{index}", body.as_prompt(text)
+            if index == 0:
+                request = self._builder.build(request_id, shared | prompt, params, self._adapter)
+                check_call_size(request, len(texts))
+            else:
+                request = self._builder.with_prompt(self._prompts[0].request, request_id, prompt)
+            self._add(request, prompt.get("prompt"))
+
+        for_each(add, range(len(texts)), texts)
 
     def _add_chat(self, body: ChatBody) -> None:
         builder, self._toolbox = self._builder, body.toolbox()
         params = body.sampling_params({"max_tokens": None, **builder.limits.sampling_defaults})
         if self._toolbox is not None:
             params = self._toolbox.applied_to(params, builder.require_tokenizer("tools"))
-        self._add(
-            params, None, body.own_prompt_fields(builder) | body.chat_prompt(body.messages, builder)
+        must_fit = params.truncate_prompt_tokens is None
+        prompt = body.own_prompt_fields(builder) | body.chat_prompt(
+            body.messages, builder, must_fit
         )
+        request = builder.build(self.id, prompt, params, self._adapter)
+        check_call_size(request, 1)
+        self._add(request, None)
 
-    def _add(self, params: SamplingParams, index: int | None, prompt: Json) -> None:
-        request_id = self.id if index is None else f"{self.id}-{index}"
-        request = self._builder.build(request_id, prompt, params, self._adapter)
+    def _add(self, request: Request, text: str | None) -> None:
         # The engine would stop at the end of the context, but OpenAI's clients expect a refusal.
-        limits, wanted = self._builder.limits, params.max_tokens or 0
+        limits, wanted = self._builder.limits, request.params.max_tokens or 0
         is_default = not any(
             vars(self._body).get(n) for n in ("max_tokens", "max_completion_tokens")
         )
         if wanted > (room := limits.max_new_tokens(request)) and not is_default:
-            raise InvalidRequestError(
-                "max_tokens",
-                f"is {wanted}, but the prompt leaves room for {room} in this model's maximum"
-                f" context length of {limits.max_model_len} tokens",
-            )
+            problem = f"is {wanted}, but the prompt leaves room for {room}"
+            raise ContextLengthError.of("max_tokens", problem, limits.max_model_len)
         tokenizer = self._builder.tokenizer if request.params.detokenize else None
-        self._prompts.append(PromptState(self._body, request, prompt.get("prompt"), tokenizer))
+        self._prompts.append(PromptState(self._body, request, text, tokenizer))
 
-    def _render(self, update: Update) -> list[Json]:
-        choices = []
+    def _prompt_output(self) -> Counter[str]:
+        """Every choice repeats it."""
+        sizes = prompt_output_bytes(self.requests, self._builder.limits.vocab_size)
+        if self._body.prompt_logprobs is None:
+            sizes["echo"] = sizes.pop("prompt_logprobs", 0)
+        for prompt in self._prompts:
+            id_bytes = _ECHOED_TOKEN_BYTES * len(prompt.request.input_token_ids)
+            if isinstance(self._body, CompletionBody) and self._body.echo:
+                sizes["echo"] += max(id_bytes, len(prompt.text or ""))
+            if self._body.return_token_ids:
+                sizes["return_token_ids"] += id_bytes
+        return Counter({name: size * self.requests[0].params.n for name, size in sizes.items()})
+
+    def _count(self, update: Update) -> dict[int, Delta]:
+        """Notes the usage and what is said about the prompts. Returns the deltas by choice."""
+        deltas = {}
         for prompt_index, delta in update:
             prompt = self._prompts[prompt_index]
             if delta.index == 0:
                 prompt.scores = prompt.scores or delta.prompt_scores
                 prompt.num_cached_tokens = delta.num_cached_tokens
-            index = self._choice_index(prompt_index, delta)
-            if index not in self._choices:
-                self._choices[index] = self._new_choice(prompt, index)
-            choices.append(self._choices[index].render(delta))
+            deltas[prompt_index * prompt.request.params.n + delta.index] = delta
             self._num_generated += len(delta.token_ids)
             self._num_drafted += delta.num_drafted
             self._num_accepted += delta.num_accepted
-        return choices
+        return deltas
 
-    def _choice_index(self, prompt_index: int, delta: Delta) -> int:
-        return prompt_index * self._prompts[prompt_index].request.params.n + delta.index
-
-    def _new_choice(self, prompt: PromptState, index: int) -> Choice:
+    def _new_choice(self, index: int) -> Choice:
+        prompt = self._prompts[index // self.requests[0].params.n]
         if isinstance(self._body, ChatBody):
             return ChatChoice(self._body, prompt, index, self._toolbox)
         return CompletionChoice(self._body, prompt, index)
+
+    def _chat_facts(self) -> Json:
+        """A chat has one prompt, so vLLM describes it at the top level."""
+        return self._prompts[0].facts if isinstance(self._body, ChatBody) else {}
 
     def _usage(self) -> Json:
         num_prompt = sum(len(prompt.request.input_token_ids) for prompt in self._prompts)

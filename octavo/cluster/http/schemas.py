@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from octavo.cluster.http.extra_fields import check_extra_fields
-from octavo.cluster.http.fields import Body, Many, example
+from octavo.cluster.http.fields import Body, Integer, Many, Number, Row, example
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
 from octavo.replicas.prompts import RequestBuilder
 
 MAX_PROMPTS = 2048
-MAX_CHOICES = 2**14  # prompts times `n`
 
-OneOrManyTexts = str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+OneOrManyTexts = str | Many[StrictInt] | Many[str] | Many[Row[StrictInt]]
 
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
@@ -64,11 +63,12 @@ class GenerationBody(Body):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    request_id: str | None = Field(default=None, pattern=r"^[ -~]{0,256}$")  # it is logged
     cache_salt: str | None = None
     prediction: Prediction | None = None
     draft_token_ids: Many[StrictInt] | None = None
     use_beam_search: bool | None = None
-    best_of: int | None = None
+    best_of: Integer | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
     guided_json: dict[str, Any] | str | None = None
@@ -76,30 +76,30 @@ class GenerationBody(Body):
     guided_choice: Many[str] | None = None
     guided_grammar: str | None = None
 
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    n: Integer | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    min_p: Number | None = None
+    seed: Integer | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    repetition_penalty: Number | None = None
+    logit_bias: Annotated[dict[int, Number], Field(fail_fast=True)] | None = None
     bad_words: Many[str] | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
+    max_tokens: Integer | None = None
+    min_tokens: Integer | None = None
     stop: str | Many[str] | None = None
     stop_token_ids: Many[StrictInt] | None = None
     ignore_eos: bool | None = None
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Integer | None = None
     logprobs_mode: LogprobsMode | None = None
     detokenize: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    beam_width: int | None = None
-    length_penalty: float | None = None
+    truncate_prompt_tokens: Integer | None = None
+    beam_width: Integer | None = None
+    length_penalty: Number | None = None
     early_stopping: bool | Literal["never"] | None = None
 
     @property
@@ -159,23 +159,28 @@ class GenerationBody(Body):
         return found
 
 
+def _as_count(logprobs: Any) -> Any:
+    """Clients send completions the `logprobs` of a chat, which is true or false."""
+    return {True: 1, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
+
+
 class PromptBody(GenerationBody):
     """For prompts that come as they are, without a chat template."""
 
     add_special_tokens: bool | None = None
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, BeforeValidator(_as_count)] = None
     decoder_prompt_token_ids: Many[StrictInt] | None = None
-    prompt_embedding_table: Many[Many[float]] | None = None
+    prompt_embedding_table: Many[Row[float]] | None = None
 
-    def as_prompts(self, texts: list[Any], builder: RequestBuilder) -> list[dict[str, Any]]:
-        shared = self.own_prompt_fields(builder) | {
+    def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
+        return super().own_prompt_fields(builder) | {
             "prompt_embedding_table": self.prompt_embedding_table,
-            "add_special_tokens": self.add_special_tokens,
             "decoder_prompt_token_ids": self.decoder_prompt_token_ids,
         }
-        return [
-            {"prompt" if isinstance(t, str) else "prompt_token_ids": t, **shared} for t in texts
-        ]
+
+    def as_prompt(self, text: str | list[int]) -> dict[str, Any]:
+        key = "prompt" if isinstance(text, str) else "prompt_token_ids"
+        return {key: text, "add_special_tokens": self.add_special_tokens}
 
 
 class CompletionBody(PromptBody):
@@ -183,6 +188,10 @@ class CompletionBody(PromptBody):
 
     prompt: OneOrManyTexts
     echo: bool | None = None
+
+    @property
+    def num_prompts(self) -> int:
+        return len(as_list("prompt", self.prompt))
 
     def _settings(self) -> dict[str, Any]:
         settings = {

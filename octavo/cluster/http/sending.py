@@ -1,7 +1,8 @@
 """Runs a call's requests and sends the reply, whole or as a stream."""
 
 from asyncio import to_thread
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Protocol
 
 from fastapi.responses import Response, StreamingResponse
@@ -12,27 +13,30 @@ from octavo.cluster.http.choices import Json
 from octavo.cluster.http.errors import describe_error
 from octavo.cluster.http.formats import JSON, Format
 from octavo.cluster.served_model import ServedModel
+from octavo.cluster.sizes import is_small
 from octavo.engine.request import Request
 
-_INLINE_POSITIONS = 64
+_BLOCK_BYTES = 2**20
 
 
 class Renderer(Protocol):
     requests: list[Request]
     streams: bool
+    prompt_output: Counter[str]  # bytes about the prompts, by the field that asks for them
+
+    @property
+    def owes_prompts(self) -> bool:
+        """Whether any of `prompt_output` is still to be rendered."""
 
     def whole(self, update: Update) -> Json: ...
 
-    def chunks(self, update: Update) -> list[Json]: ...
+    def chunks(self, update: Update) -> Iterable[Json]: ...
 
     def closing_chunks(self) -> list[Json]: ...
 
-    def num_scored(self, update: Update) -> int:
-        """The positions whose logprobs rendering this update would spell."""
-
 
 async def send(reply: Renderer, model: ServedModel, form: Format = JSON) -> Response:
-    generation = model.start(reply.requests)
+    generation = model.start(reply.requests, reply.prompt_output)
     try:
         # Even a stream waits for its first tokens, so that an early error has a real status.
         update = await (anext(generation) if reply.streams else generation.whole())
@@ -40,34 +44,74 @@ async def send(reply: Renderer, model: ServedModel, form: Format = JSON) -> Resp
         generation.cancel()
         raise
     headers = {"x-octavo-replica": ",".join(sorted(generation.replicas))}
-    if not reply.streams:
-        return Response(await _written(reply, update, form), 200, headers, form.media_type)
-    events, headers["cache-control"] = _events(reply, update, generation, form), "no-cache"
-    return _Stream(generation, events, 200, headers, form.stream_media_type)
+    if reply.streams:
+        headers["cache-control"] = "no-cache"
+        events = _events(reply, update, generation, form)
+        return _Stream(generation, events, 200, headers, form.stream_media_type)
+    if _is_small(reply, update):
+        return Response(form.whole(reply.whole(update)), 200, headers, form.media_type)
+    return await send_large(lambda: reply.whole(update), form, headers)
 
 
-async def _written(reply: Renderer, update: Update, form: Format) -> bytes:
-    """Spelling many logprobs takes long enough to stall other streams, so it gets a thread."""
+async def send_large(
+    render: Callable[[], Json], form: Format = JSON, headers: dict[str, str] | None = None
+) -> Response:
+    """Rendered on a thread. Past its first block, it is sent as it is written."""
 
-    def write() -> bytes:
-        if reply.streams:
-            return b"".join(map(form.event, reply.chunks(update)))
-        return form.whole(reply.whole(update))
+    def pieces() -> Iterator[bytes]:
+        yield from form.pieces(render())
 
-    return write() if reply.num_scored(update) < _INLINE_POSITIONS else await to_thread(write)
+    rest = pieces()
+    first = await to_thread(_next_block, rest)
+    if len(first) < _BLOCK_BYTES:
+        return Response(first, 200, headers, form.media_type)
+    return StreamingResponse(_blocks(rest, first), 200, headers, form.media_type)
+
+
+def _is_small(reply: Renderer, update: Update) -> bool:
+    owed = reply.prompt_output.total() if reply.owes_prompts else 0
+    return is_small([delta for _, delta in update], owed)
+
+
+async def _blocks(pieces: Iterator[bytes], first: bytes = b"") -> AsyncIterator[bytes]:
+    if first:
+        yield first
+    while block := await to_thread(_next_block, pieces):
+        yield block
+
+
+def _next_block(pieces: Iterator[bytes]) -> bytes:
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK_BYTES:
+            break
+    return bytes(block)
 
 
 async def _events(
     reply: Renderer, first: Update, generation: Generation, form: Format
 ) -> AsyncIterator[bytes]:
+    update = first
     try:
-        yield await _written(reply, first, form)
-        async for update in generation:
-            yield await _written(reply, update, form)
+        while update:
+            if _is_small(reply, update):
+                yield b"".join(map(form.event, reply.chunks(update)))
+            else:
+                async for block in _blocks(_event_pieces(reply, update, form)):
+                    yield block
+            update = await anext(generation, [])
         closing = reply.closing_chunks()
     except Exception as error:  # the status has been sent, but the body must not just stop
         closing = [describe_error(error)[1]]
     yield b"".join(map(form.event, closing)) + form.end_of_stream
+
+
+def _event_pieces(reply: Renderer, update: Update, form: Format) -> Iterator[bytes]:
+    for chunk in reply.chunks(update):
+        yield form.event_start
+        yield from form.pieces(chunk)
+        yield form.event_end
 
 
 class _Stream(StreamingResponse):

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""`/tokenize` and `/detokenize`, as vLLM has them. They use no engine, so they never queue."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from fastapi import APIRouter, Response
 from pydantic import ConfigDict, StrictInt
 
 from octavo.cluster.catalog import Catalog
+from octavo.cluster.http.bodies import BodyRoute
 from octavo.cluster.http.chat_schemas import ChatFields, ChatMessage
 from octavo.cluster.http.fields import Body, Many, example
-from octavo.cluster.http.formats import JSON
+from octavo.cluster.http.sending import send_large
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.prompts import RequestBuilder
 
@@ -33,7 +34,7 @@ class TokenizeBody(ChatFields):
         elif self.prompt is None and self.messages is not None:
             if self.add_special_tokens:
                 raise InvalidRequestError("add_special_tokens", "is up to the chat template")
-            token_ids = self.chat_prompt(self.messages, builder)["prompt_token_ids"]
+            token_ids = self.chat_prompt(self.messages, builder, must_fit=False)["prompt_token_ids"]
         else:
             raise InvalidRequestError("prompt", "or messages must be given, and not both")
         spell = tokenizer.pretrained.convert_ids_to_tokens
@@ -50,18 +51,21 @@ class DetokenizeBody(Body, extra="forbid", json_schema_extra=example(tokens=[100
     skip_special_tokens: bool | None = None
 
     def answer(self, builder: RequestBuilder) -> dict[str, Any]:
+        if len(self.tokens) > builder.max_characters:
+            problem = f"has {len(self.tokens):,} ids; the limit is {builder.max_characters:,}"
+            raise InvalidRequestError("tokens", problem)
         builder.limits.check_ids("tokens", self.tokens)
         tokenizer = builder.require_tokenizer("tokens")
         return {"prompt": tokenizer.decode(self.tokens, bool(self.skip_special_tokens))}
 
 
 def token_routes(catalog: Catalog) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=BodyRoute)
 
     async def answer(body: TokenizeBody | DetokenizeBody) -> Response:
         builder = await (await catalog.find(body.model)).model.request_builder()
-        content = await body.off_the_loop(lambda: JSON.whole(body.answer(builder)))
-        return Response(content, media_type=JSON.media_type)
+        content = await body.off_the_loop(lambda: body.answer(builder))
+        return await send_large(lambda: content)
 
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:

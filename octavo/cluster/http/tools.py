@@ -24,16 +24,19 @@ class Function(BaseModel):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None  # a forced call always is
+    defer_loading: Literal[False] | None = None
 
 
 class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Function
+    defer_loading: Literal[False] | None = None
 
     def definition(self) -> dict[str, Any]:
         """As the model is shown it."""
+        hidden = ("strict", "defer_loading")
         shown = {
-            name: value for name, value in self.function if value is not None and name != "strict"
+            name: value for name, value in self.function if value is not None and name not in hidden
         }
         return {"type": self.type, "function": shown}
 

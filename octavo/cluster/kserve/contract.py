@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+MAX_BATCH_SIZE = 2048
+
 FLOATS = ("FP16", "FP32", "BF16")
+DTYPES = {"BOOL": "?", "INT32": "<i4", "UINT64": "<u8", "FP16": "<f2", "FP32": "<f4", "BF16": "<u2"}
 
 
 class Spec(NamedTuple):

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from octavo.cluster.catalog import Target
-from octavo.cluster.kserve.contract import OUTPUTS, REQUIRED, SWITCHES, TENSOR_OF_PARAM
-from octavo.cluster.kserve.lora_layout import adapter_from_tensors
+from octavo.cluster.kserve.contract import MAX_BATCH_SIZE, OUTPUTS, REQUIRED, SWITCHES
+from octavo.cluster.kserve.messages import InferRequest
+from octavo.cluster.kserve.row_adapters import RowAdapters
 from octavo.cluster.kserve.tensors import Tensors, read_inputs
-from octavo.engine.adapters import Adapter
+from octavo.cluster.sizes import MAX_CHOICES, check_call_size
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import MAX_PHRASE_LENGTH, MAX_PHRASES, SamplingParams
 from octavo.replicas.prompts import RequestBuilder
-
-MAX_BATCH_SIZE = 2048
 
 
 @dataclass(frozen=True)
@@ -64,30 +63,30 @@ class _Row:
 
 
 def read_inferences(
-    message: Any, target: Target, builder: RequestBuilder, key: str
+    call: InferRequest, target: Target, builder: RequestBuilder, key: str
 ) -> list[Inference]:
     """`key` names the requests: the client's own id need not be unique."""
-    tensors = read_inputs(message)
+    tensors = read_inputs(call)
     batch_size = _batch_size(tensors)
-    requested = list(dict.fromkeys(output.name for output in message.outputs))
+    requested = list(dict.fromkeys(output.name for output in call.message.outputs))
     for name in requested:
         if name not in OUTPUTS:
             raise InvalidRequestError(
                 name[:200], f"is not an output; these are: {', '.join(OUTPUTS)}"
             )
+    lengths = tensors["input_lengths"].clip(0, tensors["input_ids"].shape[1])
+    adapters = RowAdapters(tensors, target, builder.limits)
     inferences = []
-    try:
-        for index in range(batch_size):
-            row = _Row(tensors, index)
-            outputs = requested or _default_outputs(row, batch_size)
-            request = _request(row, outputs, builder, f"{key}-{index}")
-            request.adapter = _adapter(row, target, builder.limits)
-            builder.limits.check(request)
-            echoes = not row("exclude_input_in_output") and not row("streaming")
-            inferences.append(Inference(request, outputs, row("streaming", False), echoes, index))
-    except InvalidRequestError as error:
-        error.param = TENSOR_OF_PARAM.get(error.param, error.param)
-        raise
+    for index in range(batch_size):
+        row = _Row(tensors, index)
+        outputs = requested or _default_outputs(row, batch_size)
+        request = _request(row, outputs, builder, f"{key}-{index}")
+        if index == 0:
+            check_call_size(request, batch_size, _sum_over_rows(lengths, batch_size))
+        request.adapter = adapters.of_row(index, row("lora_task_id"))
+        builder.limits.check(request)
+        echoes = not row("exclude_input_in_output") and not row("streaming")
+        inferences.append(Inference(request, outputs, row("streaming", False), echoes, index))
     return inferences
 
 
@@ -100,7 +99,15 @@ def _batch_size(tensors: Tensors) -> int:
     for name, array in tensors.items():
         if len(array) not in (1, size):
             raise InvalidRequestError(name, f"has {len(array)} rows, but input_ids has {size}")
+    for name in tensors.keys() & {"num_return_sequences", "beam_width"}:
+        if (total := _sum_over_rows(tensors[name], size)) > MAX_CHOICES:
+            problem = f"asks for {total} sequences in all rows; the limit is {MAX_CHOICES}"
+            raise InvalidRequestError(name, problem)
     return size
+
+
+def _sum_over_rows(counts: np.ndarray, batch_size: int) -> int:
+    return int(np.broadcast_to(counts, (batch_size, 1)).sum(dtype=np.int64))
 
 
 def _default_outputs(row: _Row, batch_size: int) -> list[str]:
@@ -186,23 +193,3 @@ def _bias(bias: np.ndarray | None, vocab_size: int) -> dict[int, float] | None:
         raise InvalidRequestError("embedding_bias", f"has {len(bias)} columns, not {vocab_size}")
     token_ids = np.flatnonzero(bias)
     return dict(zip(token_ids.tolist(), bias[token_ids].clip(-100, 100).tolist(), strict=True))
-
-
-def _adapter(row: _Row, target: Target, limits: Limits) -> Adapter | None:
-    task_id = row("lora_task_id")
-    weights, config = row.arrays.get("lora_weights"), row.arrays.get("lora_config")
-    if (weights is None) != (config is None):
-        raise InvalidRequestError("lora_weights", "and lora_config must come together")
-    if task_id is None:
-        if weights is not None:
-            raise InvalidRequestError("lora_task_id", "is needed with lora_weights")
-        return target.adapter
-    if target.adapter is not None:
-        raise InvalidRequestError("lora_task_id", f"cannot be added to the adapter {target.name!r}")
-    if weights is None or config is None:
-        return target.model.loras.task(task_id)
-    if not limits.projections:
-        raise InvalidRequestError("lora_weights", "needs enable_lora")
-    adapter = adapter_from_tensors(weights, config, limits.projections)
-    limits.check_adapter("lora_weights", adapter)
-    return target.model.loras.set_task(task_id, adapter)

@@ -54,6 +54,7 @@ _FAMILIES = {
     18: [f"{_LLAMA}mlp.gate_up_proj"],
 }
 _FUSED = {0: (1, 2, 3), 8: (9, 10, 11), 18: (5, 7)}  # their outputs lie side by side
+_MAX_ROWS = 2**13  # more than any model has projections
 
 
 def adapter_from_tensors(
@@ -64,6 +65,8 @@ def adapter_from_tensors(
         raise InvalidRequestError(
             "lora_config", f"has {len(config)} rows for {len(weights)} of lora_weights"
         )
+    if len(config) > _MAX_ROWS:
+        raise InvalidRequestError("lora_config", f"has more than {_MAX_ROWS} rows")
     if len(np.unique(config[:, :2], axis=0)) < len(config):
         raise InvalidRequestError("lora_config", "has two rows for one module of one layer")
     updates = defaultdict(list)

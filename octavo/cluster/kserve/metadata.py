@@ -4,8 +4,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2, service_pb2
 
-from octavo.cluster.kserve.contract import ALIASES, INPUTS, OUTPUTS, REQUIRED
-from octavo.cluster.kserve.inputs import MAX_BATCH_SIZE
+from octavo.cluster.kserve.contract import ALIASES, INPUTS, MAX_BATCH_SIZE, OUTPUTS, REQUIRED
 
 _ALL_INPUTS = INPUTS | {alias: INPUTS[name] for alias, name in ALIASES.items()}
 

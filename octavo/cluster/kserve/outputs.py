@@ -33,12 +33,13 @@ class Replies:
         self._samples = [_Sample() for _ in range(request.params.n)]
         self._context_logits = np.zeros((0, limits.vocab_size), np.float32)
         self._num_cached = 0
+        self._num_unfinished = len(self._samples)
         # NVIDIA's client stacks the last reply of each sample, so they must have one shape.
         self._is_stacked = request.params.n > 1 and not request.params.beam_width
 
     @property
     def finished(self) -> bool:
-        return all(sample.finished for sample in self._samples)
+        return not self._num_unfinished
 
     def add(self, delta: Delta) -> Iterator[Reply]:
         sample = self._samples[delta.index]
@@ -57,6 +58,7 @@ class Replies:
             if delta.logits is not None:
                 sample.logits.append(delta.logits[position])
         sample.finished = delta.finish_reason is not None
+        self._num_unfinished -= sample.finished
         if self._request.params.beam_width:
             if self.finished:
                 yield self._reply(list(range(len(self._samples))))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
 from octavo.cluster.api_key import REFUSAL, is_authorized
 from octavo.cluster.config import ServeConfig
@@ -13,8 +13,10 @@ from octavo.cluster.tls import check_tls
 from octavo.engine.errors import ConfigError
 
 _COMPRESSION = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+_SMALL_CALLS = "ServerLive ServerReady ServerMetadata ModelReady ModelMetadata ModelConfig".split()
 _OPEN_CALLS = ("/ServerLive", "/ServerReady")
 _LARGEST_MESSAGE = 2**31 - 1  # logits and adapters are far beyond the default 4 MiB
+_LARGEST_SMALL_MESSAGE = 2**16
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
@@ -39,7 +41,7 @@ async def start_server(service: InferenceService, config: ServeConfig) -> grpc.a
     server = grpc.aio.server(
         interceptors=guards, options=options, compression=_COMPRESSION[config.grpc_compression]
     )
-    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(service, server)
+    server.add_generic_rpc_handlers([_handlers(service)])
     host = config.grpc_host
     address = f"{f'[{host}]' if ':' in host else host}:{config.grpc_port}"
     try:
@@ -51,6 +53,29 @@ async def start_server(service: InferenceService, config: ServeConfig) -> grpc.a
         raise ConfigError(f"gRPC cannot listen on {address}") from None
     await server.start()
     return server
+
+
+def _handlers(service: InferenceService) -> grpc.GenericRpcHandler:
+    handlers = {
+        "ModelInfer": grpc.unary_unary_rpc_method_handler(service.ModelInfer),
+        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(service.ModelStreamInfer),
+    }
+    for name in _SMALL_CALLS:
+        handlers[name] = grpc.unary_unary_rpc_method_handler(
+            _within_a_limit(getattr(service, name), getattr(service_pb2, f"{name}Request")),
+            response_serializer=getattr(service_pb2, f"{name}Response").SerializeToString,
+        )
+    return grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
+
+
+def _within_a_limit(method: Any, request_type: Any) -> Any:
+    async def call(data: bytes, context: Any) -> Any:
+        if len(data) > _LARGEST_SMALL_MESSAGE:
+            problem = f"this call takes at most {_LARGEST_SMALL_MESSAGE:,} bytes"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        return await method(request_type.FromString(data), context)
+
+    return call
 
 
 def _credentials(config: ServeConfig) -> grpc.ServerCredentials | None:

@@ -8,16 +8,19 @@ from typing import Any
 from uuid import uuid4
 
 from grpc import StatusCode
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
 from octavo import __version__
 from octavo.cluster.catalog import Catalog, Target
-from octavo.cluster.errors import OverloadedError, UnavailableError, UnknownModelError
+from octavo.cluster.drain import Drain
+from octavo.cluster.errors import BodyError, OverloadedError, UnavailableError, UnknownModelError
+from octavo.cluster.kserve.contract import TENSOR_OF_PARAM
 from octavo.cluster.kserve.inputs import Inference, read_inferences
+from octavo.cluster.kserve.messages import InferRequest, stream_response, unary_response
 from octavo.cluster.kserve.metadata import model_config, model_metadata
-from octavo.cluster.kserve.outputs import Replies
+from octavo.cluster.kserve.responses import Responses
 from octavo.cluster.kserve.stops import Stops
-from octavo.cluster.kserve.tensors import asks_to_stop, response_to
+from octavo.cluster.kserve.tensors import asks_to_stop, count_rows
 from octavo.engine.errors import EngineError, InvalidRequestError
 
 logger = logging.getLogger("ray.serve")
@@ -26,24 +29,27 @@ _DEFAULT_NAME = "tensorrt_llm"  # means the first model
 _STATUS = {
     UnknownModelError: StatusCode.NOT_FOUND,
     InvalidRequestError: StatusCode.INVALID_ARGUMENT,
+    BodyError: StatusCode.INVALID_ARGUMENT,
     OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: StatusCode.UNAVAILABLE,
     EngineError: StatusCode.INTERNAL,
 }
 
 
-class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
-    def __init__(self, catalog: Catalog, stops: Stops) -> None:
+class InferenceService:
+    """The two inference calls take and give bytes; see `messages`."""
+
+    def __init__(self, catalog: Catalog, stops: Stops, drain: Drain | None = None) -> None:
         self._catalog = catalog
         self._stops = stops
+        self._drain = drain or Drain()
 
     async def ServerLive(self, request: Any, context: Any) -> Any:
         return service_pb2.ServerLiveResponse(live=True)
 
     async def ServerReady(self, request: Any, context: Any) -> Any:
-        return service_pb2.ServerReadyResponse(
-            ready=all(m.is_available for m in self._catalog.models)
-        )
+        ready = all(model.is_available for model in self._catalog.models)
+        return service_pb2.ServerReadyResponse(ready=ready and not self._drain.has_begun)
 
     async def ServerMetadata(self, request: Any, context: Any) -> Any:
         return service_pb2.ServerMetadataResponse(name="octavo", version=__version__)
@@ -53,7 +59,7 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
             ready = (await self._find(request.name, request.version)).model.is_available
         except UnknownModelError:
             ready = False
-        return service_pb2.ModelReadyResponse(ready=ready)
+        return service_pb2.ModelReadyResponse(ready=ready and not self._drain.has_begun)
 
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
         async with _errors_as_status(context):
@@ -65,65 +71,75 @@ class InferenceService(service_pb2_grpc.GRPCInferenceServiceServicer):
             await self._find(request.name, request.version)
         return model_config(request.name)
 
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
+    async def ModelInfer(self, data: bytes, context: Any) -> bytes:
         async with _errors_as_status(context):
+            request = InferRequest(data)
             if asks_to_stop(request):
-                self._stops.stop(context.peer(), request.id)
-                return response_to(request, {})
-            with self._stops.watching(context.peer(), request.id) as stopped:
-                [(response, _)] = [each async for each in self._infer(request, stopped)]
+                self._stops.stop(context.peer(), request.message.id)
+                return unary_response(request, {})
+            running = ExitStack()
+            running.enter_context(self._drain.call())
+            context.add_done_callback(lambda _: running.close())  # once the response has left
+            with self._stops.watching(context.peer(), request.message.id) as stopped:
+                [response] = [each async for each in self._infer(request, stopped)]
         return response
 
-    async def ModelStreamInfer(self, requests: AsyncIterator[Any], context: Any) -> None:
+    async def ModelStreamInfer(self, messages: AsyncIterator[bytes], context: Any) -> None:
         """Requests run side by side. When the client has sent its last, they all still finish."""
         stream = _Stream(context)
         origin = uuid4()
         async with asyncio.TaskGroup() as tasks:
-            async for request in requests:
+            async for data in messages:
+                request = InferRequest()
                 try:
+                    request = InferRequest(data)
                     stops = asks_to_stop(request)
-                except InvalidRequestError as error:
+                except (BodyError, InvalidRequestError) as error:
                     await stream.send_error(request, error)
                     continue
                 if stops:
-                    self._stops.stop(origin, request.id)
-                    await stream.send(request, response_to(request, {}), is_last=True)
+                    self._stops.stop(origin, request.message.id)
+                    await stream.send(stream_response(request, {}, is_last=True))
                     continue
                 watch = ExitStack()  # entered now: the stop may be the very next message
-                stopped = watch.enter_context(self._stops.watching(origin, request.id))
+                stopped = watch.enter_context(self._stops.watching(origin, request.message.id))
                 task = tasks.create_task(self._answer(request, stopped, stream))
                 task.add_done_callback(lambda _, watch=watch: watch.close())  # type: ignore[misc]
 
-    async def _answer(self, request: Any, stopped: asyncio.Event, stream: "_Stream") -> None:
+    async def _answer(
+        self, request: InferRequest, stopped: asyncio.Event, stream: "_Stream"
+    ) -> None:
         try:
-            async with aclosing(self._infer(request, stopped, stream.reading)) as responses:
-                async for response, is_last in responses:
-                    await stream.send(request, response, is_last)
+            with self._drain.call():
+                async with aclosing(self._infer(request, stopped, stream.reading)) as responses:
+                    async for response in responses:
+                        await stream.send(response)
         except Exception as error:
             if not stream.is_closed:
                 await stream.send_error(request, error)
 
     async def _infer(
-        self, request: Any, stopped: asyncio.Event, in_order: asyncio.Lock | None = None
-    ) -> AsyncGenerator[tuple[Any, bool], None]:
-        """Each response, and whether it is the last. A stream gives its lock."""
+        self, request: InferRequest, stopped: asyncio.Event, in_order: asyncio.Lock | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """A stream gives its lock."""
+
+        def read() -> Responses:
+            inferences = read_inferences(request, target, builder, f"infer-{uuid4().hex}")
+            if in_order is None:
+                _check_single(inferences)
+            return Responses(request, inferences, builder.limits, on_stream=in_order is not None)
+
         async with in_order or nullcontext():  # a LoRA id must not overtake its weights
-            target = await self._find(request.model_name, request.model_version)
+            target = await self._find(request.message.model_name, request.message.model_version)
+            target.model.check_room(count_rows(request))
             builder = await target.model.request_builder()
-            key = f"infer-{uuid4().hex}"
-            inferences = await asyncio.to_thread(read_inferences, request, target, builder, key)
-        if in_order is None:
-            _check_single(inferences)
-        rows = [Replies(inference, builder.limits) for inference in inferences]
-        generation = target.model.start([inference.request for inference in inferences])
+            responses = await asyncio.to_thread(read)
+        generation = target.model.start(responses.requests, responses.prompt_output)
         stopping = asyncio.create_task(stopped.wait())
         stopping.add_done_callback(lambda _: generation.cancel())
         try:
-            async for update in generation:
-                for reply in (reply for index, delta in update for reply in rows[index].add(delta)):
-                    yield response_to(request, reply), all(row.finished for row in rows)
-            for reply in (reply for row in rows for reply in row.cut_short()):
-                yield response_to(request, reply), all(row.finished for row in rows)
+            async for response in responses.encoded(generation):
+                yield response
         finally:
             stopping.cancel()
             generation.cancel()
@@ -149,22 +165,13 @@ class _Stream:
     def is_closed(self) -> bool:
         return bool(self._context.done())
 
-    async def send(self, request: Any, response: Any, is_last: bool) -> None:
-        option = request.parameters.get("triton_enable_empty_final_response")
-        ends_empty = is_last and bool(response.outputs) and option is not None and option.bool_param
-        await self._write(response, is_last and not ends_empty)
-        if ends_empty:
-            await self._write(response_to(request, {}), is_last=True)
-
-    async def send_error(self, request: Any, error: Exception) -> None:
-        status, message = _describe(error)
-        await self._write(response_to(request, {}), True, f"{status.name}: {message}")
-
-    async def _write(self, response: Any, is_last: bool, error: str = "") -> None:
-        response.parameters["triton_final_response"].bool_param = is_last
-        message = service_pb2.ModelStreamInferResponse(infer_response=response, error_message=error)
+    async def send(self, response: bytes) -> None:
         async with self._writing:
-            await self._context.write(message)
+            await self._context.write(response)
+
+    async def send_error(self, request: InferRequest, error: Exception) -> None:
+        status, message = _describe(error)
+        await self.send(stream_response(request, {}, True, f"{status.name}: {message}"))
 
 
 def _check_single(inferences: list[Inference]) -> None:
@@ -183,10 +190,15 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
-        await context.abort(*_describe(error))
+        metadata = []
+        if isinstance(error, OverloadedError):  # gRPC's own `Retry-After`
+            metadata.append(("grpc-retry-pushback-ms", str(1000 * error.retry_after_s)))
+        await context.abort(*_describe(error), tuple(metadata))
 
 
 def _describe(error: Exception) -> tuple[StatusCode, str]:
+    if isinstance(error, InvalidRequestError):
+        error.param = TENSOR_OF_PARAM.get(error.param, error.param)
     for kind, status in _STATUS.items():
         if isinstance(error, kind):
             return status, str(error)

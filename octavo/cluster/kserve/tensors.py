@@ -1,27 +1,20 @@
-"""Between protobuf messages and arrays."""
+"""From a request's tensors to arrays."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from tritonclient.grpc import service_pb2
 
-from octavo.cluster.kserve.contract import ALIASES, INPUTS, OUTPUTS, UNSUPPORTED
+from octavo.cluster.kserve.contract import ALIASES, DTYPES, INPUTS, MAX_BATCH_SIZE, UNSUPPORTED
+from octavo.cluster.kserve.messages import InferRequest
 from octavo.engine.config import unknown_option_message
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.lora import from_bfloat16
 
 Tensors = dict[str, np.ndarray]
 
-_DTYPES = {
-    "BOOL": "?",
-    "INT32": "<i4",
-    "UINT64": "<u8",
-    "FP16": "<f2",
-    "FP32": "<f4",
-    "BF16": "<u2",
-}
+MAX_IDS = 2**21  # in a row; they become a list in one step
+_VALUES_PER_COPY = 2**16
 _CONTENTS = {
     "BOOL": "bool_contents",
     "INT32": "int_contents",
@@ -30,17 +23,26 @@ _CONTENTS = {
 }
 
 
-def asks_to_stop(request: Any) -> bool:
+def asks_to_stop(request: InferRequest) -> bool:
     """Reads nothing else: the other tensors of a stop request are uninitialised."""
-    for index, tensor in enumerate(request.inputs):
+    for index, tensor in enumerate(request.message.inputs):
         if tensor.name == "stop":
+            if tensor.shape and tensor.shape[0] > MAX_BATCH_SIZE:
+                raise InvalidRequestError("stop", f"has more than {MAX_BATCH_SIZE} rows")
             return bool(_read(request, index).any())
     return False
 
 
-def read_inputs(request: Any) -> Tensors:
+def count_rows(request: InferRequest) -> int:
+    """As the message claims, before any tensor is read."""
+    shapes = (tensor.shape for tensor in request.message.inputs if tensor.name == "input_ids")
+    claimed = next((shape[0] for shape in shapes if shape), 1)
+    return claimed if 0 < claimed <= MAX_BATCH_SIZE else 1  # it will be refused for that
+
+
+def read_inputs(request: InferRequest) -> Tensors:
     tensors: Tensors = {}
-    for index, tensor in enumerate(request.inputs):
+    for index, tensor in enumerate(request.message.inputs):
         if (name := ALIASES.get(tensor.name, tensor.name)) in tensors:
             raise InvalidRequestError(tensor.name, "is given twice")
         tensors[name] = _read(request, index)
@@ -49,36 +51,29 @@ def read_inputs(request: Any) -> Tensors:
     return tensors
 
 
-def response_to(request: Any, tensors: Mapping[str, Any]) -> Any:
-    """`tensors` lack the batch axis."""
-    response = service_pb2.ModelInferResponse(
-        model_name=request.model_name, model_version="1", id=request.id
-    )
-    for name, values in tensors.items():
-        [kind] = OUTPUTS[name].types
-        array = np.asarray(values, _DTYPES[kind])
-        response.outputs.add(name=name, datatype=kind, shape=(1, *array.shape))
-        response.raw_output_contents.append(array.tobytes())
-    return response
-
-
-def _read(request: Any, index: int) -> np.ndarray:
-    tensor = request.inputs[index]
-    name, kind, shape = tensor.name[:200], tensor.datatype, list(tensor.shape)
+def _read(request: InferRequest, index: int) -> np.ndarray:
+    tensor = request.message.inputs[index]
+    name, kind, shape = tensor.name[:200], tensor.datatype, tensor.shape[:8]
     _check(name, kind, shape)
     if tensor.parameters:
         raise InvalidRequestError(
             name, "has parameters, such as shared memory, which are not supported"
         )
-    if request.raw_input_contents:
-        data = b"".join(request.raw_input_contents[index : index + 1])
-    else:
-        values = getattr(tensor.contents, _CONTENTS.get(kind, "fp32_contents"))
-        data = np.array(values if kind in _CONTENTS else [], _DTYPES[kind]).tobytes()
-    if len(data) != (size := math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize):
+    raw = request.raw_input_contents
+    data = next(iter(raw[index:]), b"") if raw else _typed_contents(tensor)
+    if len(data) != (size := math.prod(shape) * np.dtype(DTYPES[kind]).itemsize):
         raise InvalidRequestError(name, f"has {len(data)} bytes, but {kind} {shape} takes {size}")
-    array = from_bfloat16(data) if kind == "BF16" else np.frombuffer(data, _DTYPES[kind])
+    array = from_bfloat16(data) if kind == "BF16" else np.frombuffer(data, DTYPES[kind])
     return array.reshape(shape)
+
+
+def _typed_contents(tensor: Any) -> bytes:
+    """As raw bytes. Converted a part at a time, so that other threads run."""
+    kind = tensor.datatype
+    values = getattr(tensor.contents, _CONTENTS[kind]) if kind in _CONTENTS else []
+    starts = range(0, len(values), _VALUES_PER_COPY)
+    parts = (values[start : start + _VALUES_PER_COPY] for start in starts)
+    return b"".join(np.array(part, DTYPES[kind]).tobytes() for part in parts)
 
 
 def _check(name: str, kind: str, shape: list[int]) -> None:
@@ -93,4 +88,6 @@ def _check(name: str, kind: str, shape: list[int]) -> None:
         not 0 <= size < 2**31 or expected not in (-1, size)
         for size, expected in zip(shape, wanted, strict=True)
     ):
-        raise InvalidRequestError(name, f"must have shape {wanted}, got {shape[:8]}")
+        raise InvalidRequestError(name, f"must have shape {wanted}, got {shape}")
+    if kind == "INT32" and math.prod(shape[1:]) > MAX_IDS:
+        raise InvalidRequestError(name, f"has more than {MAX_IDS:,} values in a row")

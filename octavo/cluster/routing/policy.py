@@ -45,6 +45,7 @@ class Ticket:
         self.sketch_bytes, bits = np.divmod(bit_indices(keys), 8)
         self.sketch_masks = (1 << bits).astype(np.uint8)
         self.replica: str | None = None  # once it has been dispatched
+        self.is_sent = False  # Serve has chosen that replica for good
         self.load = 0  # that it puts on that replica
         self.ended = False
 
@@ -114,11 +115,11 @@ class RoutingPolicy:
         """The sum of the other gateways' `own_loads`."""
         self._foreign_loads = loads
 
-    def suspect(self, name: str | None) -> None:
+    def suspect(self, name: str | None, seconds: float = _SUSPECT_S) -> None:
         """A replica that has just lost a request comes last, until Serve has had time to judge."""
         with self._lock:
-            if name in self._replicas:
-                self._replicas[name].suspect_until = time.monotonic() + _SUSPECT_S
+            if replica := self._replicas.get(name or ""):
+                replica.suspect_until = max(replica.suspect_until, time.monotonic() + seconds)
 
     def rank(self, ticket: Ticket) -> list[str]:
         """Cheapest first. Equal replicas take turns."""

@@ -1,11 +1,13 @@
 """Plugs `RoutingPolicy` into Ray Serve. Each gateway has one instance per model."""
 
 import logging
-from typing import Any
+from asyncio import Future
+from functools import partial
 
-from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from octavo.cluster.routing.fleet import fleet_of
+from octavo.cluster.routing.policy import RoutingPolicy, Ticket
 
 logger = logging.getLogger("ray.serve")
 
@@ -34,8 +36,10 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True  # or Serve probes in a busy loop
         if (ticket := pending_request.kwargs.get("ticket")) is None:
             return [candidate_replicas]
+        policy = fleet_of(self._deployment_id.name).policy
+        ticket.is_sent = False  # again, if a replica has turned it down
+        pending_request.future.add_done_callback(partial(_note_sent, policy, ticket))
         try:
-            policy = fleet_of(self._deployment_id.name).policy
             replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
             ranked = [name for name in policy.rank(ticket) if name in replicas]
             policy.dispatch(ticket, ranked[0])
@@ -44,12 +48,12 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         return [[replicas[name]] for name in ranked]  # within a rank, Serve would choose for itself
 
-    def on_request_routed(
-        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
-    ) -> None:
-        """Moves the charge if the first choice was full."""
-        if (ticket := pending_request.kwargs.get("ticket")) is not None:
-            try:
-                fleet_of(self._deployment_id.name).policy.dispatch(ticket, replica_id.unique_id)
-            except Exception:  # the request is on its way, and must not fail over bookkeeping
-                logger.exception("A routed request could not be recorded.")
+
+def _note_sent(policy: RoutingPolicy, ticket: Ticket, choice: Future[RunningReplica]) -> None:
+    """Moves the charge if the first choice did not answer.
+
+    `on_request_routed` would be too late: it waits for the replica, which may be cut off.
+    """
+    if not choice.cancelled():
+        policy.dispatch(ticket, choice.result().replica_id.unique_id)
+        ticket.is_sent = True

@@ -1,7 +1,9 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from huggingface_hub.errors import (
 from octavo.engine.errors import ConfigError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_PIECES, _PIECE_BYTES = 256, 2**16  # of a large file: reading all weights would take minutes
 
 
 class ModelFiles:
@@ -28,12 +31,13 @@ class ModelFiles:
         self.revision = revision
         self.location = os.path.expanduser(model)
         self._folder = Path(self.location)
+        self.is_folder = self._folder.is_dir()
 
     def folder(self) -> Path:
         """Where the files are on this machine. In the hub's cache, it is named after the commit."""
         if (config := self.find("config.json")) is not None:
             return config.parent
-        if self._folder.is_dir():
+        if self.is_folder:
             raise ConfigError(f"the folder {self.model!r} has no config.json")
         raise self._not_found("the hub could not be reached or does not serve it")
 
@@ -48,6 +52,15 @@ class ModelFiles:
                 return list(map(self._shard, sorted(set(index["weight_map"].values()))))
         raise ConfigError(f"model {self.model!r} has no weights: no {' or '.join(_WEIGHT_FILES)}")
 
+    def fingerprint(self) -> str | None:
+        """Of the config and the weights, if they are in a folder on this machine."""
+        if not self.is_folder:
+            return None
+        try:
+            return sampled_digest([self.folder() / "config.json", *self.weights()])
+        except ConfigError:
+            return None
+
     def has(self, name: str) -> bool:
         return self.find(name) is not None
 
@@ -55,7 +68,7 @@ class ModelFiles:
         return None if (path := self.find(name)) is None else read_json(path)
 
     def find(self, name: str) -> Path | None:
-        if self._folder.is_dir():
+        if self.is_folder:
             return path if (path := self._folder / name).is_file() else None
         try:
             return Path(hf_hub_download(self.model, name, revision=self.revision))
@@ -81,6 +94,19 @@ class ModelFiles:
 
     def _not_found(self, reason: str) -> ConfigError:
         return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")
+
+
+def sampled_digest(paths: Iterable[Path]) -> str:
+    """Batch checkpoints store this, so it must not change."""
+    hasher = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        hasher.update(f"{path.name} {size}".encode())
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
+                file.seek(start)
+                hasher.update(file.read(_PIECE_BYTES))
+    return hasher.hexdigest()[:16]
 
 
 def read_json(path: Path) -> dict[str, Any]:

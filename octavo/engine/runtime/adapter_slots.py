@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from operator import is_not
 
+import numpy as np
+
 from octavo.engine.adapters import Adapter, split_layer
 from octavo.engine.models.projection import LoraSite
 
@@ -19,6 +21,18 @@ class AdapterSlots:
         for name, site in self._sites.items():
             site.load(slot, self._count, adapter.weights.get(name))
         return any(map(is_not, before, (site.bank for site in self._sites.values())))
+
+    def blank(self, rank: int) -> Adapter:
+        """One that changes nothing, and adapts each kind of projection in one layer."""
+        pairs = {
+            family.format(layers - 1): (np.zeros((rank, inputs)), np.zeros((outputs, rank)))
+            for family, (layers, inputs, outputs) in self.shapes().items()
+        }
+        return Adapter.of(pairs, "adapter")
+
+    def clear(self) -> None:
+        for site in self._sites.values():
+            site.bank = None
 
     def shapes(self) -> dict[str, list[int]]:
         """Like `Adapter.shapes`. Sites are in the order of their layers, so the last one counts."""

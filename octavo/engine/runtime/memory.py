@@ -11,6 +11,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.warmup import run_largest_step
+from octavo.kernels.collectives import Group
 
 _GPU_HEADROOM = 512 * 2**20  # for graphs, compiled kernels and fragmentation
 _CACHED_TOKENS = 2**18  # room for prefixes, even if few and short sequences run at once
@@ -37,11 +38,19 @@ def count_kv_blocks(runner: Runner, config: EngineConfig, reserved_before: int) 
     return min(affordable, running + _CACHED_TOKENS // config.block_size)
 
 
-def check_weights_fit(paths: list[Path], dtype: torch.dtype, num_ranks: int) -> None:
-    """On a CPU, where running out would get the process killed without a word."""
-    shrink = 2 if dtype.itemsize == 2 else 1  # they may be stored wider than they are kept
-    needed, free = sum(path.stat().st_size for path in paths) / shrink, _free_host_memory()
-    if needed / num_ranks > free:
+def weight_bytes(paths: list[Path], dtype: str) -> int:
+    """The least that a checkpoint takes on a CPU. It may be stored wider than it is kept."""
+    stored = sum(path.stat().st_size for path in paths)
+    return stored // 2 if dtype in ("float16", "bfloat16") else stored
+
+
+def check_weights_fit(needed: int, group: Group) -> None:
+    """On a CPU, where running out would get the process killed without a word.
+
+    The ranks share one host, so they need room for all shards. None loads before all have looked.
+    """
+    free = min(map(int, group.gather(torch.tensor([_free_host_memory()]))))
+    if needed > free:
         raise ConfigError(
             f"the weights need at least {needed / 1e9:.1f} GB of memory,"
             f" but {free / 1e9:.1f} GB are free"

@@ -13,7 +13,7 @@ from octavo.engine.models.registry import ModelDescription, describe
 from octavo.engine.models.weights import Checkpoint, RandomWeights, Weights
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
-from octavo.engine.runtime.memory import check_weights_fit, count_kv_blocks
+from octavo.engine.runtime.memory import check_weights_fit, count_kv_blocks, weight_bytes
 from octavo.engine.runtime.runner import Runner, running_on
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
@@ -80,12 +80,12 @@ def _load(
 ) -> Runner:
     dtype = _choose_dtype(config.dtype, description.config.dtype, device)
     kernels = _choose_kernels(config.kernel_backend, device)
-    dummy = config.load_format == "dummy"
-    if device.type == "cpu" and not dummy:
-        check_weights_fit(files.weights(), dtype, group.size)
-    weights: Weights = (
-        RandomWeights(dtype, device) if dummy else Checkpoint(files.weights(), device)
-    )
+    weights: Weights = RandomWeights(dtype, device)
+    if config.load_format != "dummy":
+        paths = files.weights()
+        if device.type == "cpu":
+            check_weights_fit(weight_bytes(paths, config.dtype), group)
+        weights = Checkpoint(paths, device)
     build = LayerBuilder(weights, kernels, dtype, device, group)
     model = description.model_class(description.config, build, config.max_model_len)
     weights.check_all_read(model.unneeded_weights)
@@ -110,6 +110,7 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
         warmup.check_kernels(runner)
     runner.allocate_cache(0)
     warmup.compile_kernels(runner)
+    warmup.compile_lora_kernels(runner, config.max_lora_rank)
     num_blocks = config.num_kv_blocks or count_kv_blocks(runner, config, reserved_before)
     runner.allocate_cache(num_blocks)
     if tuned_gpu and not config.enforce_eager:

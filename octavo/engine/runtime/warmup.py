@@ -1,6 +1,7 @@
 """Made-up steps, run before any request: they compile kernels, measure memory and check results."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from octavo.engine.runtime.runner import Runner
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.step import MAX_DRAFTED_PER_STEP, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
 from octavo.kernels import conformance
+from octavo.kernels.interface import RANK_TILE
 
 _DEMANDING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
 _CHECKED_SPANS = 3  # not a graph's size, so padding is checked too
@@ -19,6 +21,18 @@ def compile_kernels(runner: Runner) -> None:
     """On a GPU, each of these lengths picks another attention tile."""
     for length in (1, 2, 33, 257) if runner.device.type == "cuda" else (2,):
         runner.launch(_plan(runner, [min(length, runner.rows.max_length)], _DEMANDING))()
+
+
+def compile_lora_kernels(runner: Runner, max_rank: int) -> None:
+    """Triton compiles them for each shape of projection and each padded rank; Numba only once."""
+    if not runner.adapters.shapes():
+        return
+    plan = _plan(runner, [1], SamplingParams())
+    setups = [replace(setup, adapter_slot=0) for setup in plan.setups]
+    largest = max_rank if runner.device.type == "cuda" else 1
+    for rank in range(1, largest + 1, RANK_TILE):
+        runner.launch(replace(plan, setups=setups, adapters={0: runner.adapters.blank(rank)}))()
+    runner.adapters.clear()
 
 
 def run_largest_step(runner: Runner) -> None:

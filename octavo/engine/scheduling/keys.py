@@ -7,6 +7,8 @@ from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 
+import numpy as np
+
 from octavo.engine.request import Request
 
 _BLOCK_HASHER = blake2b(digest_size=16, person=b"block")
@@ -20,7 +22,7 @@ def root_key(request: Request) -> bytes:
     parts = [
         _hash(b"salt", salt),
         _hash(b"adapter", b"" if adapter is None else adapter.digest.encode()),
-        _hash(b"table", b"" if table is None else table.tobytes()),
+        _hash(b"table", b"" if table is None else np.ascontiguousarray(table).data),
         _pack(request.encoder_token_ids),
     ]
     return _hash(b"root", b"".join(parts))
@@ -42,7 +44,7 @@ def encoder_keys(root: bytes, num_blocks: int) -> list[bytes]:
     return [_hash(b"encoder", root + _pack([index])) for index in range(num_blocks)]
 
 
-def _hash(kind: bytes, data: bytes) -> bytes:
+def _hash(kind: bytes, data: bytes | memoryview) -> bytes:
     return blake2b(data, digest_size=16, person=kind).digest()
 
 

@@ -1,0 +1,26 @@
+"""`octavo drain`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from octavo.cli.launch import connect, http_address
+from octavo.cli.progress import stage
+from octavo.engine.errors import ConfigError
+
+
+def drain(
+    address: Annotated[str, Option(help="The running Ray cluster.")] = "auto",
+    name: Annotated[str, Option(help="The Serve application.")] = "octavo",
+) -> None:
+    """Refuse new calls and finish the running ones. Run it on the head, before stopping Ray."""
+    from ray import serve
+
+    from octavo.cluster.shutdown import drain_gateways, wait_until_sent
+
+    connect(address)
+    if name not in serve.status().applications:
+        raise ConfigError(f"the cluster runs no application called {name!r}")
+    with stage("Draining"):
+        time_left_s = drain_gateways(name)
+        wait_until_sent(http_address()[1], time_left_s)

@@ -1,0 +1,159 @@
+"""From the bytes of a body to plain values, within limits that keep every later step short.
+
+A parser holds the interpreter lock until it is done, so a large body gets a process of its own.
+That runs this module, which therefore imports little.
+"""
+
+import gc
+import json
+import pickle
+import subprocess
+import sys
+from collections import Counter
+from typing import Any
+
+import msgpack
+
+from octavo.cluster.errors import BodyError
+from octavo.engine.children import start_module
+from octavo.engine.errors import InvalidRequestError
+
+MAX_VALUES = 2**22
+MAX_OBJECTS = 2**19  # values that are not numbers: keys, strings, lists and mappings
+MAX_LIST_LENGTH = 2**21
+MAX_STRING_LENGTH = 2**24
+# Of each field that is not bulk. Such fields are validated, rendered and encoded in one step.
+MAX_FIELD_VALUES = 2**17
+MAX_FIELD_CHARACTERS = 2**23
+_BULK_FIELDS = """input logit_bias prompt prompt_embedding_table prompt_token_ids source sources
+    text texts tokens""".split()
+_MAX_FIELDS, _MAX_NAME_LENGTH = 128, 256
+
+NOT_AN_OBJECT = "the body must be a JSON object, sent with Content-Type: application/json"
+
+
+def parse(data: bytes, kind: str) -> Any:
+    """`kind` is json or msgpack."""
+    try:
+        content = _from_json(data) if kind == "json" else _from_msgpack(data)
+    except BodyError:
+        raise
+    except json.JSONDecodeError as error:
+        raise BodyError(
+            f"the body is not valid JSON: {error.msg} at character {error.pos}"
+        ) from None
+    except (ValueError, TypeError, RecursionError) as error:
+        label = "JSON" if kind == "json" else kind
+        raise BodyError(
+            f"the body is not valid {label}: {str(error) or type(error).__name__}"
+        ) from None
+    if not isinstance(content, dict):
+        raise BodyError(NOT_AN_OBJECT)
+    if len(content) > _MAX_FIELDS:
+        raise BodyError(f"the body has more than {_MAX_FIELDS} fields")
+    for name, value in content.items():
+        if not isinstance(name, str) or len(name) > _MAX_NAME_LENGTH:
+            raise BodyError(f"a field's name must be text of at most {_MAX_NAME_LENGTH} characters")
+        if len(data) > MAX_FIELD_VALUES:  # a smaller body cannot pass any limit
+            _check_field(name, value)
+    return content
+
+
+def parse_in_child(data: bytes, kind: str) -> Any:
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with start_module(__name__, kind, process_group=0, **pipes) as child:
+        assert child.stdin and child.stdout  # noqa: PT018
+        with child.stdin:
+            child.stdin.write(data)
+        # The child wrote this, not the client. Other threads run at each read from the pipe.
+        result = pickle.load(child.stdout)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _from_json(data: bytes) -> Any:
+    """Counted first: parsed, the two bytes of an empty list take sixty-four."""
+    if len(data) > MAX_OBJECTS:
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        num_strings = unescaped.count(b'"') // 2
+        _check_counts(0, num_strings)
+        structure = b"".join(unescaped.split(b'"')[::2])
+        num_containers = structure.count(b"[") + structure.count(b"{")
+        _check_counts(structure.count(b",") + 1, num_strings + num_containers)
+    return json.loads(data)
+
+
+def _from_msgpack(data: bytes) -> Any:
+    """Counted as each list or mapping is complete."""
+    num_values = num_objects = 0
+
+    def count(container: Any) -> Any:
+        nonlocal num_values, num_objects
+        num_values += len(container)
+        num_objects += 1 + (
+            len(container) if isinstance(container, dict) else _count_objects(container)
+        )
+        _check_counts(num_values, num_objects)
+        return container
+
+    return msgpack.unpackb(
+        data,
+        strict_map_key=False,
+        list_hook=count,
+        object_hook=count,
+        max_array_len=MAX_LIST_LENGTH,
+        max_map_len=MAX_OBJECTS,
+    )
+
+
+def _count_objects(items: list[Any]) -> int:
+    """Lists and mappings have counted themselves."""
+    kinds = Counter(map(type, items))
+    return len(items) - sum(kinds[kind] for kind in (int, float, bool, type(None), list, dict))
+
+
+def _check_counts(num_values: int, num_objects: int) -> None:
+    if num_objects > MAX_OBJECTS:
+        raise BodyError(f"the body has more than {MAX_OBJECTS:,} strings, lists and objects")
+    if num_values > MAX_VALUES:
+        raise BodyError(f"the body has more than {MAX_VALUES:,} values")
+
+
+def _check_field(name: str, value: Any) -> None:
+    num_values = num_characters = 0
+    unseen = [value]
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, str | bytes):
+            _check_size(name, len(item), MAX_STRING_LENGTH, "characters in one string")
+            num_characters += len(item)
+        elif isinstance(item, dict | list | tuple):
+            parts = [*item, *item.values()] if isinstance(item, dict) else item
+            _check_size(name, len(item), MAX_LIST_LENGTH, "values in one list")
+            num_values += len(parts)
+            if not set(map(type, parts)) <= {int, float}:
+                unseen += parts
+        if name not in _BULK_FIELDS:
+            _check_size(name, num_values, MAX_FIELD_VALUES, "keys and values")
+            _check_size(name, num_characters, MAX_FIELD_CHARACTERS, "characters")
+
+
+def _check_size(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InvalidRequestError(name, f"has more than {limit:,} {unit}")
+
+
+def _main(kind: str) -> None:
+    gc.disable()
+    try:
+        answer = pickle.dumps(parse(sys.stdin.buffer.read(), kind))
+    except (BodyError, InvalidRequestError) as error:
+        answer = pickle.dumps(error)
+    except RecursionError:
+        answer = pickle.dumps(BodyError("the body is nested too deeply"))
+    sys.stdout.buffer.write(answer)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,50 @@
+"""Notices a replica that cannot be reached. A host that is cut off closes no socket."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from octavo.cluster.routing.policy import Ticket
+
+T = TypeVar("T")
+
+_CHECKS_PER_TIMEOUT = 10
+
+
+class SilenceWatch:
+    """Silence is per replica: a message about any request shows that it can be reached.
+
+    It is counted in checks, not in seconds, so that a pause of this process blames nobody.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._period_s = timeout_s / _CHECKS_PER_TIMEOUT
+        self._waiting: dict[Ticket, tuple[asyncio.Timeout, float]] = {}
+        self._silent_checks: dict[str | None, int] = {}  # by replica
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def receive(self, message: Awaitable[T], ticket: Ticket, routing_deadline: float) -> T:
+        """Raises `TimeoutError` on silence, or if the request is still unsent at the deadline."""
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._period_s, self._check)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._waiting[ticket] = timeout, routing_deadline
+                received = await message
+        finally:
+            del self._waiting[ticket]
+        self._silent_checks.pop(ticket.replica, None)
+        return received
+
+    def _check(self) -> None:
+        loop = asyncio.get_running_loop()
+        awaited = {ticket.replica for ticket in self._waiting if ticket.is_sent}
+        self._silent_checks = {name: self._silent_checks.get(name, 0) + 1 for name in awaited}
+        for ticket, (timeout, routing_deadline) in self._waiting.items():
+            if ticket.is_sent:
+                is_late = self._silent_checks[ticket.replica] > _CHECKS_PER_TIMEOUT
+            else:
+                is_late = loop.time() >= routing_deadline
+            if is_late and not timeout.expired():
+                timeout.reschedule(loop.time())
+        self._timer = loop.call_later(self._period_s, self._check) if self._waiting else None

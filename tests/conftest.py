@@ -23,7 +23,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(path):
-    return path.parent.name if path.parent.name == "batch" else path.stem  # those share an engine
+    shares_an_engine = path.parent.name in ("batch", "http")
+    return path.parent.name if shares_an_engine else path.stem
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,36 @@
 """`octavo serve`, run as a user would."""
 
+import asyncio
 import os
+import shutil
 import signal
 import socket
+import ssl
 import subprocess
+from contextlib import ExitStack
+from functools import partial
 from ipaddress import ip_address
 
+import httpx2 as httpx
 import openai
 import pytest
 import tritonclient.grpc as triton
 import trustme
+from tritonclient.utils import InferenceServerException
 
 from tests.support import application, oracle
 from tests.support.examples import examples, run
 from tests.support.local_server import client_for, free_port
 from tests.support.names import SMOL
 from tests.support.serving import SERVE, is_alive, serving
+from tests.support.streams import health, run_streams
 from tests.support.tiny_models import random_prompts
-from tests.support.triton_client import stream
+from tests.support.triton_client import arrays, infer, stream, streaming, tensors
+from tests.support.waiting import eventually
 
 GRPC_PORT = free_port()
+ENGINE = "octavo.replicas.engine_process"
+SERVES_QUEUE_CACHE_S = 10  # after which its router asks the replicas again
 
 
 @pytest.fixture(scope="module")
@@ -124,20 +135,82 @@ def test_every_connection_is_on_loopback(cluster):
 
 @pytest.mark.slow
 @pytest.mark.ray
-def test_the_printed_example_works_and_ctrl_c_leaves_nothing(tiny, tmp_path, monkeypatch):
+async def test_a_call_with_many_prompts_after_idleness(cluster):
+    await asyncio.sleep(SERVES_QUEUE_CACHE_S + 2)
+    async with client_for(cluster[0].base_url.port, openai.AsyncOpenAI) as client:
+        complete = partial(client.completions.create, model=SMOL, max_tokens=1, timeout=60)
+        replies = await asyncio.gather(complete(prompt=["a"] * 64), complete(prompt="b"))
+    assert [len(reply.choices) for reply in replies] == [64, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+async def test_sigterm_refuses_new_calls_and_loses_no_token(cluster):
+    """The last test of this server."""
+    client, server, processes = cluster
+    port = client.base_url.port
+    engines = [p for p in filter(is_alive, processes) if ENGINE in p.cmdline()]
+    streams = partial(run_streams, port, count=16, max_tokens=24)
+    undisturbed = await streams()
+
+    async def terminate():
+        kserve.async_stream_infer(SMOL, tensors([1], 24, streaming=True))
+        over_grpc.append(await asyncio.to_thread(results.get))
+        for engine in engines:  # so that the calls are sure to outlast these checks
+            engine.suspend()
+        server.terminate()
+        await eventually(lambda: health(port), lambda status: status == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            client.completions.create(model=SMOL, prompt="too late")
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*shutting down"):
+            infer(kserve, [1])
+        assert (kserve.is_server_live(), kserve.is_server_ready()) == (True, False)
+        for engine in engines:
+            engine.resume()
+
+    over_grpc = []
+    with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as kserve:
+        with streaming(kserve) as results:
+            assert await streams(terminate) == undisturbed
+        over_grpc += results.queue
+    token_ids = [i for result in over_grpc for i in arrays(result)["output_ids"][0].tolist()]
+    assert len(token_ids) == 24
+    assert server.wait(60) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_the_printed_example_works_and_a_second_ctrl_c_leaves_nothing(tiny, tmp_path, monkeypatch):
     def ctrl_c(server):
         os.killpg(server.pid, signal.SIGINT)  # a terminal signals the whole group
 
+    shutil.copytree(tiny("t5"), tmp_path / "model")
+    monkeypatch.setenv("HOME", str(tmp_path))
     authority, pem = trustme.CA(), tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("OCTAVO_API_KEY", "sesame")
     tls = "--ssl-certfile", pem, "--ssl-keyfile", pem
-    with serving(tiny("t5"), "--skip-tokenizer-init", *tls, stop=ctrl_c) as (_, server, _):
+    flags = "--skip-tokenizer-init --max-model-len 1000000 --max-num-seqs 1".split()
+    with (
+        ExitStack() as outliving,
+        serving("~/model", *flags, *tls, stop=ctrl_c) as (client, server, _),
+    ):
         example = "".join(server.stdout.readline() for _ in range(3))
         for key, answer in {"sesame": '"token_ids":[', "other": "invalid_api_key"}.items():
             env = os.environ | {"OCTAVO_API_KEY": key, "CURL_CA_BUNDLE": str(tmp_path / "ca.pem")}
             assert answer in subprocess.check_output(example, shell=True, text=True, env=env)
+
+        trusting = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+        url, key = f"https://127.0.0.1:{client.base_url.port}", {"Authorization": "Bearer sesame"}
+        https = outliving.enter_context(httpx.Client(base_url=url, headers=key, verify=trusting))
+        endless = {"prompt": [1], "max_tokens": 999_000, "ignore_eos": True, "stream": True}
+        response = outliving.enter_context(https.stream("POST", "/v1/completions", json=endless))
+        assert response.status_code == 200
+        ctrl_c(server)
+        asyncio.run(eventually(lambda: https.get("/health").status_code, lambda code: code == 503))
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.wait(2)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from octavo.cluster.application import build_app, deployment_name
 from octavo.cluster.config import ModelConfig
 from octavo.cluster.embedded_ray import embedded_ray
+from octavo.cluster.shutdown import drain_gateways
 from octavo.replicas import wire
 from tests.support.local_server import client_for, free_port
 from tests.support.names import CAT, GPT2
@@ -41,6 +42,7 @@ def port():
         "served_model_name": "m",
         "replicas": 1,
         "replica_wait_s": 2,
+        "drain_timeout_s": 1,
         "engine": engine,
     }
     port = free_port()
@@ -149,3 +151,11 @@ async def test_with_no_replica_left_a_stream_ends_at_its_deadline_and_one_return
             await asyncio.sleep(0.5)
 
     assert await eventually(try_once, bool) == ","
+
+
+async def test_a_stream_that_outlasts_the_drain_is_told_so(client):
+    """The last test of this server."""
+    stream = await client.completions.create(**LONG, stream=True)
+    assert await asyncio.to_thread(drain_gateways, "octavo") <= 0
+    with pytest.raises(openai.APIError, match="drain_timeout_s"):
+        [chunk async for chunk in stream]

@@ -1,18 +1,28 @@
 import re
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from octavo import ConfigError
+from octavo import LLM, ConfigError, SamplingParams
+from octavo.cli.launch import _check_memory
 from octavo.cli.serve import _plan
 from octavo.cluster.application import _bundle, build_app, deployment_name
 from octavo.cluster.config import ModelConfig, ServeConfig
 from octavo.cluster.machine import divide
+from octavo.cluster.metrics import Metrics
+from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.serve_file import read_serve_file
+from octavo.cluster.served_model import ServedModel
 from octavo.engine.config import EngineConfig
+from octavo.records.files import File
+from octavo.replicas.adapter_store import AdapterStore
+from tests.support.tiny_models import edit_weights
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 CPU = (CONFIGS / "cpu.yaml").read_text()
@@ -22,13 +32,14 @@ CPU = (CONFIGS / "cpu.yaml").read_text()
     "path", sorted({*CONFIGS.glob("*.yaml")} - {CONFIGS / "batch.yaml"}), ids=lambda path: path.name
 )
 def test_every_shipped_file_suits_both_commands(path, tmp_path, monkeypatch):
-    content = yaml.safe_load(path.read_text())
+    content, *_ = yaml.safe_load_all(path.read_text())
     if content.get("kind") == "RayService":
         assert ray.__version__.startswith(content["spec"]["rayClusterConfig"]["rayVersion"][:-1])
         (path := tmp_path / "inner.yaml").write_text(content["spec"]["serveConfigV2"])
     [application] = ServeDeploySchema(**yaml.safe_load(path.read_text())).applications
     assert read_serve_file(path).applications[0].args == ServeConfig.parse(application.args)
     with monkeypatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.setattr(ray, "is_initialized", lambda: True)
         patch.setattr(ray, "cluster_resources", lambda: {"GPU": 8})
         assert isinstance(build_app(application.args), ray.serve.Application)
@@ -50,6 +61,8 @@ def test_every_shipped_file_suits_both_commands(path, tmp_path, monkeypatch):
         ({"routing": "random"}, "routing: .*'least_loaded'"),
         ({"replicas": 0}, "replicas: "),
         ({"version": 2}, "version: "),
+        ({"allowed_origins": ["example.com"]}, "allowed_origins.0: .*such as https://"),
+        ({"silence_timeout_s": 0}, "silence_timeout_s: "),
         ({"models": [{"model": "n"}]}, "'model' belongs in an entry of 'models'"),
         ({"model": None, "models": [{"model": "a"}, {"modle": "b"}]}, "models.1: .*mean 'model'"),
         ({"model": None, "models": [{"model": "a"}, {"model": "a"}]}, "two models are called 'a'"),
@@ -115,3 +128,77 @@ def test_only_other_weights_get_another_deployment():
     assert name() == name(max_num_seqs=1)
     assert len({name(), name("a/c"), name(revision="v2")}) == 3
     assert re.fullmatch(r"m-1-\w{6}", name())
+
+
+def test_a_checkpoint_replaced_in_place_gets_another_deployment(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    model = ModelConfig(model=str(folder))
+    before = deployment_name(model)
+    edit_weights(folder, lambda weights: None)
+    assert deployment_name(model) == before
+    edit_weights(folder, lambda weights: weights["model.norm.weight"].add_(1))
+    assert deployment_name(model) != before
+
+
+def test_paths_are_resolved_where_they_are_given(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for name in ("model", "adapter", "template"):
+        (tmp_path / name).touch()
+    paths = {"model": "~/model", "chat_template": "template", "lora_modules": {"a": "~/adapter"}}
+    model = ModelConfig.parse(paths | {"engine": {"tokenizer": "a/hub-name"}})
+    model.make_paths_absolute()
+    resolved = [model.model, model.lora_modules["a"], model.chat_template]
+    assert resolved == [str(tmp_path / name) for name in ("model", "adapter", "template")]
+    assert (model.name, model.engine["tokenizer"]) == ("~/model", "a/hub-name")
+
+
+def test_falling_back_to_cpus_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 8})
+    assert _bundle(EngineConfig("m"), None) == {"CPU": 1}
+    assert "scaled to zero, set the engine's device to cuda" in caplog.text
+
+
+def test_all_replicas_of_a_machine_must_fit_at_once(tiny, monkeypatch):
+    def check(replicas):
+        args = {"model": tiny("llama"), "replicas": replicas, "engine": {"device": "cpu"}}
+        _check_memory(ServeConfig.parse(args))
+
+    size = Path(tiny("llama"), "model.safetensors").stat().st_size
+    monkeypatch.setattr("octavo.engine.runtime.memory._free_host_memory", lambda: 2 * size)
+    check(replicas=2)
+    with pytest.raises(ConfigError, match="the weights need at least"):
+        check(replicas=3)
+
+
+@pytest.mark.parametrize("name", ["trust_remote_code", "enable_prefix_caching", "enforce_eager"])
+def test_text_is_not_a_boolean(name):
+    with pytest.raises(ConfigError, match=f"{name} must be true or false, got 'false'"):
+        LLM("m", **{name: "false"})
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "s3://KEY:se/cret@bucket/in.jsonl",
+        "no://KEY:secret@host/in.jsonl",
+        "no://host/in?sig=secret",
+    ],
+)
+def test_an_error_shows_no_secret_of_a_uri(uri):
+    with pytest.raises(ConfigError, match="cannot open") as error:
+        File.at(uri)
+    assert "cret" not in str(error.value)
+
+
+async def test_gateways_with_one_engine_seed_draw_different_samples(tiny):
+    async def first_seed(gateway, num_gateways):
+        pool = SimpleNamespace(fleet=Fleet(), limits=AsyncMock(return_value=limits))
+        model = ServedModel(config, None, pool, AdapterStore({}, 1), Metrics(gateway), num_gateways)
+        return (await model.request_builder()).build("r", [1], SamplingParams()).seed
+
+    config = ModelConfig(model=tiny("llama"), engine={"seed": 3})
+    limits = LLM(config.model, device="cpu")._engine.limits
+    assert await first_seed("a", 1) == await first_seed("b", 1)
+    assert await first_seed("a", 2) != await first_seed("b", 2)

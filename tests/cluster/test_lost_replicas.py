@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 import openai
 import pytest
@@ -9,9 +10,9 @@ import tritonclient.grpc as triton
 from ray import serve
 
 from octavo.cluster.application import build_app
-from tests.support import peft_oracle
+from tests.support import peft_oracle, streams
 from tests.support.local_server import client_for, free_port
-from tests.support.names import CAT, GPT2
+from tests.support.names import GPT2
 from tests.support.ray_nodes import SMALL, metric, processes, ray_nodes, start_serve
 from tests.support.serving import is_alive
 from tests.support.tiny_models import random_prompts
@@ -23,6 +24,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.ray]
 ENGINE, FOLLOWER = "octavo.replicas.engine_process", "octavo.engine.runtime.followers"
 NUM_STREAMS = 32
 GRPC_PORT = free_port()
+
+run_streams = partial(streams.run_streams, count=NUM_STREAMS, max_tokens=20)
 
 
 @pytest.fixture(scope="module")
@@ -43,40 +46,6 @@ async def port(cluster):
     port = cluster[2]
     await eventually(lambda: metric(port, "replicas") == len(processes(ENGINE)) == 2, bool, 0.2)
     return port
-
-
-async def run_streams(port, disturb=None):
-    """Each stream's text, ids, logprobs and usage. `disturb` runs once all have begun."""
-
-    async def read(stream):
-        *chunks, last = [chunk async for chunk in stream]
-        choices = [chunk.choices[0] for chunk in chunks]
-        return (
-            "".join(choice.text for choice in choices),
-            [token_id for choice in choices for token_id in choice.token_ids],
-            [logprob for choice in choices for logprob in choice.logprobs.token_logprobs],
-            (choices[-1].finish_reason, last.usage.prompt_tokens, last.usage.completion_tokens),
-        )
-
-    async with client_for(port, openai.AsyncOpenAI) as client:
-        calls = [
-            client.completions.create(
-                model="m",
-                prompt=f"{index}: {CAT}",
-                max_tokens=20,
-                temperature=index % 2,
-                seed=index,
-                logprobs=0,
-                stream=True,
-                stream_options={"include_usage": True},
-                extra_body={"return_token_ids": True},
-            )
-            for index in range(NUM_STREAMS)
-        ]
-        streams = await asyncio.gather(*calls)
-        if disturb:
-            disturb()
-        return await asyncio.gather(*map(read, streams))
 
 
 @pytest.fixture(scope="module")

@@ -135,7 +135,8 @@ async def test_a_burst_is_refused_in_part_and_leaves_nothing_behind(client, port
     await eventually(lambda: metric(port, "num_requests_running"), bool, 0.2)
     refusals = await hang_up(calls)
 
-    assert {(r.status_code, r.response.headers["retry-after"]) for r in refusals} == {(429, "1")}
+    assert {refusal.status_code for refusal in refusals} == {429}
+    assert all(1 <= int(refusal.response.headers["retry-after"]) <= 60 for refusal in refusals)
     await replicas(port, 0)
     assert metric(port, "requests_rejected_total") == len(refusals)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import httpx2 as httpx
 import openai
 import uvicorn
 
@@ -37,7 +38,10 @@ class LocalPool:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:
             async for deltas in stream:
-                yield wire.unpack(wire.pack(wire.Progress("local", 0, deltas)))
+                *_, progress = map(
+                    wire.Joiner().feed, wire.split(wire.Progress("local", 0, deltas))
+                )
+                yield progress
 
 
 @contextmanager
@@ -79,6 +83,13 @@ def local_server(model, serving=None, **options):
 
 def client_for(port, kind=openai.OpenAI, key="unused"):
     return kind(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0)
+
+
+def http_for(client):
+    """For what an OpenAI client cannot send, to the same server."""
+    headers = {"Authorization": f"Bearer {client.api_key}"}
+    base_url = str(client.base_url).removesuffix("v1/")
+    return httpx.Client(base_url=base_url, headers=headers, timeout=60)
 
 
 def free_port():

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.support.local_server import free_port, local_server
+from tests.support.local_server import free_port, http_for, local_server
 
 KEY = "sesame"
 
@@ -15,6 +15,13 @@ def guarded(tiny, tmp_path_factory):
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 40, "temperature": 0.8}))
     limits = {"max_body_bytes": 100_000, "max_output_bytes": 1_000_000}
     settings = {"api_key": KEY, "grpc_port": free_port(), **limits}
+    settings["allowed_origins"] = ["https://App.example.com/"]  # as pasted from an address bar
     with local_server(folder, settings, max_model_len=256) as client:
         client.api_key, client.grpc_port, client.folder = KEY, settings["grpc_port"], folder
+        yield client
+
+
+@pytest.fixture(scope="session")
+def http(guarded):
+    with http_for(guarded) as client:
         yield client

@@ -31,15 +31,6 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 @pytest.fixture(scope="module")
-def http(guarded):
-    headers = {"Authorization": f"Bearer {guarded.api_key}"}
-    with httpx.Client(
-        base_url=str(guarded.base_url).removesuffix("v1/"), headers=headers, timeout=60
-    ) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
 def llm(guarded):
     return LLM(guarded.folder, device="cpu")
 

@@ -1,5 +1,9 @@
 """What a GPU does at start-up, as far as a CPU can run it."""
 
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,6 +12,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.runtime import memory, warmup
 from octavo.engine.runtime.runner import running_on
 from octavo.engine.runtime.startup import choose_devices
+from tests.support import peft_oracle
 
 
 @pytest.fixture(params=["llama", "t5"])
@@ -70,3 +75,31 @@ def test_gpus_can_be_named(monkeypatch):
     for arguments in [("cuda:3",), ("cuda:2", 2)]:
         with pytest.raises(ConfigError, match="sees 3 GPUs"):
             choose(*arguments)
+
+
+def test_the_ranks_of_a_host_need_room_for_all_their_shards(monkeypatch):
+    two_ranks = SimpleNamespace(size=2, gather=lambda free: [free, free])
+    monkeypatch.setattr(memory, "_free_host_memory", lambda: 6 * 10**9)
+    memory.check_weights_fit(6 * 10**9, two_ranks)
+    with pytest.raises(ConfigError, match=r"need at least 10\.0 GB of memory, but 6\.0 GB"):
+        memory.check_weights_fit(10 * 10**9, two_ranks)
+
+
+@pytest.mark.slow
+def test_no_request_waits_for_a_kernel_to_compile(tiny):
+    """In a process of its own, where no other test has loaded any."""
+    [adapter, _] = peft_oracle.lora_requests(tiny("llama"))
+    script = """
+import sys
+from numba.core.event import install_recorder
+from octavo import LLM, LoRARequest, SamplingParams
+
+llm = LLM(sys.argv[1], device="cpu")
+with install_recorder("numba:compiler_lock") as loads:
+    for options in [{}, {"temperature": 0}, {"top_k": 3, "min_p": 0.1}, {"beam_width": 2}]:
+        for adapter in [None, LoRARequest("a", 1, sys.argv[2])]:
+            llm.generate(["a", "b" * 99], SamplingParams(**options), lora_request=adapter)
+print(len(loads.buffer))
+"""
+    command = [sys.executable, "-c", script, tiny("llama"), adapter.lora_path]
+    assert subprocess.check_output(command, text=True) == "0\n"

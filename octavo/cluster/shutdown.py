@@ -15,10 +15,13 @@ _LISTENING = "0A"
 
 def drain_gateways(application: str) -> float:
     """Returns once no call is running, with what is left of the drain period."""
-    try:
+
+    async def drain_all() -> list[object]:
         drains = serve.get_app_handle(application).broadcast("drain")
-        # The blocking form waits on threads that a signal would not end.
-        results = asyncio.run(drains.results_async(return_exceptions=True))
+        return await drains.results_async(return_exceptions=True)
+
+    try:
+        results = asyncio.run(drain_all())  # the blocking form waits on threads, deaf to signals
     except (RayError, RayServeException):  # a gateway that is gone has no calls
         return 0
     return max((result for result in results if isinstance(result, float)), default=0)

@@ -82,9 +82,10 @@ async def test_streams_finish_while_kubernetes_stops_the_pods(workers, port, und
     async def stop_pods():
         engine = engine_of(workers[1])
         engine.suspend()  # so that the streams are still running when the hook has started
-        workers[1].ray.terminate()
         hooks.append(await asyncio.to_thread(subprocess.Popen, hook))
         await eventually(lambda: health(port), lambda status: status == 503, 0.2)
+        workers[1].ray.terminate()
+        await eventually(lambda: metric(port, "replicas") == 0, bool, 0.2)  # being stopped
         assert hooks[0].poll() is None
         engine.resume()
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.hosts import ISOLATED, why_impossible
-from tests.support.serving import users_environment
 from tests.support.tiny_models import edit_config
 
 
@@ -23,4 +22,4 @@ def test_across_hosts(tiny, tmp_path):
     tests = Path(__file__).with_name("across_hosts.py")
     command = [sys.executable, "-m", "pytest", "-x", "--noconftest", "-pno:cacheprovider", tests]
     settings = {"MODEL": os.fspath(model), "MAX_TOKENS": "1000"}
-    assert subprocess.run([*ISOLATED, *command], env=users_environment() | settings).returncode == 0
+    assert subprocess.run([*ISOLATED, *command], env=os.environ | settings).returncode == 0

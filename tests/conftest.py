@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-# Both are read on import, so they are set before any test module is collected.
+# These are read on import, so they are set before any test module is collected.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray that is not quiet
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

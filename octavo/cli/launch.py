@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -111,12 +110,15 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
     name = plan.applications[0].name
     if name in serve.status().applications:
         raise ConfigError(f"the cluster already runs {name!r}; update it with `serve deploy`")
+    waits = True
     try:
         yield "each node's Ray folder"
+    except KeyboardInterrupt:  # calls may still be running, and Serve would wait for them
+        waits = False
+        raise
     finally:
         if name in serve.status().applications:
-            # After a second signal, calls are still running, and Serve would wait for them.
-            serve.delete(name, _blocking=not isinstance(sys.exception(), KeyboardInterrupt))
+            serve.delete(name, _blocking=waits)
 
 
 def _fetch(model: "ModelConfig") -> bool:

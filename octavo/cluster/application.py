@@ -3,7 +3,6 @@
 import hashlib
 import re
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -30,6 +29,8 @@ _COMMON: dict[str, Any] = {
 def build_app(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve YAML file. `args` are those of `ServeConfig`."""
     config = ServeConfig.parse(args)
+    for model in config.models:
+        _pin_revision(model)
     # A stream outlives its replica, but not its gateway; and the cluster does not outlive its head.
     resources = {"node:__internal_head__": 0.001} if config.gateways_on_head else {}
     gateway = serve.deployment(
@@ -78,7 +79,7 @@ def _replicas(model: ModelConfig) -> serve.Application:
         **_scale(model, engine),
         **_COMMON,
     ).bind(
-        _at_one_commit(engine),
+        engine,
         fingerprint=ModelFiles(engine.model).fingerprint(),
         cpus=bundle["CPU"],
         lora_modules=model.lora_modules,
@@ -86,13 +87,12 @@ def _replicas(model: ModelConfig) -> serve.Application:
     )
 
 
-def _at_one_commit(engine: EngineConfig) -> EngineConfig:
+def _pin_revision(model: ModelConfig) -> None:
     """A branch on the hub may move between the start of one replica and that of the next."""
-    files = ModelFiles(engine.model, engine.revision)
+    files = ModelFiles(model.model, model.engine_config().revision)
     with suppress(ConfigError):  # the replicas will say what is wrong
         if not files.is_folder:
-            return replace(engine, revision=files.folder().name)
-    return engine
+            model.engine["revision"] = files.folder().name
 
 
 def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Gateway:
         if not await self._drain.finish(self._config.drain_timeout_s):
             error = DrainingError("the server shut down before this call ended (drain_timeout_s)")
             for model in self._catalog.models:
-                model.fail_running_calls(error)
+                model.fail_all_calls(error)
             await self._drain.finish(_LAST_WORDS_S)
         if hasattr(self, "_grpc"):
             await self._grpc.stop(_LAST_WORDS_S)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
 from typing import Any
@@ -23,6 +24,7 @@ from octavo.engine.request import Request
 from octavo.replicas import wire
 
 _LARGE_REQUEST_BYTES = 2**20
+_LARGE_REQUESTS = ThreadPoolExecutor(1)  # or one call would use up the threads of all others
 _TIMEOUTS_UNTIL_REPLACED = 4  # Serve's three health checks, and one to spare
 _LOSSES = (RayError, RayServeException, RpcError, TimeoutError)
 
@@ -58,9 +60,10 @@ class ReplicaPool:
         self, request: Request, patience_s: float
     ) -> AsyncGenerator[wire.Progress, None]:
         """Waits up to `patience_s` to be routed. Closing this aborts the request."""
-        deadline = asyncio.get_running_loop().time() + patience_s
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + patience_s
         if request_bytes(request) > _LARGE_REQUEST_BYTES:
-            ticket, packed = await asyncio.to_thread(self._prepare, request)
+            ticket, packed = await loop.run_in_executor(_LARGE_REQUESTS, self._prepare, request)
         else:
             ticket, packed = self._prepare(request)
         policy, joiner = self.fleet.policy, wire.Joiner()

@@ -1,5 +1,6 @@
 """One model as the protocols see it: a name, a way to build requests, and a way to run them."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from weakref import WeakSet
@@ -43,6 +44,8 @@ class ServedModel:
         self._num_gateways = num_gateways
         self._admission = Admission()
         self._generations: WeakSet[Generation] = WeakSet()
+        self._waits_for_limits: WeakSet[asyncio.Task[Limits]] = WeakSet()
+        self._failure: Exception | None = None
         self._seed: int | str | None = self._engine.seed
         if self._seed is not None and num_gateways > 1:  # or all would draw the same samples
             self._seed = f"{self._seed} {metrics.gateway}"
@@ -74,6 +77,8 @@ class ServedModel:
 
     def start(self, requests: list[Request], prompt_output: Mapping[str, int]) -> Generation:
         """`prompt_output` is the bytes of output that are known already, by the field that asks."""
+        if self._failure is not None:
+            raise self._failure
         max_bytes = self._config.max_output_bytes
         if (prompt_bytes := sum(prompt_output.values())) > max_bytes:
             raise output_too_large(max(prompt_output, key=prompt_output.__getitem__), max_bytes)
@@ -84,9 +89,13 @@ class ServedModel:
         self._generations.add(generation)
         return generation
 
-    def fail_running_calls(self, error: Exception) -> None:
+    def fail_all_calls(self, error: Exception) -> None:
+        """Those that run, and those that have yet to start."""
+        self._failure = error
         for generation in self._generations:
             generation.fail(error)
+        for waiting in self._waits_for_limits:
+            waiting.cancel()
 
     def _known_limits(self) -> Limits | None:
         """Only a running engine knows them, and they may change in a rolling update."""
@@ -95,16 +104,25 @@ class ServedModel:
         return self._builder.limits if self._builder else None
 
     async def _ask_limits(self) -> Limits:
-        patience = Patience(self._config.replica_wait_s)
+        waiting = asyncio.create_task(self._wait_for_limits())
+        self._waits_for_limits.add(waiting)
         self._admission.enter(1)
         try:
-            while True:
-                try:
-                    return await self._pool.limits(patience.remaining_s)
-                except NoReplicaError:
-                    await patience.pause()
+            return await waiting
+        except asyncio.CancelledError:
+            if self._failure is None:
+                raise
+            raise self._failure from None
         finally:
             self._admission.leave()
+
+    async def _wait_for_limits(self) -> Limits:
+        patience = Patience(self._config.replica_wait_s)
+        while True:
+            try:
+                return await self._pool.limits(patience.remaining_s)
+            except NoReplicaError:
+                await patience.pause()
 
     async def _run(self, request: Request) -> AsyncGenerator[Progress, None]:
         with RequestRecord(request, self._metrics) as record:

@@ -1,7 +1,8 @@
 """The errors that users see."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -65,9 +66,15 @@ def for_each(build: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
     """Like `map`, but a refusal says which of several entries it is about."""
     results = []
     for index, arguments in enumerate(zip(*columns, strict=True)):
-        try:
+        with about_entry(index, len(columns[0])):
             results.append(build(*arguments))
-        except InvalidRequestError as error:
-            error.index = index if len(columns[0]) > 1 else None
-            raise
     return results
+
+
+@contextmanager
+def about_entry(index: int, num_entries: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.index = index if num_entries > 1 else None
+        raise

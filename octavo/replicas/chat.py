@@ -46,6 +46,9 @@ def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptio
     continues, tools = options.continue_final_message, options.tools or None
     template = pretrained.get_chat_template(options.template, tools)
     plain = [_normalised(message, template) for message in messages]
+    _parse_arguments(plain)
+    for message in plain:
+        check_nesting("messages", message)
     if "tools" not in template:
         plain, tools = _with_tools_as_text(plain, tools), None
     arguments = {
@@ -68,7 +71,7 @@ def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptio
 
 
 def _normalised(message: Message, template: str) -> dict[str, Any]:
-    """Templates expect text where OpenAI allows parts, and objects where it has JSON text."""
+    """Templates expect text where OpenAI allows parts."""
     if not isinstance(message, Mapping) or "role" not in message:
         raise InvalidRequestError("messages", "must each have a role and content")
     plain = {key: value for key, value in message.items() if value not in (None, [])}
@@ -82,13 +85,12 @@ def _normalised(message: Message, template: str) -> dict[str, Any]:
         plain["role"] = "system"
     if "tool_calls" in plain:
         try:
-            plain["tool_calls"] = list(map(_with_parsed_arguments, plain["tool_calls"]))
+            plain["tool_calls"] = list(map(_copy_of_call, plain["tool_calls"]))
         except (AttributeError, KeyError, TypeError):
             raise InvalidRequestError("messages", "have a tool call without a function") from None
     if "length 9" in template:  # Mistral's refuses any other call id
         for owner in [plain, *plain.get("tool_calls", ())]:
             owner |= {key: str(owner[key])[-9:] for key in owner.keys() & {"id", "tool_call_id"}}
-    check_nesting("messages", plain)
     return plain
 
 
@@ -98,15 +100,22 @@ def _text(part: Any) -> str:
     return text
 
 
-def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+def _copy_of_call(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        if sum(map(arguments.count, ",[{")) > _MAX_ARGUMENT_VALUES:  # parsing would stall others
-            problem = f"have a tool call with over {_MAX_ARGUMENT_VALUES:,} commas and brackets"
-            raise InvalidRequestError("messages", problem)
-        with suppress(ValueError, RecursionError):  # an earlier reply may have been cut off
-            arguments = json.loads(arguments)
     return {**call, "function": {"name": call["function"]["name"], "arguments": arguments}}
+
+
+def _parse_arguments(messages: list[dict[str, Any]]) -> None:
+    """Templates expect objects where OpenAI has JSON text."""
+    calls = (call["function"] for message in messages for call in message.get("tool_calls", ()))
+    unparsed = [call for call in calls if isinstance(call["arguments"], str)]
+    num_values = sum(call["arguments"].count(mark) for call in unparsed for mark in ",[{")
+    if num_values > _MAX_ARGUMENT_VALUES:  # parsing them would stall other requests
+        problem = f"have tool calls with over {_MAX_ARGUMENT_VALUES:,} commas and brackets"
+        raise InvalidRequestError("messages", problem)
+    for call in unparsed:
+        with suppress(ValueError, RecursionError):  # an earlier reply may have been cut off
+            call["arguments"] = json.loads(call["arguments"])
 
 
 def _with_tools_as_text(messages: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:

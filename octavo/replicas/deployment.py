@@ -71,14 +71,18 @@ class Replica:
         """
         client = self._client
         request: Request = wire.unpack(packed)
+        text = None
+        if request.resumed:
+            replay = asyncio.create_task(asyncio.to_thread(client.text_stream, request))
+            async for piece in self._keepalives(gateway, request, until=replay):
+                yield piece
+            text = replay.result()
         if request.adapter is not None and request.adapter not in client.adapters:
             fetch = self._fetch(request.adapter)
-            while not fetch.done():
-                await asyncio.wait([fetch], timeout=self._keepalive_s)
-                for piece in self._messages(gateway, request, []):
-                    yield piece
+            async for piece in self._keepalives(gateway, request, until=fetch):
+                yield piece
             request.adapter = fetch.result()
-        with client.submit(request) as stream:
+        with client.submit(request, text) as stream:
             while not stream.exhausted:
                 try:
                     async with asyncio.timeout(self._keepalive_s):
@@ -107,6 +111,14 @@ class Replica:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         heartbeat = self._client.heartbeat
         return {"queued_tokens": heartbeat.queued_tokens, "kv_usage": heartbeat.kv_usage}
+
+    async def _keepalives(
+        self, gateway: str, request: Request, until: asyncio.Task[Any]
+    ) -> AsyncIterator[bytes]:
+        while not until.done():
+            await asyncio.wait([until], timeout=self._keepalive_s)
+            for piece in self._messages(gateway, request, []):
+                yield piece
 
     def _messages(self, gateway: str, request: Request, deltas: list[Delta]) -> Iterator[bytes]:
         """Without deltas, a keepalive; but only if this gateway has heard of no other request."""

@@ -59,13 +59,15 @@ class EngineClient:
         ours.settimeout(config.stall_timeout_s)  # ends `messages`
         threading.Thread(target=self._receive, args=(messages,), daemon=True).start()
 
-    def submit(self, request: Request) -> "RequestStream":
+    def text_stream(self, request: Request) -> TextStream:
+        """For a resumed request, this takes as long as its tokens so far took to decode."""
+        return TextStream(request, self.tokenizer, self.abort)
+
+    def submit(self, request: Request, text: TextStream | None = None) -> "RequestStream":
         """The request's adapter needs its weights unless it is in `adapters`."""
         self.limits.check(request)
         request = replace(request, request_id=next(self._ids))
-        stream = RequestStream(
-            request.request_id, TextStream(request, self.tokenizer, self.abort), self
-        )
+        stream = RequestStream(request.request_id, text or self.text_stream(request), self)
         self._streams[request.request_id] = stream
         # Checked after the stream is listed, so that a failure right now is not missed.
         if self.failure is not None:

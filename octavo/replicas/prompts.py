@@ -78,16 +78,17 @@ class RequestBuilder:
         self.check_structure(params)
         return request
 
-    def with_prompt(self, like: Request, request_id: str, prompt: Prompt) -> Request:
-        """Another prompt of the same call. All else is shared, so it is tokenized and kept once."""
-        token_ids = self._token_ids(_as_fields(prompt), like.params.truncate_prompt_tokens)
-        request = replace(like, request_id=request_id, seed=self._seed(like.params))
-        if like.encoder_token_ids:
+    def sibling(self, first: Request, request_id: str) -> Request:
+        """For another prompt of the same call. All else is shared, so it is made and kept once."""
+        return replace(first, request_id=request_id, seed=self._seed(first.params))
+
+    def set_prompt(self, request: Request, prompt: Prompt) -> None:
+        token_ids = self._token_ids(_as_fields(prompt), request.params.truncate_prompt_tokens)
+        if request.encoder_token_ids:
             request.encoder_token_ids = token_ids
         else:
             request.prompt_token_ids = token_ids
         self.limits.check(request)
-        return request
 
     def check_structure(self, params: SamplingParams) -> None:
         if params.structured_outputs is None:

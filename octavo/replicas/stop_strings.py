@@ -1,6 +1,7 @@
 """Finds stop strings in text that arrives piece by piece."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -8,24 +9,23 @@ from octavo.replicas.tokenizer import Tokenizer
 
 
 class StopStrings:
+    """No step loops over the stops in Python: it runs for every token of every sample."""
+
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
+        self._longest = max(map(len, stops), default=0)
         self._include_stop = include_stop
         self._held = ""
 
     def push(self, piece: str, may_stop: bool) -> tuple[str, str | None]:
         """The text that is safe to show, and the stop string that ended it, if one did."""
         text = self._held + piece
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if may_stop and (start := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
-            end, start, stop = min(matches)
-            self._held = ""
-            return text[: end if self._include_stop else start], stop
-        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        if may_stop and self._stops:
+            for end in range(len(self._held) + 1, len(text) + 1):
+                if text.endswith(self._stops, 0, end):
+                    return self._stop_at(text[:end])
+        starts = range(max(len(text) - self._longest + 1, 0), len(text))
+        safe = next((start for start in starts if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe], None
 
@@ -33,13 +33,15 @@ class StopStrings:
         held, self._held = self._held, ""
         return held
 
+    def _stop_at(self, text: str) -> tuple[str, str]:
+        stop = max(filter(text.endswith, self._stops), key=len)
+        self._held = ""
+        return text if self._include_stop else text.removesuffix(stop), stop
 
-def _possible_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that more text could turn into `stop`."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    def _begins_a_stop(self, ending: str) -> bool:
+        """If any longer stop starts with it, the next one in sorted order does."""
+        place = bisect_right(self._stops, ending)
+        return place < len(self._stops) and self._stops[place].startswith(ending)
 
 
 @lru_cache(maxsize=64)

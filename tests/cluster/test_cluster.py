@@ -1,6 +1,7 @@
 """The shipped Serve YAML on a real Ray: one gpt2 replica with a small pool, and its counters."""
 
 import asyncio
+from functools import cache
 from pathlib import Path
 
 import openai
@@ -10,8 +11,7 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from octavo.cluster.application import build_app, deployment_name
-from octavo.cluster.config import ModelConfig
+from octavo.cluster.application import build_app
 from octavo.cluster.embedded_ray import embedded_ray
 from octavo.cluster.shutdown import drain_gateways
 from octavo.replicas import wire
@@ -21,7 +21,6 @@ from tests.support.waiting import eventually, is_idle
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
-DEPLOYMENT = deployment_name(ModelConfig(model=GPT2, served_model_name="m"))
 LONG = {"model": "m", "prompt": CAT, "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
 
 
@@ -61,8 +60,14 @@ async def client(port):
 
 
 async def stats():
-    handle = await asyncio.to_thread(serve.get_deployment_handle, DEPLOYMENT, "octavo")
+    handle = await asyncio.to_thread(serve.get_deployment_handle, deployment(), "octavo")
     return wire.unpack(await handle.status.remote())[1]
+
+
+@cache
+def deployment():
+    [name] = serve.status().applications["octavo"].deployments.keys() - {"Gateway"}
+    return name
 
 
 async def read_all(client, **options):

@@ -20,6 +20,7 @@ from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.serve_file import read_serve_file
 from octavo.cluster.served_model import ServedModel
 from octavo.engine.config import EngineConfig
+from octavo.engine.models.files import ModelFiles
 from octavo.records.files import File
 from octavo.replicas.adapter_store import AdapterStore
 from tests.support.tiny_models import edit_weights
@@ -138,6 +139,18 @@ def test_a_checkpoint_replaced_in_place_gets_another_deployment(tiny, tmp_path):
     assert deployment_name(model) == before
     edit_weights(folder, lambda weights: weights["model.norm.weight"].add_(1))
     assert deployment_name(model) != before
+
+
+def test_a_branch_that_has_moved_gets_another_deployment(tmp_path, monkeypatch):
+    def built_at(commit):
+        monkeypatch.setattr(ModelFiles, "folder", lambda _: tmp_path / commit)
+        gateway = build_app({"model": "a/b", "engine": {"device": "cpu"}})._bound_deployment
+        config, replicas = gateway.init_args
+        assert config.models[0].engine_config().revision == commit  # for the gateway's tokenizer
+        assert replicas._bound_deployment.init_args[0].revision == commit
+        return replicas._bound_deployment.name
+
+    assert built_at("old") == built_at("old") != built_at("new")
 
 
 def test_paths_are_resolved_where_they_are_given(tmp_path, monkeypatch):

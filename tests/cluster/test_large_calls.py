@@ -6,8 +6,11 @@ These count work and bytes. scripts/measure_stalls.py times the same calls on a 
 import asyncio
 import json
 import shutil
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import grpc
@@ -106,6 +109,22 @@ def test_a_body_with_too_many_values_is_refused_in_little_memory(http, field, it
     assert problem in response.json()["error"]["message"]
 
 
+def test_utf16_is_read_and_has_the_same_limits(http):
+    def post(prompt):
+        body = json.dumps({"user": '"', "prompt": prompt, "max_tokens": 1}).encode("utf-16")
+        return http.post("/v1/completions", content=body, headers={"Content-Type": JSON.media_type})
+
+    assert post("a").status_code == 200
+    assert "524,288 strings, lists and objects" in post([[]] * 2**20).json()["error"]["message"]
+
+
+def test_the_arguments_of_all_earlier_tool_calls_count_together(client):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": str([0] * 2**16)}}
+    messages = [{"role": "assistant", "tool_calls": [call]}] * 3
+    with pytest.raises(openai.BadRequestError, match="131,072 commas and brackets"):
+        client.chat.completions.create(model="m", messages=messages)
+
+
 def test_msgpack_has_the_same_limits(http):
     body = msgpack.packb({"prompt": "a", "metadata": [[]] * 2**21})
     with allocating_at_most(4 * len(body)):
@@ -142,6 +161,35 @@ def test_a_text_that_cannot_fit_is_refused_by_its_start(client, monkeypatch):
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         client.completions.create(model="m", prompt="a" * 2**21)
     assert sum(map(len, encoded)) < 2**20
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_tokenized(client, monkeypatch):
+    encoded = spy(monkeypatch, "encode")
+    with pytest.raises(openai.BadRequestError, match="entry 50 of the batch"):
+        client.completions.create(model="m", prompt=["a"] * 50 + ["a" * CONTEXT])
+    assert len(encoded) == 2
+
+
+def test_prompts_count_toward_the_size_of_a_call(client, monkeypatch):
+    monkeypatch.setattr("octavo.cluster.sizes.MAX_CALL_BYTES", 10_000)
+    with pytest.raises(openai.BadRequestError, match="prompt makes the call's 4 requests take"):
+        client.completions.create(model="m", prompt=["a" * 100] * 4)
+
+
+def test_rendering_one_calls_prompt_logprobs_holds_up_no_other(client, monkeypatch):
+    def blocking(position):
+        rendering.set()
+        assert answered.wait(60)
+
+    rendering, answered = threading.Event(), threading.Event()
+    monkeypatch.setattr("octavo.cluster.http.choices.position_as_json", blocking)
+    complete = partial(client.completions.create, model="m", max_tokens=1)
+    with ThreadPoolExecutor() as threads:
+        large = threads.submit(complete, prompt=[1] * 1000, extra_body={"prompt_logprobs": 5})
+        assert rendering.wait(60)
+        complete(prompt="a")
+        answered.set()
+    assert len(large.result().choices[0].prompt_logprobs) == 1000
 
 
 @pytest.mark.parametrize(

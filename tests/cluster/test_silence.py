@@ -2,11 +2,19 @@
 
 import asyncio
 import math
+import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from octavo.cluster.silence import SilenceWatch
+from octavo.engine.config import EngineConfig
+from octavo.engine.request import Request
+from octavo.engine.sampling_params import SamplingParams
+from octavo.replicas import wire
+from octavo.replicas.deployment import Replica
+from octavo.replicas.engine_client import EngineClient
 
 TIMEOUT_S = 0.1
 
@@ -47,3 +55,26 @@ async def test_a_pause_of_the_gateway_is_not_silence():
 
     watch = SilenceWatch(TIMEOUT_S)
     assert await watch.receive(message_after_a_pause(), Ticket("healthy"), math.inf) == "message"
+
+
+async def test_keepalives_go_on_while_a_resumed_request_is_replayed(tiny, monkeypatch):
+    def slow_replay(*arguments):
+        assert heard.wait(60)
+        return replay(*arguments)
+
+    heard, replay = threading.Event(), EngineClient.text_stream
+    monkeypatch.setattr(EngineClient, "text_stream", slow_replay)
+    context = Mock(app_name="a", deployment="d", replica_id=Mock(unique_id="r"))
+    monkeypatch.setattr("ray.serve.get_replica_context", lambda: context)
+    monkeypatch.setattr("octavo.replicas.deployment.RayStorage", lambda *_: {})
+    monkeypatch.setattr("octavo.replicas.deployment.sharing_host_memory", lambda config, _: config)
+    config = EngineConfig(tiny("llama"), device="cpu", num_kv_blocks=8)
+    replica = Replica(config, fingerprint=None, cpus=1, lora_modules={}, silence_timeout_s=0.5)
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    request = Request("r", prompt_token_ids=[1], params=params, seed=0, resumed={0: [5, 6]})
+
+    pieces = replica.generate(wire.pack(request), "gateway")
+    assert wire.unpack(await anext(pieces)).deltas == []
+    heard.set()
+    [last] = [delta async for piece in pieces for delta in wire.unpack(piece).deltas]
+    assert last.finish_reason == "length"

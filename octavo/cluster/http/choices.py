@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from hashlib import blake2b
 from itertools import islice
 from typing import Any
+
+from propcache.api import cached_property  # Python 3.11's holds one lock for all instances
 
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.formats import JsonArray

@@ -135,9 +135,8 @@ def _msgpack_pieces(content: Any) -> Iterator[bytes]:
                     {"dtype": array.dtype.str, "shape": array.shape, "data": array.data}
                 )
             case memoryview():
-                yield struct.pack(
-                    ">BI", 0xC6, value.nbytes
-                )  # bin 32; the packer has no call for it
+                # The header of a bin 32, for which the packer has no call.
+                yield struct.pack(">BI", 0xC6, value.nbytes)
                 yield from map(bytes, _slices(value.cast("B"), _BYTES_PER_PIECE))
             case list() | np.ndarray():
                 yield packer.pack_array_header(len(value))

@@ -74,14 +74,15 @@ def parse_in_child(data: bytes, kind: str) -> Any:
 
 def _from_json(data: bytes) -> Any:
     """Counted first: parsed, the two bytes of an empty list take sixty-four."""
-    if len(data) > MAX_OBJECTS:
-        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-        num_strings = unescaped.count(b'"') // 2
+    text = data.decode(json.detect_encoding(data), "surrogatepass")  # as `json.loads` would
+    if len(text) > MAX_OBJECTS:
+        unescaped = text.replace("\\\\", "").replace('\\"', "")
+        num_strings = unescaped.count('"') // 2
         _check_counts(0, num_strings)
-        structure = b"".join(unescaped.split(b'"')[::2])
-        num_containers = structure.count(b"[") + structure.count(b"{")
-        _check_counts(structure.count(b",") + 1, num_strings + num_containers)
-    return json.loads(data)
+        structure = "".join(unescaped.split('"')[::2])
+        num_containers = structure.count("[") + structure.count("{")
+        _check_counts(structure.count(",") + 1, num_strings + num_containers)
+    return json.loads(text)
 
 
 def _from_msgpack(data: bytes) -> Any:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from octavo.cluster.generation import Update
 from octavo.cluster.http.chat_schemas import ChatBody
@@ -10,8 +11,9 @@ from octavo.cluster.http.schemas import CompletionBody, StreamOptions, as_list
 from octavo.cluster.http.tools import Toolbox
 from octavo.cluster.sizes import MAX_CHOICES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import ContextLengthError, InvalidRequestError, for_each
+from octavo.engine.errors import ContextLengthError, InvalidRequestError, about_entry
 from octavo.engine.request import Delta, Request
+from octavo.engine.sampling_params import SamplingParams
 from octavo.replicas.prompts import RequestBuilder
 
 _ECHOED_TOKEN_BYTES = 8  # as text or as an id
@@ -96,18 +98,28 @@ class Reply:
         params = body.sampling_params(self._builder.limits.sampling_defaults)
         if len(texts) * params.n > MAX_CHOICES:
             raise InvalidRequestError("n", f"times the prompts is above the limit of {MAX_CHOICES}")
-        shared = body.own_prompt_fields(self._builder)
+        for request, text in zip(self._build_all(body, texts, params), texts, strict=True):
+            self._add(request, text if isinstance(text, str) else None)
 
-        def add(index: int, text: str | list[int]) -> None:
-            request_id, prompt = f"{self.id}-{index}", body.as_prompt(text)
-            if index == 0:
-                request = self._builder.build(request_id, shared | prompt, params, self._adapter)
-                check_call_size(request, len(texts))
-            else:
-                request = self._builder.with_prompt(self._prompts[0].request, request_id, prompt)
-            self._add(request, prompt.get("prompt"))
-
-        for_each(add, range(len(texts)), texts)
+    def _build_all(
+        self, body: CompletionBody, texts: list[Any], params: SamplingParams
+    ) -> list[Request]:
+        builder, count = self._builder, len(texts)
+        prompt = body.own_prompt_fields(builder) | body.as_prompt(texts[0])
+        with about_entry(0, count):
+            first = builder.build(f"{self.id}-0", prompt, params, self._adapter)
+            self._check_max_tokens(first)
+        num_tokens = len(first.input_token_ids)
+        check_call_size(first, count, num_tokens)
+        requests = [first, *(builder.sibling(first, f"{self.id}-{i}") for i in range(1, count))]
+        # Longest first: if one does not fit, the refusal need not wait for the rest.
+        for index in sorted(range(1, count), key=lambda index: -len(texts[index])):
+            with about_entry(index, count):
+                builder.set_prompt(requests[index], body.as_prompt(texts[index]))
+                self._check_max_tokens(requests[index])
+            num_tokens += len(requests[index].input_token_ids)
+            check_call_size(first, count, num_tokens)
+        return requests
 
     def _add_chat(self, body: ChatBody) -> None:
         builder, self._toolbox = self._builder, body.toolbox()
@@ -119,11 +131,12 @@ class Reply:
             body.messages, builder, must_fit
         )
         request = builder.build(self.id, prompt, params, self._adapter)
+        self._check_max_tokens(request)
         check_call_size(request, 1)
         self._add(request, None)
 
-    def _add(self, request: Request, text: str | None) -> None:
-        # The engine would stop at the end of the context, but OpenAI's clients expect a refusal.
+    def _check_max_tokens(self, request: Request) -> None:
+        """The engine would stop at the end of the context, but OpenAI's clients expect an error."""
         limits, wanted = self._builder.limits, request.params.max_tokens or 0
         is_default = not any(
             vars(self._body).get(n) for n in ("max_tokens", "max_completion_tokens")
@@ -131,6 +144,8 @@ class Reply:
         if wanted > (room := limits.max_new_tokens(request)) and not is_default:
             problem = f"is {wanted}, but the prompt leaves room for {room}"
             raise ContextLengthError.of("max_tokens", problem, limits.max_model_len)
+
+    def _add(self, request: Request, text: str | None) -> None:
         tokenizer = self._builder.tokenizer if request.params.detokenize else None
         self._prompts.append(PromptState(self._body, request, text, tokenizer))
 

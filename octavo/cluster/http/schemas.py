@@ -161,7 +161,9 @@ class GenerationBody(Body):
 
 def _as_count(logprobs: Any) -> Any:
     """Clients send completions the `logprobs` of a chat, which is true or false."""
-    return {True: 1, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
+    if isinstance(logprobs, bool):
+        return 1 if logprobs else None
+    return logprobs
 
 
 class PromptBody(GenerationBody):
@@ -194,9 +196,8 @@ class CompletionBody(PromptBody):
         return len(as_list("prompt", self.prompt))
 
     def _settings(self) -> dict[str, Any]:
-        settings = {
-            "max_tokens": 16
-        } | super()._settings()  # OpenAI's, whatever the checkpoint says
+        # OpenAI's default, whatever the checkpoint says.
+        settings = {"max_tokens": 16} | super()._settings()
         if self.echo and self.logprobs is not None and self.logprobs >= 0:
             settings["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         return settings

@@ -16,7 +16,7 @@ from octavo.cluster.errors import BodyError
 from octavo.cluster.kserve.contract import DTYPES, OUTPUTS
 
 MAX_FIELDS = 1024
-MAX_TYPED_BYTES = 2**24  # all but raw_input_contents
+MAX_TYPED_BYTES = 2**22  # all but raw_input_contents; protobuf parses them in one step
 
 _RAW_INPUT = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUT = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER

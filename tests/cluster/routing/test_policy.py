@@ -1,5 +1,6 @@
 import runpy
 from collections import Counter
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -130,7 +131,9 @@ async def test_a_routing_error_falls_back_to_every_replica(monkeypatch):
     monkeypatch.setattr(fleet_of("broken").policy, "rank", lambda ticket: 1 / 0)
     router = SimpleNamespace(_deployment_id=SimpleNamespace(name="broken"))
     replicas = [SimpleNamespace(replica_id=SimpleNamespace(unique_id=name)) for name in "ab"]
-    pending = SimpleNamespace(kwargs={"ticket": ticket_for([1])}, routing_context=SimpleNamespace())
+    pending = SimpleNamespace(
+        kwargs={"ticket": ticket_for([1])}, routing_context=SimpleNamespace(), future=Future()
+    )
     assert await PrefixRouter.choose_replicas(router, replicas, pending) == [replicas]
 
 

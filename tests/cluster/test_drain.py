@@ -1,0 +1,29 @@
+"""The end of a drain. tests/cli/test_serve.py drains a real server."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from octavo.cluster.config import ModelConfig
+from octavo.cluster.errors import DrainingError
+from octavo.cluster.metrics import Metrics
+from octavo.cluster.routing.fleet import Fleet
+from octavo.cluster.served_model import ServedModel
+from octavo.replicas.adapter_store import AdapterStore
+
+
+async def test_calls_that_have_not_started_are_told_too():
+    async def no_replica(_):
+        asked.set()
+        await asyncio.sleep(60)
+
+    asked, pool = asyncio.Event(), SimpleNamespace(fleet=Fleet(), limits=no_replica)
+    model = ServedModel(ModelConfig(model="m"), None, pool, AdapterStore({}, 1), Metrics("g"))
+    waiting = asyncio.create_task(model.request_builder())
+    await asked.wait()
+    model.fail_all_calls(DrainingError())
+    with pytest.raises(DrainingError):
+        await waiting
+    with pytest.raises(DrainingError):
+        model.start([], {})

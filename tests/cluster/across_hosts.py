@@ -58,9 +58,10 @@ async def test_a_long_step_is_not_taken_for_a_lost_host(workers, port, undisturb
         engine = engine_of(workers[0])
         engine.suspend()
         await asyncio.sleep(1.3 * MODEL.silence_timeout_s)
-        assert metric(port, "num_requests_running") > 0
+        assert metric(port, "request_success_total") < num_finished + STREAMS["count"]
         engine.resume()
 
+    num_finished = metric(port, "request_success_total")
     assert await run_streams(port, hold_up_a_step, **STREAMS) == undisturbed
     assert metric(port, "failovers_total") == 0
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 from octavo.cluster.embedded_ray import quiet_environment
 
@@ -43,14 +44,17 @@ def hosts(count):
     _ip("link add name bridge0 type bridge")
     _ip(f"address add {HEAD}/24 dev bridge0")
     _ip("link set bridge0 up")
-    with quiet_environment():
+    with quiet_environment(), TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # it holds Ray to loopback
+        # Ray notes its address there, and `--address auto` must find no other cluster's.
+        os.environ["RAY_TMPDIR"] = folder
+        os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "630"  # as in configs/kuberay.yaml
         head = _ray_start(HEAD, "--head --num-cpus=0 --include-dashboard=false")
         subprocess.run(head, check=True)
-        yield [_start_worker(number) for number in range(2, 2 + count)]
+        yield [_start_worker(number, folder) for number in range(2, 2 + count)]
 
 
-def _start_worker(number):
+def _start_worker(number, folder):
     link, address = f"link{number}", f"10.99.0.{number}"
     holding = ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"]
     holder = subprocess.Popen(holding, stdout=subprocess.PIPE)
@@ -60,7 +64,9 @@ def _start_worker(number):
     _ip(f"link set {link} master bridge0 up")
     for command in ("link set lo up", f"address add {address}/24 dev eth0", "link set eth0 up"):
         _ip(command, inside)
-    start = _ray_start(address, f"--address={ADDRESS} --num-cpus=1 --block")
+    # In one folder, nodes that start together would pick the same names for their sockets.
+    flags = f"--address={ADDRESS} --temp-dir={folder}/{number} --num-cpus=1 --block"
+    start = _ray_start(address, flags)
     return Host(link, subprocess.Popen([*inside, *start]))
 
 

@@ -33,10 +33,14 @@ INVALID: list[dict[str, Any]] = [
 ]
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
 @contextmanager
 def serving(model: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "octavo", "serve", model, "--port", str(port), *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:

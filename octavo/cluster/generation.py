@@ -22,6 +22,7 @@ class Generation:
     """Yields whatever has piled up, with no timer. If one request fails, the call fails.
 
     Requests start and are cancelled a few per turn of the loop, so that no other call waits.
+    Only `max_started()` run at once: the collector stops the loop to walk what each one holds.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Generation:
         streams: list[AsyncGenerator[Progress, None]],
         max_bytes: int,
         prompt_bytes: int,
+        max_started: Callable[[], int],
         on_end: Callable[[], None],
     ) -> None:
         """`on_end` is called once for each stream, even one that was cancelled before it began."""
@@ -38,13 +40,14 @@ class Generation:
         self._num_running = len(streams)
         self._max_bytes = max_bytes
         self._num_bytes = prompt_bytes
+        self._max_started = max_started
         self._on_end = on_end
         self._is_cancelled = False
         self._error: Exception | None = None
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._unstarted = deque(enumerate(streams))
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
         self._start_next()
 
     def cancel(self) -> None:
@@ -94,11 +97,16 @@ class Generation:
         return join() if is_joined else await asyncio.to_thread(join)
 
     def _start_next(self) -> None:
-        if self._unstarted:
+        if self._unstarted and len(self._tasks) < self._max_started():
             task = asyncio.create_task(self._pump(*self._unstarted.popleft()))
-            task.add_done_callback(lambda _: self._on_end())
-            self._tasks.append(task)
+            task.add_done_callback(self._ended)
+            self._tasks.add(task)
             self._loop.call_soon(self._start_next)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._on_end()
+        self._start_next()
 
     async def _pump(self, index: int, stream: AsyncGenerator[Progress, None]) -> None:
         try:

@@ -123,10 +123,10 @@ def _replica_families(fleets: Mapping[str, Fleet]) -> Iterator[Metric]:
 class RequestRecord:
     """Follows one request, and logs it on leaving the `with`."""
 
-    def __init__(self, request: Request, metrics: ModelMetrics) -> None:
+    def __init__(self, request: Request, metrics: ModelMetrics, arrival: float) -> None:
         self._request = request
         self._metrics = metrics
-        self._start = time.monotonic()
+        self._start = arrival
         self._last_token_at: dict[int, float] = {}  # by sample
         self._replica: str | None = None
         self._num_cached = self._num_generated = 0

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, aclosing, contextmanager
 from contextvars import Context
 from typing import Any
 
@@ -57,9 +57,24 @@ class ReplicaPool:
         return limits
 
     async def generate(
-        self, request: Request, patience_s: float
+        self, request: Request, patience_s: float, window: asyncio.Semaphore | None = None
     ) -> AsyncGenerator[wire.Progress, None]:
-        """Waits up to `patience_s` to be routed. Closing this aborts the request."""
+        """Waits up to `patience_s` to be routed. Closing this aborts the request.
+
+        It holds a place in its call's `window` until a replica has acknowledged it.
+        """
+        messages = self._exchange(request, patience_s, acknowledge=window is not None)
+        async with aclosing(messages), AsyncExitStack() as place:
+            if window is not None:
+                await place.enter_async_context(window)
+            async for progress in messages:
+                await place.aclose()
+                if progress.deltas:
+                    yield progress
+
+    async def _exchange(
+        self, request: Request, patience_s: float, acknowledge: bool
+    ) -> AsyncGenerator[wire.Progress, None]:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + patience_s
         if request_bytes(request) > _LARGE_REQUEST_BYTES:
@@ -68,12 +83,15 @@ class ReplicaPool:
             ticket, packed = self._prepare(request)
         policy, joiner = self.fleet.policy, wire.Joiner()
         try:
-            with _calling(self._generate, packed, self._gateway, ticket=ticket) as response:
+            call = _calling(self._generate, packed, self._gateway, acknowledge, ticket=ticket)
+            with call as response:
                 while piece := await self._silence.receive(anext(response, b""), ticket, deadline):
                     progress: wire.Progress | None = joiner.feed(piece)
-                    if progress is not None and progress.deltas:
+                    if progress is None:
+                        continue
+                    if progress.deltas:
                         policy.prompt_done(ticket, progress.num_steps)
-                        yield progress
+                    yield progress
         except TimeoutError:
             if not ticket.is_sent:
                 raise NoReplicaError from None

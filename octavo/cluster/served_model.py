@@ -1,8 +1,10 @@
 """One model as the protocols see it: a name, a way to build requests, and a way to run them."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from functools import partial
 from weakref import WeakSet
 
 from octavo.cluster.admission import Admission
@@ -19,6 +21,10 @@ from octavo.replicas.adapter_store import AdapterStore
 from octavo.replicas.prompts import RequestBuilder
 from octavo.replicas.tokenizer import Tokenizer
 from octavo.replicas.wire import Progress
+
+# A call's requests that are on their way to a replica at once. gRPC serves all of a process's
+# calls from one queue of events, so a thousand at once would make every caller wait for seconds.
+_WINDOW = 8
 
 
 class ServedModel:
@@ -84,8 +90,12 @@ class ServedModel:
             raise output_too_large(max(prompt_output, key=prompt_output.__getitem__), max_bytes)
         self.check_room(len(requests))
         self._admission.enter(len(requests))
-        streams = list(map(self._run, requests))
-        generation = Generation(streams, max_bytes, prompt_bytes, on_end=self._admission.leave)
+        window = asyncio.Semaphore(_WINDOW) if len(requests) > _WINDOW else None
+        arrival = time.monotonic()
+        streams = [self._run(request, window, arrival) for request in requests]
+        generation = Generation(
+            streams, max_bytes, prompt_bytes, self._max_started, on_end=self._admission.leave
+        )
         self._generations.add(generation)
         return generation
 
@@ -96,6 +106,10 @@ class ServedModel:
             generation.fail(error)
         for waiting in self._waits_for_limits:
             waiting.cancel()
+
+    def _max_started(self) -> int:
+        """Of one call's requests: enough to fill every engine, and as many waiting behind them."""
+        return 2 * max(len(self.fleet.live), 1) * self._engine.max_num_seqs
 
     def _known_limits(self) -> Limits | None:
         """Only a running engine knows them, and they may change in a rolling update."""
@@ -124,10 +138,12 @@ class ServedModel:
             except NoReplicaError:
                 await patience.pause()
 
-    async def _run(self, request: Request) -> AsyncGenerator[Progress, None]:
-        with RequestRecord(request, self._metrics) as record:
+    async def _run(
+        self, request: Request, window: asyncio.Semaphore | None, arrival: float
+    ) -> AsyncGenerator[Progress, None]:
+        with RequestRecord(request, self._metrics, arrival) as record:
             stream = with_failover(
-                self._pool.generate,
+                partial(self._pool.generate, window=window),
                 request,
                 max_failovers=self._config.max_failovers,
                 wait_s=self._config.replica_wait_s,

@@ -63,7 +63,7 @@ class Replica:
             logger.warning("This replica holds GPUs, but runs on the CPU: torch sees none of them.")
 
     async def generate(
-        self, packed: bytes, gateway: str, ticket: Any = None
+        self, packed: bytes, gateway: str, acknowledge: bool = False, ticket: Any = None
     ) -> AsyncIterator[bytes]:
         """Yields `Progress` in pieces. The ticket is for the router, and arrives empty.
 
@@ -71,6 +71,8 @@ class Replica:
         """
         client = self._client
         request: Request = wire.unpack(packed)
+        if acknowledge:
+            yield wire.pack(wire.Progress(self._name, client.stats.num_steps, []))
         text = None
         if request.resumed:
             replay = asyncio.create_task(asyncio.to_thread(client.text_stream, request))

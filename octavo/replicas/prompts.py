@@ -29,7 +29,6 @@ _PROMPT_KEYS = (
     "draft_token_ids",
     "prompt_embedding_table",
 )
-_TOKENS_AT_A_CUT = 256  # far more than cutting a text inside a word can add
 
 
 class RequestBuilder:
@@ -158,12 +157,8 @@ class RequestBuilder:
         """Refuse a long text by its start, if that alone is far more than the context."""
         self._check_characters(param, text)
         context = self.limits.max_model_len
-        size = 2**15 + 8 * context
-        if len(text) > 2 * size:
-            count = len(self.encode(param, text[:size], add_special_tokens=False))
-            if count > context + _TOKENS_AT_A_CUT:
-                problem = f"has {count} tokens in its first {size:,} characters alone"
-                raise ContextLengthError.of(param, problem, context)
+        if (count := self.require_tokenizer(param).least_tokens(text, context, param)) > context:
+            raise ContextLengthError.of(param, f"has at least {count} tokens", context)
 
     def _decoder_prompt(self, given: Any) -> list[int]:
         start = self.limits.decoder_start_token_id

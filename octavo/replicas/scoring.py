@@ -136,6 +136,8 @@ class ScoringPlanner:
         )
 
     def _text(self, text: Text) -> ScoringJob:
+        if isinstance(text, str) and self._max_requests < math.inf:
+            self._check_start(text)
         token_ids = self._encode("text", text, special=self._add_bos is None)
         if self._add_bos and token_ids[0] != self._bos("add_bos"):
             token_ids.insert(0, self._bos("add_bos"))
@@ -144,6 +146,12 @@ class ScoringPlanner:
             unscored = self._builder.require_tokenizer("text").token_bytes(token_ids[0], first=True)
             num_bytes = len(text.encode().removeprefix(unscored))
         return ScoringJob(token_ids, self._windows(token_ids), num_bytes)
+
+    def _check_start(self, text: str) -> None:
+        """Refuse a text that needs far too many windows, without tokenizing all of it."""
+        most = int(self._max_requests) * self._stride + self._window + 1
+        count = self._builder.require_tokenizer("text").least_tokens(text, most, "text")
+        self._check_room("text", (count - self._window - 1) // self._stride)
 
     def _text_given_source(self, text: Text, source: Text) -> ScoringJob:
         target = self._encode("text", text)

@@ -14,6 +14,8 @@ from octavo.engine.models.files import ModelFiles
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _SHORT_DECODE = 1024
+_LONG_TEXT = 2**19
+_TOKENS_AT_A_CUT = 256  # far more than cutting a text inside a word can add
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upward.
@@ -27,6 +29,8 @@ class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained  # transformers' own object
         self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()  # tokenizer.json may ask for both; transformers does neither
+        self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
@@ -43,10 +47,21 @@ class Tokenizer:
             raise InvalidRequestError(
                 param, f"has a lone surrogate at character {error.start}"
             ) from None
+        if len(text) > _LONG_TEXT:  # offsets and spellings would double the time and hold the GIL
+            batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(batch[0].ids)
         token_ids: list[int] = self.pretrained.encode(
             text, add_special_tokens=add_special_tokens, verbose=False
         )
         return token_ids
+
+    def least_tokens(self, text: str, limit: int, param: str) -> int:
+        """A lower bound from a text's start. It passes `limit` for one that is far too long."""
+        size = 2**15 + 8 * limit
+        if len(text) <= 2 * size:
+            return 0
+        start = self.encode(text[:size], add_special_tokens=False, param=param)
+        return len(start) - _TOKENS_AT_A_CUT
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids that the model has and the tokenizer lacks have no text."""

@@ -21,6 +21,7 @@ import pytest
 import tritonclient.grpc as triton
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
@@ -161,6 +162,21 @@ def test_a_text_that_cannot_fit_is_refused_by_its_start(client, monkeypatch):
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         client.completions.create(model="m", prompt="a" * 2**21)
     assert sum(map(len, encoded)) < 2**20
+
+
+def test_a_text_of_too_many_windows_is_refused_by_its_start(http, monkeypatch):
+    encoded = spy(monkeypatch, "encode")
+    response = http.post("/v1/perplexity", json={"prompt": "a" * 2**22, "window": 16})
+    assert "prompt needs more than 2048 windows" in response.json()["error"]["message"]
+    assert sum(map(len, encoded)) < 2**20
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_very_long_text_gets_transformers_ids(folder, http, special):
+    text = "Two words</s> é\n" * 2**16
+    reply = http.post("/tokenize", json={"prompt": text, "add_special_tokens": special}).json()
+    expected = AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=special)
+    assert reply["tokens"] == expected
 
 
 def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_tokenized(client, monkeypatch):

@@ -33,7 +33,7 @@ class LocalPool:
         self.fleet = Fleet()
         self.fleet.update({"local": {"heartbeat": wire.pack(client.heartbeat)}})
 
-    async def generate(self, request, patience_s):
+    async def generate(self, request, patience_s, window):
         if request.adapter is not None:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:

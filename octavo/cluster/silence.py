@@ -33,6 +33,9 @@ class SilenceWatch:
                 received = await message
         finally:
             del self._waiting[ticket]
+            # It would tie a cancelled task, its error and all its frames into a cycle. Collecting
+            # those of a large call stops the loop for a tenth of a second.
+            del timeout
         self._silent_checks.pop(ticket.replica, None)
         return received
 

@@ -1,9 +1,11 @@
 """Which waits count against a replica. across_hosts.py cuts a real link."""
 
 import asyncio
+import gc
 import math
 import threading
 import time
+import weakref
 from unittest.mock import Mock
 
 import pytest
@@ -55,6 +57,19 @@ async def test_a_pause_of_the_gateway_is_not_silence():
 
     watch = SilenceWatch(TIMEOUT_S)
     assert await watch.receive(message_after_a_pause(), Ticket("healthy"), math.inf) == "message"
+
+
+async def test_a_cancelled_wait_leaves_nothing_for_the_collector(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    watch = SilenceWatch(TIMEOUT_S)
+    task = asyncio.create_task(watch.receive(message_after(60), Ticket("healthy"), math.inf))
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    reference = weakref.ref(task)
+    del task
+    assert reference() is None
 
 
 async def test_keepalives_go_on_while_a_resumed_request_is_replayed(tiny, monkeypatch):

@@ -14,14 +14,15 @@ from octavo.replicas.wire import Progress
 
 Update = list[tuple[int, Delta]]  # (request's index, its delta), at most one per sample
 
-_CANCELS_PER_TURN = 8
+# Between bursts, gRPC works off the events of those cancels. Other callers' would queue behind.
+_CANCELS_PER_BURST, _CANCEL_PAUSE_S = 8, 0.02
 _TOKENS_PER_PART = 64
 
 
 class Generation:
     """Yields whatever has piled up, with no timer. If one request fails, the call fails.
 
-    Requests start and are cancelled a few per turn of the loop, so that no other call waits.
+    Requests start and are cancelled a few at a time, so that no other call waits.
     Only `max_started()` run at once: the collector stops the loop to walk what each one holds.
     """
 
@@ -57,10 +58,10 @@ class Generation:
         while self._unstarted:
             self._unstarted.pop()
             self._on_end()
-        for _ in range(min(len(self._tasks), _CANCELS_PER_TURN)):
+        for _ in range(min(len(self._tasks), _CANCELS_PER_BURST)):
             self._tasks.pop().cancel()
         if self._tasks:
-            self._loop.call_soon(self.cancel)
+            self._loop.call_later(_CANCEL_PAUSE_S, self.cancel)
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error

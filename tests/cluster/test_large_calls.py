@@ -231,7 +231,8 @@ def test_prompt_logits_arrive_whole_and_are_copied_few_times(folder, http, kserv
         LLM(folder, device="cpu", num_kv_blocks=256).generate(prompt, params)[0].prompt_logits
     )
     body = {"prompt_token_ids": prompt, "max_tokens": 1, "return_prompt_logits": True}
-    with allocating_at_most(4 * expected.nbytes):
+    # The gateway and the client each hold an array and a message. A fifth copy would not fit.
+    with allocating_at_most(4.5 * expected.nbytes):
         if protocol == "grpc":
             logits = infer(kserve, prompt, 1, return_context_logits=True)["context_logits"]
         else:

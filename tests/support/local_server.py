@@ -1,9 +1,10 @@
 """The real routes over a real engine process, without Ray, for tests of the protocol."""
 
 import asyncio
+import os
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,10 @@ from octavo.replicas import wire
 from octavo.replicas.adapter_store import AdapterStore
 from octavo.replicas.engine_client import EngineClient
 from octavo.replicas.tokenizer import load_tokenizer
+
+# Above the ports of Ray's workers, and below those that Linux gives to any socket that asks.
+# Test processes that run side by side start at different places.
+_PORTS = iter(range(20_000 + os.getpid() % 60 * 200, 32_768))
 
 
 class LocalPool:
@@ -93,5 +98,8 @@ def http_for(client):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free until a server binds it, which may be a minute later."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")

@@ -51,7 +51,7 @@ class ReplicaPool:
                 async with asyncio.timeout(min(patience_s, self._silence_timeout_s)):
                     limits: Limits = wire.unpack(await response)[0].limits
         except DeploymentUnavailableError as error:
-            raise _translated(error) from None
+            raise _translated(error, is_accepted=False) from None
         except (*_LOSSES, EngineError) as error:
             raise NoReplicaError from error
         return limits
@@ -93,12 +93,13 @@ class ReplicaPool:
                         policy.prompt_done(ticket, progress.num_steps)
                     yield progress
         except TimeoutError:
-            if not ticket.is_sent:
+            if ticket.is_sent:
+                policy.suspect(ticket.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
+            if not ticket.is_accepted:
                 raise NoReplicaError from None
-            policy.suspect(ticket.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
             raise ReplicaLostError("the replica fell silent") from None
         except (*_LOSSES, EngineError, InvalidRequestError) as error:
-            translated = _translated(error)
+            translated = _translated(error, ticket.is_accepted)
             if ticket.is_sent and isinstance(translated, NoReplicaError | ReplicaLostError):
                 policy.suspect(ticket.replica)
             raise translated from None
@@ -124,9 +125,11 @@ def _calling(handle: DeploymentHandle, *arguments: Any, **options: Any) -> Itera
         raise
 
 
-def _translated(error: Exception) -> Exception:
+def _translated(error: Exception, is_accepted: bool) -> Exception:
     if isinstance(error, DeploymentUnavailableError):
         return FutileError("this model's replicas fail to start; `serve status` says why")
+    if not is_accepted:
+        return NoReplicaError()
     match cause := error.cause if isinstance(error, RayTaskError) else error:
         case EngineLostError(accepted=False):
             return NoReplicaError()

@@ -10,6 +10,7 @@ import tritonclient.grpc as triton
 from ray import serve
 
 from octavo.cluster.application import build_app
+from octavo.cluster.config import ModelConfig
 from tests.support import peft_oracle, streams
 from tests.support.local_server import client_for, free_port
 from tests.support.names import GPT2
@@ -23,6 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 ENGINE, FOLLOWER = "octavo.replicas.engine_process", "octavo.engine.runtime.followers"
 NUM_STREAMS = 32
+SILENCE_TIMEOUT_S = ModelConfig(model=GPT2).silence_timeout_s
 GRPC_PORT = free_port()
 
 run_streams = partial(streams.run_streams, count=NUM_STREAMS, max_tokens=20)
@@ -93,6 +95,19 @@ async def test_scorers_that_share_a_prefix_use_both_replicas_the_new_one_too(por
         counts = Counter(await asyncio.gather(*(score(client, index) for index in range(64))))
     assert len(counts) == 2
     assert min(counts.values()) >= 16
+
+
+async def test_a_replica_that_never_took_a_request_costs_it_no_failover(undisturbed, port):
+    """As on a lost host with many replicas, where each retry could meet another of them."""
+    replicas = [engine.parent() for engine in processes(ENGINE)]
+    before = metric(port, "failovers_total")
+    await run_streams(port, max_tokens=1)  # Serve does not probe a replica that has just answered
+    for replica in replicas:
+        replica.suspend()
+        asyncio.get_running_loop().call_later(1.5 * SILENCE_TIMEOUT_S, replica.resume)
+
+    assert await run_streams(port) == undisturbed
+    assert metric(port, "failovers_total") == before
 
 
 async def test_streams_survive_their_node(cluster, undisturbed, port):

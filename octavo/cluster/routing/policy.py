@@ -45,7 +45,8 @@ class Ticket:
         self.sketch_bytes, bits = np.divmod(bit_indices(keys), 8)
         self.sketch_masks = (1 << bits).astype(np.uint8)
         self.replica: str | None = None  # once it has been dispatched
-        self.is_sent = False  # Serve has chosen that replica for good
+        self.is_sent = False  # to that replica, which may be dead already
+        self.is_accepted = False  # by that replica, which was therefore alive
         self.load = 0  # that it puts on that replica
         self.ended = False
 

@@ -4,7 +4,13 @@ import logging
 from asyncio import Future
 from functools import partial
 
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import (
+    PendingRequest,
+    ReplicaID,
+    ReplicaResult,
+    RequestRouter,
+    RunningReplica,
+)
 
 from octavo.cluster.routing.fleet import fleet_of
 from octavo.cluster.routing.policy import RoutingPolicy, Ticket
@@ -47,6 +53,13 @@ class PrefixRouter(RequestRouter):
             logger.exception("Routing failed; using the shortest queue.")
             return [candidate_replicas]
         return [[replicas[name]] for name in ranked]  # within a rank, Serve would choose for itself
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: ReplicaResult | None
+    ) -> None:
+        """Serve calls this once the replica has answered that it takes the request."""
+        if ticket := pending_request.kwargs.get("ticket"):
+            ticket.is_accepted = True
 
 
 def _note_sent(policy: RoutingPolicy, ticket: Ticket, choice: Future[RunningReplica]) -> None:

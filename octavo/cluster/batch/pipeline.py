@@ -2,6 +2,7 @@
 
 import json
 import logging
+import uuid
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -44,7 +45,9 @@ def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finis
     )
     # A restarting actor would keep its chunks until its node came back, which may be never.
     options = engines.options(chunk_rows) | {"max_restarts": 0}
-    with warnings.catch_warnings(action="ignore"):  # that option has no other spelling yet
+    actors = _Actors()
+    options["ray_remote_args_fn"] = actors.name_next
+    with warnings.catch_warnings(action="ignore"):  # those options have no other spelling yet
         reports = orders.map_batches(ChunkStage, fn_constructor_args=[config], **options)
     # Ray Data gives up if a node is lost while its actor starts. The job then makes another pass.
     with suppress(ray.exceptions.RayActorError):
@@ -55,6 +58,27 @@ def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finis
                 except ray.exceptions.RayError:
                     continue
                 yield from map(_finished, table.to_pylist())
+    actors.kill()
+
+
+class _Actors:
+    """The actors of a pass, whose GPUs the next pass needs.
+
+    Ray Data only drops its handles to them. Once a chunk has failed, the error's traceback keeps
+    those alive until Python collects it, and a driver that waits for a GPU may never do that.
+    """
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def name_next(self) -> dict[str, str]:
+        self._names.append(f"octavo-batch-{uuid.uuid4().hex}")
+        return {"name": self._names[-1]}
+
+    def kill(self) -> None:
+        for name in self._names:
+            with suppress(ValueError):  # it has ended already
+                ray.kill(ray.get_actor(name))
 
 
 def _finished(report: dict[str, Any]) -> Finished:

@@ -1,16 +1,20 @@
 """Jobs on a real Ray, and things that die."""
 
 import asyncio
+import gc
 import json
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 import ray
 
 from octavo import SamplingParams, map_dataset
+from octavo.cluster.batch.config import BatchConfig
+from octavo.cluster.batch.job import open_job
+from octavo.cluster.batch.pipeline import run_pass
 from tests.support.examples import examples, run
 from tests.support.jsonl import read_rows, write_rows
 from tests.support.local_server import free_port
@@ -26,9 +30,15 @@ ROWS = [{"id": index, "prompt": f"Row {index}"} for index in range(200)]
 FLAGS = ["--max-tokens", "12", "--ignore-eos", "--logprobs", "0", "--max-num-seqs", "1"]
 
 
+@contextmanager
 def start(model, *arguments, **options):
     command = [sys.executable, "-m", "octavo", "batch", "--model", model, "--json", *FLAGS]
-    return subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True, **options)
+    command += arguments
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # or a test that timed out would wait for it
 
 
 def num_saved(folder):
@@ -39,19 +49,16 @@ async def test_a_killed_engine_and_then_a_killed_driver(batch, tiny, tmp_path):
     job = [tiny("llama"), write_rows("in.jsonl", ROWS), "out.jsonl", "--device", "cpu"]
     others = processes(ENGINE)
     with start(*job, env=users_environment()) as driver:
-        try:
-            await eventually(lambda: num_saved(tmp_path), bool)
-            started = psutil.Process(driver.pid).children(recursive=True)
-            [engine] = set(processes(ENGINE)) & set(started)
-            engine.kill()
-            [restarted] = await eventually(
-                lambda: set(processes(ENGINE)) - {*others, engine}, bool, 0.2
-            )
-            before = num_saved(tmp_path)
-            await eventually(lambda: num_saved(tmp_path), lambda now: now > before)
-            started += psutil.Process(driver.pid).children(recursive=True)
-        finally:
-            driver.kill()
+        await eventually(lambda: num_saved(tmp_path), bool)
+        started = psutil.Process(driver.pid).children(recursive=True)
+        [engine] = set(processes(ENGINE)) & set(started)
+        engine.kill()
+        [restarted] = await eventually(
+            lambda: set(processes(ENGINE)) - {*others, engine}, bool, 0.2
+        )
+        before = num_saved(tmp_path)
+        await eventually(lambda: num_saved(tmp_path), lambda now: now > before)
+        started += psutil.Process(driver.pid).children(recursive=True)
     await eventually(lambda: is_alive(restarted), lambda alive: not alive)
     for process in filter(is_alive, started):  # Ray's agents would linger for a minute
         with suppress(psutil.NoSuchProcess):
@@ -74,6 +81,28 @@ def cluster():
         yield nodes, worker, "http://{dashboard_host}:{dashboard_port}".format(**dashboard)
 
 
+async def test_a_pass_that_lost_chunks_frees_its_gpus_for_the_next(cluster, tiny, tmp_path):
+    config = BatchConfig(
+        model=tiny("llama"),
+        input=str(write_rows(tmp_path / "in.jsonl", ROWS)),
+        output=str(tmp_path / "out.jsonl"),
+        engine={"max_num_seqs": 1},
+    )
+    others = set(processes(ENGINE))
+    gc.disable()  # a driver that waits for a GPU may never collect
+    try:
+        with open_job(config) as job:
+            job.read()
+            chunks = run_pass(job._spool, len(ROWS), config)
+            first = next(chunks)
+            engine, _ = set(processes(ENGINE)) - others
+            engine.parent().kill()
+            assert sum(len(chunk.results) for chunk in [first, *chunks]) < len(ROWS)
+        await eventually(ray.available_resources, lambda free: free.get("GPU") == 2, 0.2)
+    finally:
+        gc.enable()
+
+
 async def test_a_submitted_job_outlives_a_node_and_equals_llm(cluster, llm, tiny, tmp_path):
     nodes, worker, address = cluster
     others = set(processes(ENGINE))
@@ -82,7 +111,7 @@ async def test_a_submitted_job_outlives_a_node_and_equals_llm(cluster, llm, tiny
         await eventually(lambda: num_saved(tmp_path) or job.poll(), bool)
         gpus = [e.environ()["CUDA_VISIBLE_DEVICES"] for e in set(processes(ENGINE)) - others]
         nodes.remove_node(worker, False)
-        log = job.stdout.read()
+        log, _ = job.communicate()
     assert (gpus, job.returncode) == (["0", "0"], 3), log
     assert json.loads(log)["rows"] == 201
 

@@ -59,6 +59,7 @@ async def test_a_killed_engine_and_then_a_killed_driver(batch, tiny, tmp_path):
         before = num_saved(tmp_path)
         await eventually(lambda: num_saved(tmp_path), lambda now: now > before)
         started += psutil.Process(driver.pid).children(recursive=True)
+        driver.kill()
     await eventually(lambda: is_alive(restarted), lambda alive: not alive)
     for process in filter(is_alive, started):  # Ray's agents would linger for a minute
         with suppress(psutil.NoSuchProcess):

@@ -17,10 +17,10 @@ from random import Random
 import numpy as np
 
 from octavo.cluster.routing.policy import RoutingPolicy, Strategy, Ticket
+from octavo.engine.cache.keys import extend_keys, root_key
+from octavo.engine.cache.pool import BlockPool
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.scheduling.block_pool import BlockPool
-from octavo.engine.scheduling.keys import extend_keys, root_key
 
 BLOCK_SIZE = 16
 CACHE_BLOCKS = 4096

@@ -57,7 +57,7 @@ def generate(
     if prompt == "-":
         prompt = typer.get_text_stream("stdin", encoding="utf-8-sig").read()
     with stage(f"Loading {model}"):
-        from octavo.engine.models.files import ModelFiles
+        from octavo.engine.loading.files import ModelFiles
 
         ModelFiles(model, engine["revision"]).config()  # a wrong name need not wait for torch
         from octavo.replicas.llm import LLM

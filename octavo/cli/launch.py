@@ -123,7 +123,7 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
 
 def _fetch(model: "ModelConfig") -> bool:
     """Download the model once for all replicas, and return whether it has a chat template."""
-    from octavo.engine.models.files import ModelFiles
+    from octavo.engine.loading.files import ModelFiles
     from octavo.engine.models.registry import describe
     from octavo.replicas.lora import load_adapter
     from octavo.replicas.tokenizer import load_tokenizer
@@ -142,7 +142,7 @@ def _fetch(model: "ModelConfig") -> bool:
 
 def _check_memory(config: "ServeConfig") -> None:
     """Replicas start together, so each would see room for itself."""
-    from octavo.engine.models.files import ModelFiles
+    from octavo.engine.loading.files import ModelFiles
     from octavo.engine.runtime.memory import check_weights_fit, weight_bytes
     from octavo.kernels.collectives import Group
 

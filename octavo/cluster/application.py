@@ -14,7 +14,7 @@ from octavo.cluster.routing.router import PrefixRouter
 from octavo.cluster.serve_tuning import STREAMING
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.files import ModelFiles
 from octavo.replicas.deployment import Replica
 from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S
 from octavo.replicas.placement import count_gpus

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.files import ModelFiles
 from octavo.engine.models.registry import describe
+from octavo.engine.ranks.workers import Followers
 from octavo.engine.request import Delta
-from octavo.engine.runtime.followers import Followers
 from octavo.engine.runtime.startup import start_runner
 from octavo.engine.scheduling.scheduler import Scheduler
 from octavo.engine.step import StepResult

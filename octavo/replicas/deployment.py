@@ -12,7 +12,7 @@ from ray import serve
 from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.files import ModelFiles
 from octavo.engine.request import Delta, Request
 from octavo.replicas import wire
 from octavo.replicas.adapter_store import AdapterStore, RayStorage

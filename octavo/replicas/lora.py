@@ -15,7 +15,7 @@ import safetensors
 
 from octavo.engine.adapters import Adapter, projection_name
 from octavo.engine.errors import ConfigError, InvalidRequestError
-from octavo.engine.models.files import ModelFiles, read_json
+from octavo.engine.loading.files import ModelFiles, read_json
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")

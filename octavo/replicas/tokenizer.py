@@ -10,7 +10,7 @@ from typing import Any
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, InvalidRequestError
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.files import ModelFiles
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _SHORT_DECODE = 1024

@@ -20,7 +20,7 @@ from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.serve_file import read_serve_file
 from octavo.cluster.served_model import ServedModel
 from octavo.engine.config import EngineConfig
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.files import ModelFiles
 from octavo.records.files import File
 from octavo.replicas.adapter_store import AdapterStore
 from tests.support.tiny_models import edit_weights

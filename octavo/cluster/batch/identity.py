@@ -5,7 +5,7 @@ from typing import Any
 
 from octavo.cluster.batch.config import BatchConfig
 from octavo.engine.config import EngineConfig
-from octavo.engine.models.files import ModelFiles, sampled_digest
+from octavo.engine.loading.files import ModelFiles, sampled_digest
 from octavo.records.files import File
 
 Identity = dict[str, Any]

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from octavo.engine.cache.bloom_filter import SKETCH_BITS, bit_indices, unpack_sketch
+from octavo.engine.cache.keys import encoder_keys, extend_keys, root_key
 from octavo.engine.request import Request
-from octavo.engine.scheduling.keys import encoder_keys, extend_keys, root_key
-from octavo.engine.scheduling.sketch import SKETCH_BITS, bit_indices, unpack_sketch
 
 Strategy = Literal["prefix", "least_loaded", "round_robin"]
 

@@ -1,1 +1,1 @@
-"""Our own model code, and how checkpoints are read into it."""
+"""One family per file."""

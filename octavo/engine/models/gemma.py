@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.builder import LayerBuilder
-from octavo.engine.models.layers import AddNorm, Block, TokenEmbedding
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.blocks import AddNorm, Block, TokenEmbedding
+from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama
 from octavo.kernels.interface import AttentionSpec, KVCache
 

@@ -4,9 +4,9 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.builder import LayerBuilder
-from octavo.engine.models.layers import Layer
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.blocks import Layer
+from octavo.engine.loading.builder import LayerBuilder
 from octavo.kernels.interface import KVCache
 
 

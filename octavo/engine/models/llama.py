@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.builder import LayerBuilder, activation, context_length
-from octavo.engine.models.layers import AddNorm, Block, FeedForward, Rotary, SelfAttention, Stack
-from octavo.engine.models.projection import Projection
-from octavo.engine.models.rotary import rotary_table, stretched_length
-from octavo.engine.models.sharding import Axis, Fused
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.blocks import AddNorm, Block, FeedForward, Rotary, SelfAttention, Stack
+from octavo.engine.layers.projection import Projection
+from octavo.engine.layers.rotary import rotary_table, stretched_length
+from octavo.engine.loading.builder import LayerBuilder, activation, context_length
+from octavo.engine.loading.sharding import Axis, Fused
 from octavo.kernels.interface import AttentionSpec, HeadNorm, KVCache
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"

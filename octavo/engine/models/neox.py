@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.builder import LayerBuilder, activation, context_length
-from octavo.engine.models.layers import Block, FeedForward, Rotary, SelfAttention, Stack
-from octavo.engine.models.rotary import rotary_table, stretched_length
-from octavo.engine.models.sharding import Axis, Fused
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.blocks import Block, FeedForward, Rotary, SelfAttention, Stack
+from octavo.engine.layers.rotary import rotary_table, stretched_length
+from octavo.engine.loading.builder import LayerBuilder, activation, context_length
+from octavo.engine.loading.sharding import Axis, Fused
 from octavo.kernels.interface import AttentionSpec, KVCache
 
 

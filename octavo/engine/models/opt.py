@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.builder import LayerBuilder, activation, context_length
-from octavo.engine.models.layers import Block, FeedForward, Layer, SelfAttention, Stack
-from octavo.engine.models.sharding import Axis
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.blocks import Block, FeedForward, Layer, SelfAttention, Stack
+from octavo.engine.loading.builder import LayerBuilder, activation, context_length
+from octavo.engine.loading.sharding import Axis
 from octavo.kernels.interface import AttentionSpec, KVCache
 
 _FIRST_POSITION = 2

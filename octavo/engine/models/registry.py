@@ -6,14 +6,14 @@ from typing import Any
 from transformers import AutoConfig
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading.sharding import check_divisible
 from octavo.engine.models.gemma import Gemma2, Gemma3
 from octavo.engine.models.gpt2 import GPT2
 from octavo.engine.models.interface import Model
 from octavo.engine.models.llama import Llama, Mistral, Phi3, Qwen2, Qwen3
 from octavo.engine.models.neox import GPTNeoX
 from octavo.engine.models.opt import OPT
-from octavo.engine.models.sharding import check_divisible
 from octavo.engine.models.t5 import T5
 
 # architecture: (transformers' model type, our model)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.builder import LayerBuilder, activation
-from octavo.engine.models.layers import Block, CrossAttention, FeedForward, SelfAttention, Stack
-from octavo.engine.models.sharding import Axis
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.blocks import Block, CrossAttention, FeedForward, SelfAttention, Stack
+from octavo.engine.loading.builder import LayerBuilder, activation
+from octavo.engine.loading.sharding import Axis
 from octavo.kernels.interface import AttentionSpec, KVCache
 
 _TRAINED_LENGTH = 512

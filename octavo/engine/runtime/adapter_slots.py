@@ -6,7 +6,7 @@ from operator import is_not
 import numpy as np
 
 from octavo.engine.adapters import Adapter, split_layer
-from octavo.engine.models.projection import LoraSite
+from octavo.engine.layers.projection import LoraSite
 
 
 class AdapterSlots:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.engine.models.batch import Batch
+from octavo.engine.layers.batch import Batch
 from octavo.kernels.interface import PagedLayout
 
 _LARGEST = 512  # beyond this, launches cost little beside the work

@@ -7,10 +7,10 @@ import torch
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
-from octavo.engine.models.builder import LayerBuilder
-from octavo.engine.models.files import ModelFiles
+from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading.weights import Checkpoint, RandomWeights, Weights
 from octavo.engine.models.registry import ModelDescription, describe
-from octavo.engine.models.weights import Checkpoint, RandomWeights, Weights
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.memory import check_weights_fit, count_kv_blocks, weight_bytes

@@ -1,1 +1,1 @@
-"""Who runs in each step, and in which blocks. No torch."""
+"""Who runs in each step. No torch."""

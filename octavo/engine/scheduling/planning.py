@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.engine.scheduling.block_ledger import BlockLedger
-from octavo.engine.scheduling.prompt_scores import PromptScores
+from octavo.engine.cache.manager import BlockLedger
+from octavo.engine.cache.prompt_scores import PromptScores
 from octavo.engine.scheduling.sequence import Sequence
 from octavo.engine.step import MAX_DRAFTED_PER_STEP, RowSetup, Span, Spans, StepPlan
 

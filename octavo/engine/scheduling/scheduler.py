@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from octavo.engine.cache.manager import BlockLedger
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
 from octavo.engine.scheduling.beams import BeamSearch
-from octavo.engine.scheduling.block_ledger import BlockLedger
 from octavo.engine.scheduling.planning import Planned, Planning
+from octavo.engine.scheduling.request_queue import Seats
 from octavo.engine.scheduling.results import NO_CHOICE, Choice, ResultReader
-from octavo.engine.scheduling.seats import Seats
 from octavo.engine.scheduling.sequence import NO_ROW, Sequence, sequences_for
 from octavo.engine.step import FAILED, StepPlan, StepResult
 from octavo.engine.structured import Guide

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from octavo.engine.cache.keys import root_key
+from octavo.engine.cache.prompt_scores import PromptScores
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
 from octavo.engine.scheduling.drafts import Drafter
-from octavo.engine.scheduling.keys import root_key
-from octavo.engine.scheduling.prompt_scores import PromptScores
 from octavo.engine.scheduling.results import Choice
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import FAILED, NO_ADAPTER, RowSetup, Span

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from itertools import islice
 
-from octavo.engine.scheduling.block_ledger import BlockLedger
+from octavo.engine.cache.manager import BlockLedger
 from octavo.engine.scheduling.sequence import NO_ROW, Sequence
 
 _LOOK_AHEAD = 1024

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from octavo import LLM, EngineError, SamplingParams
-from octavo.engine.models.weights import Checkpoint
+from octavo.engine.loading.weights import Checkpoint
 from tests.engine.test_equivalence import assert_close, generate_all
 from tests.support import oracle
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 def followers():
     children = psutil.Process().children()
-    return [p for p in children if "octavo.engine.runtime.followers" in p.cmdline()]
+    return [p for p in children if "octavo.engine.ranks.workers" in p.cmdline()]
 
 
 @pytest.mark.parametrize(

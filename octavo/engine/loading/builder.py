@@ -10,10 +10,10 @@ from torch import Tensor
 
 from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
-from octavo.engine.models.layers import AddNorm, Layer, TokenEmbedding
-from octavo.engine.models.projection import LoraSite, Projection
-from octavo.engine.models.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
-from octavo.engine.models.weights import Part, Weights
+from octavo.engine.layers.blocks import AddNorm, Layer, TokenEmbedding
+from octavo.engine.layers.projection import LoraSite, Projection
+from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
+from octavo.engine.loading.weights import Part, Weights
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Activation, Kernels, Linear
 

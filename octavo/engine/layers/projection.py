@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.engine.models.batch import Batch
+from octavo.engine.layers.batch import Batch
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import RANK_TILE, Kernels, Linear, LoraBank
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from octavo.engine.scheduling.sketch import Sketch
+from octavo.engine.cache.bloom_filter import Sketch
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import NULL_BLOCK
 

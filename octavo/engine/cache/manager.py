@@ -3,11 +3,11 @@
 import numpy as np
 
 from octavo.engine.adapters import Adapter
+from octavo.engine.cache.keys import encoder_keys, extend_keys
+from octavo.engine.cache.lora_slots import Leases
+from octavo.engine.cache.pool import BlockPool
+from octavo.engine.cache.prompt_scores import PromptScores
 from octavo.engine.limits import Limits
-from octavo.engine.scheduling.block_pool import BlockPool
-from octavo.engine.scheduling.keys import encoder_keys, extend_keys
-from octavo.engine.scheduling.leases import Leases
-from octavo.engine.scheduling.prompt_scores import PromptScores
 from octavo.engine.scheduling.sequence import Sequence
 
 

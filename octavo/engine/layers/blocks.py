@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.engine.models.batch import Batch
-from octavo.engine.models.projection import Projection
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.projection import Projection
 from octavo.kernels.interface import Activation, AttentionSpec, HeadNorm, Kernels, KVCache
 
 Layer = Callable[[Tensor], Tensor]

@@ -1,0 +1,1 @@
+"""Which blocks hold whose KV, and the prefix cache over them. No torch."""

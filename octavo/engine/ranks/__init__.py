@@ -1,0 +1,1 @@
+"""Starts and reaches the other ranks of a tensor-parallel group."""

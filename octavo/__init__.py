@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from octavo.api.async_llm import AsyncLLM
+    from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+    from octavo.api.llm import LLM
+    from octavo.calls.likelihood import Loglikelihood, Perplexity
+    from octavo.calls.logprobs import Logprob
+    from octavo.calls.lora import LoRARequest
+    from octavo.calls.outputs import CompletionOutput, RequestOutput
     from octavo.cluster.batch.stage import map_dataset
     from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
     from octavo.engine.sampling_params import SamplingParams
     from octavo.engine.structured import StructuredOutputsParams
-    from octavo.replicas.async_llm import AsyncLLM
-    from octavo.replicas.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
-    from octavo.replicas.likelihood import Loglikelihood, Perplexity
-    from octavo.replicas.llm import LLM
-    from octavo.replicas.logprobs import Logprob
-    from octavo.replicas.lora import LoRARequest
-    from octavo.replicas.outputs import CompletionOutput, RequestOutput
 
 __version__ = "0.1.0"
 
@@ -40,20 +40,20 @@ __all__ = [
 
 # Imported on first use, so that the command line and the gateway start without torch.
 _HOMES = {
-    "LLM": "replicas.llm",
-    "AsyncLLM": "replicas.async_llm",
-    "BeamSearchOutput": "replicas.beam_search",
-    "BeamSearchParams": "replicas.beam_search",
-    "BeamSearchSequence": "replicas.beam_search",
-    "CompletionOutput": "replicas.outputs",
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
+    "BeamSearchOutput": "api.beam_search",
+    "BeamSearchParams": "api.beam_search",
+    "BeamSearchSequence": "api.beam_search",
+    "CompletionOutput": "calls.outputs",
     "ConfigError": "engine.errors",
     "EngineError": "engine.errors",
     "InvalidRequestError": "engine.errors",
-    "LoRARequest": "replicas.lora",
-    "Loglikelihood": "replicas.likelihood",
-    "Logprob": "replicas.logprobs",
-    "Perplexity": "replicas.likelihood",
-    "RequestOutput": "replicas.outputs",
+    "LoRARequest": "calls.lora",
+    "Loglikelihood": "calls.likelihood",
+    "Logprob": "calls.logprobs",
+    "Perplexity": "calls.likelihood",
+    "RequestOutput": "calls.outputs",
     "SamplingParams": "engine.sampling_params",
     "StructuredOutputsParams": "engine.structured",
     "map_dataset": "cluster.batch.stage",

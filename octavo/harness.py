@@ -14,10 +14,10 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from octavo.api.llm import LLM
 from octavo.engine.config import unknown_option_message
 from octavo.engine.errors import ConfigError
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.llm import LLM
 
 logger = logging.getLogger("octavo")
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 
+from octavo.api.llm import LLM
 from octavo.bench.workloads import Job
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.llm import LLM
 
 Output = Sequence[float]
 Timed = tuple[float, list[Output]]  # seconds, without set-up, and one output per job

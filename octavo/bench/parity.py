@@ -12,12 +12,12 @@ import torch
 import transformers
 from torch import Tensor
 
+from octavo.api.llm import LLM
 from octavo.bench.contenders import load_peer
+from octavo.calls.outputs import RequestOutput
 from octavo.engine.errors import EngineError
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scores import TokenScores
-from octavo.replicas.llm import LLM
-from octavo.replicas.outputs import RequestOutput
 
 _FLOAT32_TOLERANCE = 1e-3
 # The chosen tokens alone are too few, and mostly too certain, to show how much an engine rounds.

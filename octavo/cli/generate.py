@@ -12,7 +12,7 @@ from octavo.engine.errors import EngineError
 from octavo.engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from octavo.replicas.outputs import CompletionOutput, RequestOutput
+    from octavo.calls.outputs import CompletionOutput, RequestOutput
 
 
 @with_engine_flags
@@ -60,7 +60,7 @@ def generate(
         from octavo.engine.loading.files import ModelFiles
 
         ModelFiles(model, engine["revision"]).config()  # a wrong name need not wait for torch
-        from octavo.replicas.llm import LLM
+        from octavo.api.llm import LLM
 
         llm = LLM(model, **engine)
     if chat:

@@ -123,10 +123,10 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
 
 def _fetch(model: "ModelConfig") -> bool:
     """Download the model once for all replicas, and return whether it has a chat template."""
+    from octavo.calls.lora import load_adapter
     from octavo.engine.loading.files import ModelFiles
     from octavo.engine.models.registry import describe
-    from octavo.replicas.lora import load_adapter
-    from octavo.replicas.tokenizer import load_tokenizer
+    from octavo.text.tokenizer import load_tokenizer
 
     for name, path in model.lora_modules.items():
         load_adapter(path, f"the adapter {name!r}")

@@ -17,9 +17,9 @@ from octavo.cli.progress import stage
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 
 if TYPE_CHECKING:
+    from octavo.calls.likelihood import Perplexity
     from octavo.cli.documents import Document
-    from octavo.replicas.likelihood import Perplexity
-    from octavo.replicas.tokenizer import Tokenizer
+    from octavo.text.tokenizer import Tokenizer
 
 _BITS = (2, 5, 10, 15)  # of surprise, at which the colour changes
 _COLOURS = ("green", "default", "yellow", "dark_orange", "bold red")
@@ -56,9 +56,9 @@ def perplexity(
         raise typer.BadParameter("--show and --json exclude each other")
     documents = read_documents(file, column, source_column, lines, encoding)
     with stage(f"Loading {model}"):
-        from octavo.replicas.likelihood import Perplexity
-        from octavo.replicas.llm import LLM
-        from octavo.replicas.tokenizer import Tokenizer
+        from octavo.api.llm import LLM
+        from octavo.calls.likelihood import Perplexity
+        from octavo.text.tokenizer import Tokenizer
 
         llm = LLM(model, **engine)
     if llm.is_encoder_decoder and not source_column:
@@ -116,7 +116,7 @@ def _cells(result: "Perplexity") -> tuple[str, str, str]:
 
 def _coloured(result: "Perplexity", tokenizer: "Tokenizer") -> Text:
     """The tokens of one character share a colour, for their surprises added up."""
-    from octavo.replicas.detokenizer import Detokenizer
+    from octavo.text.detokenizer import Detokenizer
 
     detokenizer, text = Detokenizer(tokenizer, [], skip_special=False), Text()
     num_unscored = len(result.token_ids) - result.num_tokens

@@ -7,17 +7,17 @@ from typing import Any
 
 from ray import serve
 
-from octavo.cluster.autoscaling import ScalingPolicy
 from octavo.cluster.config import ModelConfig, ServeConfig
 from octavo.cluster.gateway import Gateway
 from octavo.cluster.routing.router import PrefixRouter
-from octavo.cluster.serve_tuning import STREAMING
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.loading.files import ModelFiles
-from octavo.replicas.deployment import Replica
-from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S
-from octavo.replicas.placement import count_gpus
+from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S
+from octavo.replicas.serve.autoscaling import ScalingPolicy
+from octavo.replicas.serve.deployment import Replica
+from octavo.replicas.serve.placement import count_gpus
+from octavo.replicas.serve.ray_internals import STREAMING
 
 _ENVIRONMENT = {"runtime_env": {"env_vars": STREAMING}}
 _COMMON: dict[str, Any] = {

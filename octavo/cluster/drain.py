@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from octavo.cluster.errors import DrainingError
+from octavo.calls.errors import DrainingError
 
 
 class Drain:

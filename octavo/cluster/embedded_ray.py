@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from octavo.cluster.serve_tuning import STREAMING
+from octavo.replicas.serve.ray_internals import STREAMING
 
 _EXIT_TIMEOUT_S = 3
 

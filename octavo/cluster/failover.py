@@ -10,9 +10,9 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from octavo.cluster.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
 from octavo.engine.request import Request
-from octavo.replicas.wire import Progress
+from octavo.replicas.process.wire import Progress
 
 Attempt = Callable[[Request, float], AsyncGenerator[Progress, None]]
 

@@ -8,10 +8,10 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from octavo.cluster.catalog import Catalog
+from octavo.calls.catalog import Catalog
+from octavo.calls.errors import DrainingError
 from octavo.cluster.config import ModelConfig, ServeConfig
 from octavo.cluster.drain import Drain
-from octavo.cluster.errors import DrainingError
 from octavo.cluster.http.app import create_app
 from octavo.cluster.http.backpressure import Backpressure
 from octavo.cluster.kserve.stops import Stops
@@ -20,8 +20,8 @@ from octavo.cluster.peers import Peers
 from octavo.cluster.replica_pool import ReplicaPool
 from octavo.cluster.routing.fleet import fleet_of
 from octavo.cluster.served_model import ServedModel
-from octavo.replicas.adapter_store import AdapterStore, RayStorage
-from octavo.replicas.tokenizer import load_tokenizer_without_torch
+from octavo.replicas.serve.adapter_store import AdapterStore, RayStorage
+from octavo.text.tokenizer import load_tokenizer_without_torch
 
 # While a thread works, the loop waits this long for the interpreter lock after each system call.
 _SWITCH_INTERVAL_S = 0.0005

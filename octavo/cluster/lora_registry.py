@@ -1,11 +1,11 @@
 """The names by which clients ask for one model's adapters. Its methods may wait for Ray."""
 
+from octavo.calls.lora import load_adapter
 from octavo.cluster.config import ModelConfig
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.limits import Limits
-from octavo.replicas.adapter_store import AdapterStore
-from octavo.replicas.lora import load_adapter
+from octavo.replicas.serve.adapter_store import AdapterStore
 
 _CONFIGURED, _LOADED, _TASK = "configured/", "loaded/", "task/"
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.cluster.routing.fleet import Fleet
 from octavo.engine.request import Request
-from octavo.replicas.wire import Progress
+from octavo.replicas.process.wire import Progress
 
 logger = logging.getLogger("ray.serve")
 

@@ -12,7 +12,7 @@ from ray.experimental import internal_kv
 
 from octavo.cluster.metrics import Metrics
 from octavo.cluster.routing.fleet import Fleet
-from octavo.replicas import wire
+from octavo.replicas.process import wire
 
 logger = logging.getLogger("ray.serve")
 

@@ -12,16 +12,16 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError
+from octavo.calls.sizes import request_bytes
 from octavo.cluster.config import ModelConfig
-from octavo.cluster.errors import FutileError, NoReplicaError, ReplicaLostError
 from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.routing.policy import Ticket
 from octavo.cluster.silence import SilenceWatch
-from octavo.cluster.sizes import request_bytes
 from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
-from octavo.replicas import wire
+from octavo.replicas.process import wire
 
 _LARGE_REQUEST_BYTES = 2**20
 _LARGE_REQUESTS = ThreadPoolExecutor(1)  # or one call would use up the threads of all others

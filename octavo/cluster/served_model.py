@@ -7,20 +7,20 @@ from contextlib import aclosing
 from functools import partial
 from weakref import WeakSet
 
+from octavo.calls.errors import NoReplicaError, OverloadedError
+from octavo.calls.generation import Generation, output_too_large
+from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.admission import Admission
 from octavo.cluster.config import ModelConfig
-from octavo.cluster.errors import NoReplicaError, OverloadedError
 from octavo.cluster.failover import Patience, with_failover
-from octavo.cluster.generation import Generation, output_too_large
 from octavo.cluster.lora_registry import LoraRegistry
 from octavo.cluster.metrics import Metrics, RequestRecord
 from octavo.cluster.replica_pool import ReplicaPool
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
-from octavo.replicas.adapter_store import AdapterStore
-from octavo.replicas.prompts import RequestBuilder
-from octavo.replicas.tokenizer import Tokenizer
-from octavo.replicas.wire import Progress
+from octavo.replicas.process.wire import Progress
+from octavo.replicas.serve.adapter_store import AdapterStore
+from octavo.text.tokenizer import Tokenizer
 
 # A call's requests that are on their way to a replica at once. gRPC serves all of a process's
 # calls from one queue of events, so a thousand at once would make every caller wait for seconds.

@@ -1,1 +1,1 @@
-"""One engine as a service: its process, text, streams, the Python API and the deployment."""
+"""One engine as a service."""

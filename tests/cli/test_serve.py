@@ -29,7 +29,7 @@ from tests.support.triton_client import arrays, infer, stream, streaming, tensor
 from tests.support.waiting import eventually
 
 GRPC_PORT = free_port()
-ENGINE = "octavo.replicas.engine_process"
+ENGINE = "octavo.replicas.process.main"
 SERVES_QUEUE_CACHE_S = 10  # after which its router asks the replicas again
 
 

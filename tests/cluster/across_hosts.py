@@ -49,7 +49,7 @@ def undisturbed(port):
 
 def engine_of(worker):
     processes = psutil.Process(worker.ray.pid).children(recursive=True)
-    [engine] = [p for p in processes if "octavo.replicas.engine_process" in p.cmdline()]
+    [engine] = [p for p in processes if "octavo.replicas.process.main" in p.cmdline()]
     return engine
 
 

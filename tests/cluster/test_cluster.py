@@ -14,7 +14,7 @@ from ray.serve.schema import ServeDeploySchema
 from octavo.cluster.application import build_app
 from octavo.cluster.embedded_ray import embedded_ray
 from octavo.cluster.shutdown import drain_gateways
-from octavo.replicas import wire
+from octavo.replicas.process import wire
 from tests.support.local_server import client_for, free_port
 from tests.support.names import CAT, GPT2
 from tests.support.waiting import eventually, is_idle
@@ -143,7 +143,7 @@ async def test_with_no_replica_left_a_stream_ends_at_its_deadline_and_one_return
     [engine] = [
         p
         for p in psutil.Process().children(recursive=True)
-        if "octavo.replicas.engine_process" in p.cmdline() and p.ppid() != psutil.Process().pid
+        if "octavo.replicas.process.main" in p.cmdline() and p.ppid() != psutil.Process().pid
     ]
     engine.kill()
     with pytest.raises(openai.APIError, match="no replica became available within 2 s"):

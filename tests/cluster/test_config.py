@@ -22,7 +22,7 @@ from octavo.cluster.served_model import ServedModel
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.files import ModelFiles
 from octavo.records.files import File
-from octavo.replicas.adapter_store import AdapterStore
+from octavo.replicas.serve.adapter_store import AdapterStore
 from tests.support.tiny_models import edit_weights
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from octavo.calls.errors import DrainingError
 from octavo.cluster.config import ModelConfig
-from octavo.cluster.errors import DrainingError
 from octavo.cluster.metrics import Metrics
 from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.served_model import ServedModel
-from octavo.replicas.adapter_store import AdapterStore
+from octavo.replicas.serve.adapter_store import AdapterStore
 
 
 async def test_calls_that_have_not_started_are_told_too():

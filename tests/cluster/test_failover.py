@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo import LLM, SamplingParams
-from octavo.cluster.errors import NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.errors import NoReplicaError, ReplicaLostError, UnavailableError
 from octavo.cluster.failover import with_failover
-from octavo.replicas import wire
-from octavo.replicas.streams import TextStream, coalesce
+from octavo.replicas.process import wire
+from octavo.text.streams import TextStream, coalesce
 
 
 @pytest.fixture(scope="module", params=["llama", "t5"])

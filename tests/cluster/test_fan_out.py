@@ -12,8 +12,8 @@ from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.served_model import ServedModel
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas import wire
-from octavo.replicas.adapter_store import AdapterStore
+from octavo.replicas.process import wire
+from octavo.replicas.serve.adapter_store import AdapterStore
 
 MAX_NUM_SEQS = 10
 

@@ -29,8 +29,8 @@ from octavo import LLM, SamplingParams
 from octavo.cluster.admission import Admission
 from octavo.cluster.http.formats import JSON, MSGPACK
 from octavo.cluster.kserve.messages import InferRequest
-from octavo.replicas import wire
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.replicas.process import wire
+from octavo.text.tokenizer import Tokenizer
 from tests.support.local_server import free_port, http_for, local_server
 from tests.support.tiny_models import VOCAB_SIZE, edit_config, random_prompts
 from tests.support.triton_client import infer, streaming, tensors
@@ -187,7 +187,7 @@ def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_tokenized(cli
 
 
 def test_prompts_count_toward_the_size_of_a_call(client, monkeypatch):
-    monkeypatch.setattr("octavo.cluster.sizes.MAX_CALL_BYTES", 10_000)
+    monkeypatch.setattr("octavo.calls.sizes.MAX_CALL_BYTES", 10_000)
     with pytest.raises(openai.BadRequestError, match="prompt makes the call's 4 requests take"):
         client.completions.create(model="m", prompt=["a" * 100] * 4)
 

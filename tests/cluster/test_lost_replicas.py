@@ -22,7 +22,7 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
-ENGINE, FOLLOWER = "octavo.replicas.engine_process", "octavo.engine.ranks.workers"
+ENGINE, FOLLOWER = "octavo.replicas.process.main", "octavo.engine.ranks.workers"
 NUM_STREAMS = 32
 SILENCE_TIMEOUT_S = ModelConfig(model=GPT2).silence_timeout_s
 GRPC_PORT = free_port()

@@ -14,9 +14,9 @@ from octavo.cluster.silence import SilenceWatch
 from octavo.engine.config import EngineConfig
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas import wire
-from octavo.replicas.deployment import Replica
-from octavo.replicas.engine_client import EngineClient
+from octavo.replicas.process import wire
+from octavo.replicas.process.client import EngineClient
+from octavo.replicas.serve.deployment import Replica
 
 TIMEOUT_S = 0.1
 
@@ -81,8 +81,10 @@ async def test_keepalives_go_on_while_a_resumed_request_is_replayed(tiny, monkey
     monkeypatch.setattr(EngineClient, "text_stream", slow_replay)
     context = Mock(app_name="a", deployment="d", replica_id=Mock(unique_id="r"))
     monkeypatch.setattr("ray.serve.get_replica_context", lambda: context)
-    monkeypatch.setattr("octavo.replicas.deployment.RayStorage", lambda *_: {})
-    monkeypatch.setattr("octavo.replicas.deployment.sharing_host_memory", lambda config, _: config)
+    monkeypatch.setattr("octavo.replicas.serve.deployment.RayStorage", lambda *_: {})
+    monkeypatch.setattr(
+        "octavo.replicas.serve.deployment.sharing_host_memory", lambda config, _: config
+    )
     config = EngineConfig(tiny("llama"), device="cpu", num_kv_blocks=8)
     replica = Replica(config, fingerprint=None, cpus=1, lora_modules={}, silence_timeout_s=0.5)
     params = SamplingParams(max_tokens=3, ignore_eos=True)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from octavo import LLM, AsyncLLM, InvalidRequestError, LoRARequest, SamplingParams
+from octavo.calls.lora import adapter_of
 from octavo.engine.adapters import Adapter
-from octavo.replicas.adapter_store import AdapterStore
-from octavo.replicas.lora import adapter_of
+from octavo.replicas.serve.adapter_store import AdapterStore
 from tests.support import oracle, peft_oracle
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
 
@@ -135,7 +135,7 @@ def test_a_bad_table_is_refused(llm, table, token, param):
 
 
 def test_the_store_is_bounded_and_keeps_what_is_pinned(monkeypatch):
-    monkeypatch.setattr("octavo.replicas.adapter_store._PIECE_BYTES", 50)
+    monkeypatch.setattr("octavo.replicas.serve.adapter_store._PIECE_BYTES", 50)
     a, b, c, d = (Adapter.of({"p": ([[x]], [[x]])}, "test") for x in range(4))  # 8 bytes each
     store = AdapterStore(storage := {}, max_bytes=24)
     store.put("pinned", a, "test", pinned=True)

@@ -12,7 +12,7 @@ import httpx2 as httpx
 import openai
 import uvicorn
 
-from octavo.cluster.catalog import Catalog
+from octavo.calls.catalog import Catalog
 from octavo.cluster.config import ServeConfig
 from octavo.cluster.http.app import create_app
 from octavo.cluster.kserve.server import start_server
@@ -21,10 +21,10 @@ from octavo.cluster.kserve.stops import Stops
 from octavo.cluster.metrics import Metrics
 from octavo.cluster.routing.fleet import Fleet
 from octavo.cluster.served_model import ServedModel
-from octavo.replicas import wire
-from octavo.replicas.adapter_store import AdapterStore
-from octavo.replicas.engine_client import EngineClient
-from octavo.replicas.tokenizer import load_tokenizer
+from octavo.replicas.process import wire
+from octavo.replicas.process.client import EngineClient
+from octavo.replicas.serve.adapter_store import AdapterStore
+from octavo.text.tokenizer import load_tokenizer
 
 # Above the ports of Ray's workers, and below those that Linux gives to any socket that asks.
 # Test processes that run side by side start at different places.

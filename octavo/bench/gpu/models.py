@@ -11,7 +11,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.streams import coalesce
+from octavo.text.streams import coalesce
 
 
 def _llama(

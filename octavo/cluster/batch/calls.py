@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from octavo.calls.generation import Update
+from octavo.calls.outputs import OutputBuilder
+from octavo.calls.prompts import RequestBuilder
+from octavo.calls.scoring import ScoringPlanner
 from octavo.cluster.batch.config import StageConfig
 from octavo.cluster.batch.results import Json, generation_result
 from octavo.cluster.batch.settings import SETTINGS, from_json, sampling_params
-from octavo.cluster.generation import Update
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.formats import JSON
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
@@ -18,9 +21,6 @@ from octavo.cluster.http.replies import Reply
 from octavo.cluster.http.schemas import CompletionBody
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Request
-from octavo.replicas.outputs import OutputBuilder
-from octavo.replicas.prompts import RequestBuilder
-from octavo.replicas.scoring import ScoringPlanner
 
 _BODIES: dict[str, type[ChatBody | CompletionBody | PerplexityBody]] = {
     "/v1/chat/completions": ChatBody,

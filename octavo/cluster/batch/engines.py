@@ -8,7 +8,7 @@ from ray.data import ActorPoolStrategy
 
 from octavo.cluster.batch.config import StageConfig
 from octavo.engine.errors import ConfigError
-from octavo.replicas.placement import count_gpus
+from octavo.replicas.serve.placement import count_gpus
 
 _BACKLOG = 8  # rows held per row of the engine: a chunk lingers until its slowest row ends
 _MIN_CHUNKS_HELD, _MAX_CHUNKS_HELD = 4, 64

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from octavo.calls.logprobs import Logprobs
+from octavo.calls.outputs import RequestOutput
 from octavo.engine.errors import InvalidRequestError
-from octavo.replicas.logprobs import Logprobs
-from octavo.replicas.outputs import RequestOutput
 
 Json = dict[str, Any]
 

@@ -21,7 +21,7 @@ from octavo.cluster.batch.worker import BrokenEngineError, Worker
 from octavo.cluster.config import ENGINE_KEYS
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.placement import sharing_host_memory
+from octavo.replicas.serve.placement import sharing_host_memory
 
 _DATASET_CHUNK_ROWS = 128
 

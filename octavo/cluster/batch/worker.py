@@ -6,16 +6,16 @@ import logging
 from collections import Counter
 from contextlib import nullcontext
 
+from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.batch.calls import plan_call
 from octavo.cluster.batch.config import StageConfig
 from octavo.cluster.batch.results import Json, error_result
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.request import Delta, Request
-from octavo.replicas.engine_client import EngineClient
-from octavo.replicas.prompts import RequestBuilder
-from octavo.replicas.streams import coalesce
-from octavo.replicas.tokenizer import load_tokenizer_without_torch
+from octavo.replicas.process.client import EngineClient
+from octavo.text.streams import coalesce
+from octavo.text.tokenizer import load_tokenizer_without_torch
 
 logger = logging.getLogger("octavo")
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from fastapi import APIRouter
 
-from octavo.cluster.catalog import Catalog
-from octavo.cluster.errors import UnknownModelError
+from octavo.calls.catalog import Catalog
+from octavo.calls.errors import UnknownModelError
 from octavo.cluster.http.bodies import BodyRoute
 from octavo.cluster.http.fields import Body
 from octavo.engine.errors import InvalidRequestError

@@ -11,10 +11,10 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from octavo import __version__
-from octavo.cluster.catalog import Catalog
+from octavo.calls.catalog import Catalog
+from octavo.calls.errors import UnavailableError, UnknownModelError
 from octavo.cluster.config import ServeConfig
 from octavo.cluster.drain import Drain
-from octavo.cluster.errors import UnavailableError, UnknownModelError
 from octavo.cluster.http.adapters import adapter_routes
 from octavo.cluster.http.bodies import BodyRoute, MsgpackRoute
 from octavo.cluster.http.chat_schemas import ChatBody

@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from octavo.cluster.errors import BodyError
+from octavo.calls.errors import BodyError
 from octavo.cluster.http.parsing import NOT_AN_OBJECT, parse, parse_in_child
 
 _LOOP_BYTES = 2**16  # up to this size a body is parsed on the loop, and up to the next on a thread

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.http.fields import NOT_BOOLEAN, Body, Integer, Many, example
 from octavo.cluster.http.schemas import GenerationBody
 from octavo.cluster.http.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
 from octavo.engine.errors import InvalidRequestError
-from octavo.replicas.chat import ChatOptions
-from octavo.replicas.prompts import RequestBuilder
+from octavo.text.chat import ChatOptions
 
 
 class ChatMessage(BaseModel):

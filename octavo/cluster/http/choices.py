@@ -9,16 +9,16 @@ from typing import Any
 
 from propcache.api import cached_property  # Python 3.11's holds one lock for all instances
 
+from octavo.calls.logprobs import MAX_PENDING_TOKENS, Logprobs, Position, position_as_json
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.formats import JsonArray
 from octavo.cluster.http.logprob_columns import LogprobColumns, label
 from octavo.cluster.http.schemas import CompletionBody, GenerationBody
-from octavo.cluster.http.tool_calls import CallPart
 from octavo.cluster.http.tools import Toolbox
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
-from octavo.replicas.logprobs import MAX_PENDING_TOKENS, Logprobs, Position, position_as_json
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.parsers.tool_calls import CallPart
+from octavo.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from octavo.cluster.errors import (
+from octavo.calls.errors import (
     BodyError,
     DrainingError,
     FutileError,

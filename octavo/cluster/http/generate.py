@@ -4,17 +4,17 @@ import numpy as np
 from fastapi import Request
 from pydantic import ConfigDict, StrictInt
 
-from octavo.cluster.generation import Update
+from octavo.calls.generation import Update
+from octavo.calls.prompts import RequestBuilder
+from octavo.calls.sizes import ID_BYTES, check_call_size, prompt_output_bytes
 from octavo.cluster.http.choices import Json
 from octavo.cluster.http.fields import Many, example
 from octavo.cluster.http.formats import JSON, MSGPACK, Format, Tensor
 from octavo.cluster.http.schemas import PromptBody
-from octavo.cluster.sizes import ID_BYTES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
 from octavo.engine.scores import TokenScores
-from octavo.replicas.prompts import RequestBuilder
 
 MAX_JSON_LOGITS = 2**23  # each takes some 20 bytes as text
 

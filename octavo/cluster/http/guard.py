@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from octavo.calls.errors import DrainingError
 from octavo.cluster.api_key import REFUSAL, is_authorized
 from octavo.cluster.drain import Drain
-from octavo.cluster.errors import DrainingError
 from octavo.cluster.http.errors import error_response
 
 # They hold nothing of any user.

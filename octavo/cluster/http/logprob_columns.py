@@ -5,8 +5,8 @@ import copy
 from collections.abc import Collection, Iterable
 from typing import Self
 
+from octavo.calls.logprobs import Logprob, Position
 from octavo.cluster.http.formats import JsonArray
-from octavo.replicas.logprobs import Logprob, Position
 
 _NAMES = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 

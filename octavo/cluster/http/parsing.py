@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-from octavo.cluster.errors import BodyError
+from octavo.calls.errors import BodyError
 from octavo.engine.children import start_module
 from octavo.engine.errors import InvalidRequestError
 

@@ -4,15 +4,15 @@ from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
-from octavo.cluster.generation import Update
+from octavo.calls.generation import Update
+from octavo.calls.likelihood import Perplexity
+from octavo.calls.prompts import RequestBuilder
+from octavo.calls.scoring import ScoringPlanner
+from octavo.calls.sizes import check_call_size, prompt_output_bytes
 from octavo.cluster.http.fields import Body, example
 from octavo.cluster.http.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
-from octavo.cluster.sizes import check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
-from octavo.replicas.likelihood import Perplexity
-from octavo.replicas.prompts import RequestBuilder
-from octavo.replicas.scoring import ScoringPlanner
 
 _MAX_LENGTH = 2**23  # tokenizing takes hundreds of bytes per character
 _MAX_TOKENS = 2**24  # in all windows, whose scores fill the default max_output_bytes

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from octavo.cluster.generation import Update
+from octavo.calls.generation import Update
+from octavo.calls.prompts import RequestBuilder
+from octavo.calls.sizes import MAX_CHOICES, check_call_size, prompt_output_bytes
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
 from octavo.cluster.http.schemas import CompletionBody, StreamOptions, as_list
 from octavo.cluster.http.tools import Toolbox
-from octavo.cluster.sizes import MAX_CHOICES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError, about_entry
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.prompts import RequestBuilder
 
 _ECHOED_TOKEN_BYTES = 8  # as text or as an id
 

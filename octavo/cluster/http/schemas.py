@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
+from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.http.extra_fields import check_extra_fields
 from octavo.cluster.http.fields import Body, Integer, Many, Number, Row, example
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
-from octavo.replicas.prompts import RequestBuilder
 
 MAX_PROMPTS = 2048
 

@@ -8,12 +8,12 @@ from typing import Protocol
 from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from octavo.cluster.generation import Generation, Update
+from octavo.calls.generation import Generation, Update
+from octavo.calls.sizes import is_small
 from octavo.cluster.http.choices import Json
 from octavo.cluster.http.errors import describe_error
 from octavo.cluster.http.formats import JSON, Format
 from octavo.cluster.served_model import ServedModel
-from octavo.cluster.sizes import is_small
 from octavo.engine.request import Request
 
 _BLOCK_BYTES = 2**20

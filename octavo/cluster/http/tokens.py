@@ -5,13 +5,13 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, StrictInt
 
-from octavo.cluster.catalog import Catalog
+from octavo.calls.catalog import Catalog
+from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.http.bodies import BodyRoute
 from octavo.cluster.http.chat_schemas import ChatFields, ChatMessage
 from octavo.cluster.http.fields import Body, Many, example
 from octavo.cluster.http.sending import send_large
 from octavo.engine.errors import InvalidRequestError
-from octavo.replicas.prompts import RequestBuilder
 
 
 class TokenizeBody(ChatFields):

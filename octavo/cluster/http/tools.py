@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from octavo.cluster.http.tool_calls import OPENERS, ToolCallParser
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.structured import check_nesting
-from octavo.replicas.grammars import json_rule
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.grammars import json_rule
+from octavo.text.parsers.tool_calls import OPENERS, ToolCallParser
+from octavo.text.tokenizer import Tokenizer
 
 MAX_TOOLS = 512
 

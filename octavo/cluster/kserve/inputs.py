@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from octavo.cluster.catalog import Target
+from octavo.calls.catalog import Target
+from octavo.calls.prompts import RequestBuilder
+from octavo.calls.sizes import MAX_CHOICES, check_call_size
 from octavo.cluster.kserve.contract import MAX_BATCH_SIZE, OUTPUTS, REQUIRED, SWITCHES
 from octavo.cluster.kserve.messages import InferRequest
 from octavo.cluster.kserve.row_adapters import RowAdapters
 from octavo.cluster.kserve.tensors import Tensors, read_inputs
-from octavo.cluster.sizes import MAX_CHOICES, check_call_size
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import MAX_PHRASE_LENGTH, MAX_PHRASES, SamplingParams
-from octavo.replicas.prompts import RequestBuilder
 
 
 @dataclass(frozen=True)

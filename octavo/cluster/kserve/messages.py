@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from octavo.cluster.errors import BodyError
+from octavo.calls.errors import BodyError
 from octavo.cluster.kserve.contract import DTYPES, OUTPUTS
 
 MAX_FIELDS = 1024

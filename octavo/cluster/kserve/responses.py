@@ -3,11 +3,11 @@
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Iterator
 
-from octavo.cluster.generation import Generation, Update
+from octavo.calls.generation import Generation, Update
+from octavo.calls.sizes import is_small, prompt_output_bytes
 from octavo.cluster.kserve.inputs import Inference
 from octavo.cluster.kserve.messages import InferRequest, stream_response, unary_response
 from octavo.cluster.kserve.outputs import Replies, Reply
-from octavo.cluster.sizes import is_small, prompt_output_bytes
 from octavo.engine.limits import Limits
 
 _BATCH_BYTES = 2**16

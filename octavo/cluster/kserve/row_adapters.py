@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo.cluster.catalog import Target
+from octavo.calls.catalog import Target
 from octavo.cluster.kserve.lora_layout import adapter_from_tensors
 from octavo.cluster.kserve.tensors import Tensors
 from octavo.engine.adapters import Adapter

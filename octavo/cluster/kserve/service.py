@@ -11,9 +11,9 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2
 
 from octavo import __version__
-from octavo.cluster.catalog import Catalog, Target
+from octavo.calls.catalog import Catalog, Target
+from octavo.calls.errors import BodyError, OverloadedError, UnavailableError, UnknownModelError
 from octavo.cluster.drain import Drain
-from octavo.cluster.errors import BodyError, OverloadedError, UnavailableError, UnknownModelError
 from octavo.cluster.kserve.contract import TENSOR_OF_PARAM
 from octavo.cluster.kserve.inputs import Inference, read_inferences
 from octavo.cluster.kserve.messages import InferRequest, stream_response, unary_response

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from octavo.calls.lora import from_bfloat16
 from octavo.cluster.kserve.contract import ALIASES, DTYPES, INPUTS, MAX_BATCH_SIZE, UNSUPPORTED
 from octavo.cluster.kserve.messages import InferRequest
 from octavo.engine.config import unknown_option_message
 from octavo.engine.errors import InvalidRequestError
-from octavo.replicas.lora import from_bfloat16
 
 Tensors = dict[str, np.ndarray]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import cache
 
 from octavo.cluster.routing.policy import RoutingPolicy
-from octavo.replicas import wire
-from octavo.replicas.heartbeat import Heartbeat
+from octavo.replicas.process import wire
+from octavo.replicas.process.heartbeat import Heartbeat
 
 
 class Fleet:

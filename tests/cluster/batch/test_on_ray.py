@@ -24,7 +24,7 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
-ENGINE = "octavo.replicas.engine_process"
+ENGINE = "octavo.replicas.process.main"
 ROWS = [{"id": index, "prompt": f"Row {index}"} for index in range(200)]
 # Few rows at once, so that the job lasts long enough to be disturbed.
 FLAGS = ["--max-tokens", "12", "--ignore-eos", "--logprobs", "0", "--max-num-seqs", "1"]

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from octavo import __version__
-from octavo.cluster.errors import FutileError, UnavailableError
+from octavo.calls.errors import FutileError, UnavailableError
 from octavo.cluster.http.errors import error_response
 
 MESSAGES = [{"role": "user", "content": "Hi"}]

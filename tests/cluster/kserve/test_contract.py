@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from octavo import LLM, SamplingParams
-from octavo.cluster.catalog import Catalog
+from octavo.calls.catalog import Catalog
 from octavo.cluster.config import ServeConfig
 from octavo.cluster.kserve.lora_layout import adapter_from_tensors
 from octavo.cluster.kserve.server import start_server

@@ -15,7 +15,7 @@ from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Scheduler
-from octavo.replicas.streams import coalesce
+from octavo.text.streams import coalesce
 from tests.support.fake_runner import (
     EOS,
     POISON,

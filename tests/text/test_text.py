@@ -9,9 +9,9 @@ from tokenizers import decoders, models, normalizers
 
 from octavo import LLM, SamplingParams
 from octavo.engine.config import EngineConfig
-from octavo.replicas.detokenizer import Detokenizer
-from octavo.replicas.stop_strings import StopStrings
-from octavo.replicas.tokenizer import Tokenizer, load_tokenizer
+from octavo.text.detokenizer import Detokenizer
+from octavo.text.stop_strings import StopStrings
+from octavo.text.tokenizer import Tokenizer, load_tokenizer
 from tests.support.names import GPT2, HOUSE, T5
 
 TEXTS = st.text("ab é鬱🙂\n.\ufffd", max_size=12)

@@ -12,10 +12,10 @@ from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Scheduler
 from octavo.engine.structured import Guide
-from octavo.replicas.wire import Abort
+from octavo.replicas.process.wire import Abort
 
 if TYPE_CHECKING:
-    from octavo.replicas.grammars import Grammars
+    from octavo.text.grammars import Grammars
 
 
 class Compiled(NamedTuple):
@@ -37,7 +37,7 @@ class Intake:
     def index(self, tokenizer_json: str, limits: Limits) -> None:
         """At start-up, because on first use it would stall every stream."""
         with suppress(ImportError, ValueError):  # then only structured requests fail
-            from octavo.replicas.grammars import Grammars
+            from octavo.text.grammars import Grammars
 
             self._grammars = Grammars(tokenizer_json, limits)
 

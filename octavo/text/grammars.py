@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from octavo.engine.limits import Limits
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.sandbox import Sandbox
+from octavo.text.sandbox import Sandbox
 
 # With free whitespace, a model may write it for ever. Leniency would let invalid JSON through.
 JSON_OPTIONS: Any = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.structured import check_nesting
-from octavo.replicas.sandbox import Sandbox
+from octavo.text.sandbox import Sandbox
 
 Message = Mapping[str, Any]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from octavo import LLM, EngineError, InvalidRequestError, SamplingParams
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer
 from tests.support.tiny_models import BOS, VOCAB_SIZE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5, logprobs=2, prompt_logprobs=0)

@@ -18,10 +18,10 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
 from octavo.engine.request import Delta, Request
 from octavo.engine.scheduling.scheduler import Stats
-from octavo.replicas.heartbeat import Heartbeat
-from octavo.replicas.streams import TextStream, coalesce
-from octavo.replicas.tokenizer import Tokenizer
-from octavo.replicas.wire import Abort, Channel, Failure
+from octavo.replicas.process.heartbeat import Heartbeat
+from octavo.replicas.process.wire import Abort, Channel, Failure
+from octavo.text.streams import TextStream, coalesce
+from octavo.text.tokenizer import Tokenizer
 
 
 class EngineClient:
@@ -42,7 +42,7 @@ class EngineClient:
         self._channel = Channel(ours)
         with theirs:
             self.process = start_module(
-                "octavo.replicas.engine_process",
+                "octavo.replicas.process.main",
                 theirs.fileno(),
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # with its ranks; and Ctrl-C is for this process to act on

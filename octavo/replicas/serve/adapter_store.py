@@ -11,7 +11,7 @@ from ray.experimental import internal_kv
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
-from octavo.replicas import wire
+from octavo.replicas.process import wire
 
 _PIECE_BYTES = 2**24  # Ray limits the size of a message
 _MAX_ENTRIES = 1024

@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 
 from octavo.engine.adapters import AdapterCache
 from octavo.engine.errors import ConfigError
-from octavo.replicas.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
-from octavo.replicas.intake import Intake
-from octavo.replicas.wire import Channel, Failure, StepReport
+from octavo.replicas.process.dispatcher import Intake
+from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
+from octavo.replicas.process.wire import Channel, Failure, StepReport
 
 
 def main(descriptor: int) -> None:

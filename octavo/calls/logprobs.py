@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, Self, overload
 
 from octavo.engine.scores import TokenScores
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer
 
 MAX_PENDING_TOKENS = 3  # a character has at most four bytes
 

@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
+from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
+from octavo.calls.likelihood import Loglikelihood, Perplexity
+from octavo.calls.lora import LoRARequest, adapter_of
+from octavo.calls.outputs import OutputBuilder, RequestOutput
+from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
+from octavo.calls.scoring import Results, ScoringJob, ScoringPlanner, Text
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.errors import EngineError, InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.beam_search import BeamSearchOutput, BeamSearchParams
-from octavo.replicas.chat import ChatOptions, Message
-from octavo.replicas.likelihood import Loglikelihood, Perplexity
-from octavo.replicas.lora import LoRARequest, adapter_of
-from octavo.replicas.outputs import OutputBuilder, RequestOutput
-from octavo.replicas.prompts import Prompt, RequestBuilder, prompt_text
-from octavo.replicas.scoring import Results, ScoringJob, ScoringPlanner, Text
-from octavo.replicas.streams import TextStream
-from octavo.replicas.tokenizer import load_tokenizer
+from octavo.text.chat import ChatOptions, Message
+from octavo.text.streams import TextStream
+from octavo.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
-    from octavo.replicas.grammars import Grammars
+    from octavo.text.grammars import Grammars
 
 logger = logging.getLogger("octavo")
 
@@ -194,7 +194,7 @@ class LLM:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from octavo.replicas.grammars import Grammars  # llguidance is needed only from here on
+        from octavo.text.grammars import Grammars  # llguidance is needed only from here on
 
         tokenizer = self._requests.require_tokenizer("structured_outputs")
         return Grammars(tokenizer.as_json(), self._requests.limits)

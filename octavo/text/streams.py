@@ -7,9 +7,9 @@ import numpy as np
 
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
-from octavo.replicas.detokenizer import Detokenizer
-from octavo.replicas.stop_strings import StopStrings
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.detokenizer import Detokenizer
+from octavo.text.stop_strings import StopStrings
+from octavo.text.tokenizer import Tokenizer
 
 
 class TextStream:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.cluster.http.tool_calls import ToolCallParser
+from octavo.text.parsers.tool_calls import ToolCallParser
 
 ARGUMENTS = '{"s": "}{\\"</tool_call>", "o": {"n": 1}}'
 CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'

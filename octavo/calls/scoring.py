@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from octavo.calls.likelihood import Loglikelihood, Perplexity
+from octavo.calls.prompts import RequestBuilder
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
 from octavo.engine.scores import TokenScores
-from octavo.replicas.likelihood import Loglikelihood, Perplexity
-from octavo.replicas.prompts import RequestBuilder
 
 logger = logging.getLogger("octavo")
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from octavo.calls.logprobs import Logprobs
+from octavo.calls.outputs import RequestOutput
 from octavo.engine.request import FinishReason
 from octavo.engine.sampling_params import SamplingParams
-from octavo.replicas.logprobs import Logprobs
-from octavo.replicas.outputs import RequestOutput
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer
 
 
 @dataclass

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from octavo.calls.logprobs import Logprobs
 from octavo.engine.request import Delta, FinishReason, Request
 from octavo.engine.scores import TokenScores
-from octavo.replicas.logprobs import Logprobs
-from octavo.replicas.streams import coalesce
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.streams import coalesce
+from octavo.text.tokenizer import Tokenizer
 
 
 @dataclass

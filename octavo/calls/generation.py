@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Self
 
-from octavo.cluster.sizes import output_bytes
+from octavo.calls.sizes import output_bytes
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
-from octavo.replicas.streams import joined
-from octavo.replicas.wire import Progress
+from octavo.replicas.process.wire import Progress
+from octavo.text.streams import joined
 
 Update = list[tuple[int, Delta]]  # (request's index, its delta), at most one per sample
 

@@ -62,7 +62,7 @@ class Sandbox:
 
 def _job(kind: str) -> Callable[..., str]:
     if kind == "structured_outputs":
-        from octavo.replicas.grammars import validate
+        from octavo.text.grammars import validate
 
         return validate
     sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it

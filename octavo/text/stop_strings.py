@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer
 
 
 class StopStrings:

@@ -9,17 +9,17 @@ from typing import Any
 
 from ray import serve
 
+from octavo.calls.lora import load_adapter
 from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.request import Delta, Request
-from octavo.replicas import wire
-from octavo.replicas.adapter_store import AdapterStore, RayStorage
-from octavo.replicas.engine_client import EngineClient
-from octavo.replicas.lora import load_adapter
-from octavo.replicas.placement import sharing_host_memory
-from octavo.replicas.tokenizer import load_tokenizer_without_torch
+from octavo.replicas.process import wire
+from octavo.replicas.process.client import EngineClient
+from octavo.replicas.serve.adapter_store import AdapterStore, RayStorage
+from octavo.replicas.serve.placement import sharing_host_memory
+from octavo.text.tokenizer import load_tokenizer_without_torch
 
 logger = logging.getLogger("ray.serve")
 

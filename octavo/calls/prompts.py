@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from octavo.calls.lora import as_floats
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
-from octavo.replicas.chat import ChatOptions, Message, render_chat
-from octavo.replicas.lora import as_floats
-from octavo.replicas.stop_strings import stop_pieces
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.chat import ChatOptions, Message, render_chat
+from octavo.text.stop_strings import stop_pieces
+from octavo.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -92,7 +92,7 @@ class RequestBuilder:
     def check_structure(self, params: SamplingParams) -> None:
         if params.structured_outputs is None:
             return
-        from octavo.replicas.grammars import check_structure
+        from octavo.text.grammars import check_structure
 
         param = "structured_outputs"
         if not (self.require_tokenizer(param).spells_any_byte and self.limits.eos_token_ids):

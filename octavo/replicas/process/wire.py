@@ -21,7 +21,7 @@ from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.engine.scores import TokenScores
-from octavo.replicas.heartbeat import Heartbeat
+from octavo.replicas.process.heartbeat import Heartbeat
 
 
 @dataclass(frozen=True, slots=True)

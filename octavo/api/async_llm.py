@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any, Self
 
+from octavo.calls.lora import LoRARequest, adapter_of
+from octavo.calls.outputs import OutputBuilder, RequestOutput
+from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
-from octavo.replicas.engine_client import EngineClient, RequestStream
-from octavo.replicas.lora import LoRARequest, adapter_of
-from octavo.replicas.outputs import OutputBuilder, RequestOutput
-from octavo.replicas.prompts import Prompt, RequestBuilder, prompt_text
-from octavo.replicas.tokenizer import load_tokenizer
+from octavo.replicas.process.client import EngineClient, RequestStream
+from octavo.text.tokenizer import load_tokenizer
 
 
 class AsyncLLM:

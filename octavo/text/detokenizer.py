@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from os.path import commonprefix
 
-from octavo.replicas.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MAX_CONTEXT = 16

@@ -1,0 +1,1 @@
+"""An engine process as a Ray Serve replica."""

@@ -1,0 +1,1 @@
+"""Tokens to text and back: tokenizers, chat templates, stop strings and grammars."""

@@ -1,0 +1,1 @@
+"""Finds structure in a reply as it is written."""

@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from octavo.api.async_llm import AsyncLLM
     from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from octavo.api.llm import LLM
+    from octavo.batch.stage import map_dataset
     from octavo.calls.likelihood import Loglikelihood, Perplexity
     from octavo.calls.logprobs import Logprob
     from octavo.calls.lora import LoRARequest
     from octavo.calls.outputs import CompletionOutput, RequestOutput
-    from octavo.cluster.batch.stage import map_dataset
     from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
     from octavo.engine.sampling_params import SamplingParams
     from octavo.engine.structured import StructuredOutputsParams
@@ -56,7 +56,7 @@ _HOMES = {
     "RequestOutput": "calls.outputs",
     "SamplingParams": "engine.sampling_params",
     "StructuredOutputsParams": "engine.structured",
-    "map_dataset": "cluster.batch.stage",
+    "map_dataset": "batch.stage",
 }
 
 

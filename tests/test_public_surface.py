@@ -10,10 +10,10 @@ from pathlib import Path
 import typer
 
 import octavo
+from octavo.batch import checkpoint, results
+from octavo.batch.config import BatchConfig
 from octavo.calls.catalog import Catalog
 from octavo.cli.main import app
-from octavo.cluster.batch import checkpoint, results
-from octavo.cluster.batch.config import BatchConfig
 from octavo.cluster.config import Autoscaling, ModelConfig, ServeConfig
 from octavo.cluster.http.app import create_app
 from octavo.cluster.kserve import contract

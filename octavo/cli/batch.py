@@ -20,8 +20,8 @@ from octavo.cli.signals import stop_on_signals
 from octavo.engine.errors import ConfigError, EngineError, redacted
 
 if TYPE_CHECKING:
-    from octavo.cluster.batch.config import BatchConfig
-    from octavo.cluster.batch.job import Job
+    from octavo.batch.config import BatchConfig
+    from octavo.batch.job import Job
 
 ROW_ERRORS, INTERRUPTED = 3, 130
 
@@ -89,8 +89,8 @@ def batch(
 
 
 def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "BatchConfig":
-    from octavo.cluster.batch.config import BatchConfig
-    from octavo.cluster.batch.settings import SETTINGS
+    from octavo.batch.config import BatchConfig
+    from octavo.batch.settings import SETTINGS
     from octavo.cluster.config import ENGINE_KEYS
     from octavo.cluster.yaml_file import read_yaml
 
@@ -109,7 +109,7 @@ def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "Bat
 
 
 def _run(plan: "BatchConfig", as_json: bool) -> int:
-    from octavo.cluster.batch.job import open_job
+    from octavo.batch.job import open_job
 
     stop_on_signals()
     try:
@@ -161,7 +161,7 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
     with embedded_ray(num_cpus=max(count_cores(), needed)):
         import ray
 
-        from octavo.cluster.batch.engines import Engines
+        from octavo.batch.engines import Engines
 
         if plan.engine_config().device == "auto":  # this Ray will not grow
             plan.engine["device"] = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
@@ -170,7 +170,7 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
 
 
 def _submit(plan: "BatchConfig", address: str, wait: bool, as_json: bool) -> int:
-    from octavo.cluster.batch.submission import Submission
+    from octavo.batch.submission import Submission
 
     job = Submission(address, plan, ["--json"] * as_json)
     console.print(f"Submitted job {job.id}. It goes on if you leave.")

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from octavo.cli.progress import console
 
 if TYPE_CHECKING:
-    from octavo.cluster.batch.job import Tally
+    from octavo.batch.job import Tally
 
 _LOG_PERIOD_S = 10
 _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens")

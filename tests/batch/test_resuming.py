@@ -11,10 +11,10 @@ from random import Random
 import pytest
 
 from octavo import ConfigError
-from octavo.cluster.batch import worker as worker_module
-from octavo.cluster.batch.checkpoint import Checkpoint
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.worker import BrokenEngineError
+from octavo.batch import worker as worker_module
+from octavo.batch.checkpoint import Checkpoint
+from octavo.batch.config import StageConfig
+from octavo.batch.worker import BrokenEngineError
 from octavo.engine.errors import EngineLostError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta
@@ -40,7 +40,7 @@ def fill_the_disk(patch, after):
 def test_a_full_disk_loses_nothing_saved(batch, monkeypatch, num_files, num_saved):
     write_rows("in.jsonl", ROWS)
     with monkeypatch.context() as patch:
-        patch.setattr("octavo.cluster.batch.spool._SHARED_PREFIX", 10)  # so chunks have 32 rows
+        patch.setattr("octavo.batch.spool._SHARED_PREFIX", 10)  # so chunks have 32 rows
         fill_the_disk(patch, num_files)
         with pytest.raises(ConfigError, match=r"cannot write .*: No space left on device"):
             batch("in.jsonl", "out.jsonl")

@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from octavo.cluster.batch import rows
-from octavo.cluster.batch.config import BatchConfig
-from octavo.cluster.batch.results import error_result
-from octavo.cluster.batch.settings import SETTINGS
-from octavo.cluster.batch.spool import Row, Spool
+from octavo.batch import rows
+from octavo.batch.config import BatchConfig
+from octavo.batch.results import error_result
+from octavo.batch.settings import SETTINGS
+from octavo.batch.spool import Row, Spool
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.records.files import File
 from octavo.records.reader import TABLE_SUFFIXES, read_records

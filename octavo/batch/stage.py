@@ -13,11 +13,11 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.engines import Engines
-from octavo.cluster.batch.results import RESULT_TYPES, Json, error_result, passed_name
-from octavo.cluster.batch.rows import canonical, given_id, native_order, row_key
-from octavo.cluster.batch.worker import BrokenEngineError, Worker
+from octavo.batch.config import StageConfig
+from octavo.batch.engines import Engines
+from octavo.batch.results import RESULT_TYPES, Json, error_result, passed_name
+from octavo.batch.rows import canonical, given_id, native_order, row_key
+from octavo.batch.worker import BrokenEngineError, Worker
 from octavo.cluster.config import ENGINE_KEYS
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams

@@ -10,7 +10,7 @@ from typing import Any
 
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from octavo.cluster.batch.config import BatchConfig
+from octavo.batch.config import BatchConfig
 from octavo.engine.errors import ConfigError, EngineError, redacted
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from octavo.batch.config import StageConfig
+from octavo.batch.results import Json, generation_result
+from octavo.batch.settings import SETTINGS, from_json, sampling_params
 from octavo.calls.generation import Update
 from octavo.calls.outputs import OutputBuilder
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.results import Json, generation_result
-from octavo.cluster.batch.settings import SETTINGS, from_json, sampling_params
 from octavo.cluster.http.chat_schemas import ChatBody
 from octavo.cluster.http.formats import JSON
 from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply

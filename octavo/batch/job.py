@@ -11,15 +11,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from octavo.cluster.batch import output
-from octavo.cluster.batch.checkpoint import Checkpoint
-from octavo.cluster.batch.config import BatchConfig
-from octavo.cluster.batch.destination import Destination
-from octavo.cluster.batch.identity import difference, identify
-from octavo.cluster.batch.intake import Intake, find_inputs
-from octavo.cluster.batch.results import Json, passed_name
-from octavo.cluster.batch.rows import canonical_name
-from octavo.cluster.batch.spool import Spool
+from octavo.batch import output
+from octavo.batch.checkpoint import Checkpoint
+from octavo.batch.config import BatchConfig
+from octavo.batch.destination import Destination
+from octavo.batch.identity import difference, identify
+from octavo.batch.intake import Intake, find_inputs
+from octavo.batch.results import Json, passed_name
+from octavo.batch.rows import canonical_name
+from octavo.batch.spool import Spool
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.records.files import File
 from octavo.records.reader import stored_schema
@@ -79,7 +79,7 @@ class Job:
 
     def run(self) -> Iterator[Tally]:
         """Needs Ray. Yields after each save."""
-        from octavo.cluster.batch.pipeline import run_pass  # Ray must not be imported earlier
+        from octavo.batch.pipeline import run_pass  # Ray must not be imported earlier
 
         tally, start, fruitless = self.tally, None, 0
         while (missing := tally.rows - tally.done) > 0:

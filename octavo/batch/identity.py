@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from octavo.cluster.batch.config import BatchConfig
+from octavo.batch.config import BatchConfig
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.files import ModelFiles, sampled_digest
 from octavo.records.files import File

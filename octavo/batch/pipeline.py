@@ -15,10 +15,10 @@ import ray
 from ray.data import DataContext, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.engines import Engines
-from octavo.cluster.batch.spool import Chunk, Spool, read_chunk
-from octavo.cluster.batch.stage import ChunkStage
+from octavo.batch.config import StageConfig
+from octavo.batch.engines import Engines
+from octavo.batch.spool import Chunk, Spool, read_chunk
+from octavo.batch.stage import ChunkStage
 from octavo.engine.errors import EngineError
 
 

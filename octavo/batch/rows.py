@@ -7,8 +7,8 @@ from decimal import Decimal
 from hashlib import blake2b
 from typing import Any
 
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.settings import SETTINGS
+from octavo.batch.config import StageConfig
+from octavo.batch.settings import SETTINGS
 from octavo.engine.errors import InvalidRequestError
 from octavo.records.record import column_key
 

@@ -10,9 +10,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from octavo.cluster.batch.results import RESULT_TYPES, Json, passed_name, printable
-from octavo.cluster.batch.rows import OPENAI_COLUMNS, row_key
-from octavo.cluster.batch.spool import Row
+from octavo.batch.results import RESULT_TYPES, Json, passed_name, printable
+from octavo.batch.rows import OPENAI_COLUMNS, row_key
+from octavo.batch.spool import Row
 
 _BATCH_ROWS = 2048
 _MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)

@@ -6,10 +6,10 @@ import logging
 from collections import Counter
 from contextlib import nullcontext
 
+from octavo.batch.calls import plan_call
+from octavo.batch.config import StageConfig
+from octavo.batch.results import Json, error_result
 from octavo.calls.prompts import RequestBuilder
-from octavo.cluster.batch.calls import plan_call
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.results import Json, error_result
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.request import Delta, Request

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.data import ActorPoolStrategy
 
-from octavo.cluster.batch.config import StageConfig
+from octavo.batch.config import StageConfig
 from octavo.engine.errors import ConfigError
 from octavo.replicas.serve.placement import count_gpus
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from octavo.cluster.batch.identity import Identity
+from octavo.batch.identity import Identity
 from octavo.engine.errors import ConfigError
 from octavo.records.files import File, explaining
 

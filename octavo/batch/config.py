@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from octavo.cluster.batch.settings import SETTINGS, sampling_params
+from octavo.batch.settings import SETTINGS, sampling_params
 from octavo.cluster.config import ENGINE_KEYS, Section, check_keys, engine_config
 from octavo.engine.config import EngineConfig
 

@@ -10,12 +10,12 @@ import pytest
 from typer.testing import CliRunner
 
 from octavo import LLM
+from octavo.batch import pipeline
+from octavo.batch.config import StageConfig
+from octavo.batch.spool import read_chunk
+from octavo.batch.worker import Worker
 from octavo.cli import batch as command
 from octavo.cli.main import app
-from octavo.cluster.batch import pipeline
-from octavo.cluster.batch.config import StageConfig
-from octavo.cluster.batch.spool import read_chunk
-from octavo.cluster.batch.worker import Worker
 
 
 @pytest.fixture(scope="session")

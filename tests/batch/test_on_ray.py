@@ -12,9 +12,9 @@ import pytest
 import ray
 
 from octavo import SamplingParams, map_dataset
-from octavo.cluster.batch.config import BatchConfig
-from octavo.cluster.batch.job import open_job
-from octavo.cluster.batch.pipeline import run_pass
+from octavo.batch.config import BatchConfig
+from octavo.batch.job import open_job
+from octavo.batch.pipeline import run_pass
 from tests.support.examples import examples, run
 from tests.support.jsonl import read_rows, write_rows
 from tests.support.local_server import free_port

@@ -11,7 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from octavo import ConfigError, SamplingParams
-from octavo.cluster.batch import destination
+from octavo.batch import destination
 from tests.support.jsonl import read_rows, write_rows
 
 MESSAGES = [{"role": "user", "content": "Hi"}]

@@ -12,7 +12,7 @@ import statistics
 import time
 from random import Random
 
-from octavo.cluster.embedded_ray import embedded_ray
+from octavo.cluster.local.embedded_ray import embedded_ray
 
 NUM_PREFIXES, PREFIX_LENGTH, TAIL_LENGTH, NEW_TOKENS, CONCURRENCY = 16, 512, 8, 8, 8
 CACHE_BLOCKS = (NUM_PREFIXES // 2 + 1) * PREFIX_LENGTH // 16

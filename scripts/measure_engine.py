@@ -98,7 +98,7 @@ def sampling() -> None:
 
 def timed_jobs(jobs: list[Job]) -> tuple[float, float]:
     """Seconds, and the megabytes that they add."""
-    from octavo.bench.contenders import load
+    from octavo.bench.baselines import load
 
     run = load("octavo", MODEL)
     before = psutil.Process().memory_info().rss

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from octavo import LLM, BeamSearchParams, LoRARequest, SamplingParams
-from octavo.bench.contenders import load_peer
+from octavo.bench.baselines import load_peer
 from octavo.bench.workloads import WORKLOADS
 
 REPEATS = 3

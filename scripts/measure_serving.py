@@ -52,7 +52,7 @@ def serving(model: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
 
 def overhead(model: str) -> None:
     from octavo import LLM
-    from octavo.bench.contenders import run_octavo
+    from octavo.bench.baselines import run_octavo
 
     llm, rng = LLM(model), Random(0)
     with serving(model) as (url, _):

@@ -14,11 +14,11 @@ from octavo.batch import checkpoint, results
 from octavo.batch.config import BatchConfig
 from octavo.calls.catalog import Catalog
 from octavo.cli.main import app
-from octavo.cluster.config import Autoscaling, ModelConfig, ServeConfig
-from octavo.cluster.http.app import create_app
-from octavo.cluster.kserve import contract
-from octavo.cluster.serve_file import IMPORT_PATH
+from octavo.cluster.config.options import Autoscaling, ModelConfig, ServeConfig
+from octavo.cluster.config.serve_file import IMPORT_PATH
 from octavo.engine.config import EngineConfig
+from octavo.protocols.app import create_app
+from octavo.protocols.kserve import contract
 
 PINNED = Path(__file__).with_name("surface.txt")
 

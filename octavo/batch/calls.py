@@ -14,13 +14,13 @@ from octavo.calls.generation import Update
 from octavo.calls.outputs import OutputBuilder
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
-from octavo.cluster.http.chat_schemas import ChatBody
-from octavo.cluster.http.formats import JSON
-from octavo.cluster.http.perplexity import PerplexityBody, PerplexityReply
-from octavo.cluster.http.replies import Reply
-from octavo.cluster.http.schemas import CompletionBody
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Request
+from octavo.protocols.http.formats import JSON
+from octavo.protocols.openai.chat_schemas import ChatBody
+from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
+from octavo.protocols.openai.replies import Reply
+from octavo.protocols.openai.schemas import CompletionBody
 
 _BODIES: dict[str, type[ChatBody | CompletionBody | PerplexityBody]] = {
     "/v1/chat/completions": ChatBody,

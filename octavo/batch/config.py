@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from octavo.batch.settings import SETTINGS, sampling_params
-from octavo.cluster.config import ENGINE_KEYS, Section, check_keys, engine_config
+from octavo.cluster.config.options import ENGINE_KEYS, Section, check_keys, engine_config
 from octavo.engine.config import EngineConfig
 
 # The engine options that change results. The others may differ when a job is resumed.

@@ -16,10 +16,10 @@ from octavo.batch.checkpoint import Checkpoint
 from octavo.batch.config import BatchConfig
 from octavo.batch.destination import Destination
 from octavo.batch.identity import difference, identify
-from octavo.batch.intake import Intake, find_inputs
+from octavo.batch.ingest import Intake, find_inputs
 from octavo.batch.results import Json, passed_name
-from octavo.batch.rows import canonical_name
-from octavo.batch.spool import Spool
+from octavo.batch.row_requests import canonical_name
+from octavo.batch.row_store import Spool
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.records.files import File
 from octavo.records.reader import stored_schema

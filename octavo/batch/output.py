@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from octavo.batch.results import RESULT_TYPES, Json, passed_name, printable
-from octavo.batch.rows import OPENAI_COLUMNS, row_key
-from octavo.batch.spool import Row
+from octavo.batch.row_requests import OPENAI_COLUMNS, row_key
+from octavo.batch.row_store import Row
 
 _BATCH_ROWS = 2048
 _MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)

@@ -17,7 +17,7 @@ from ray.data.block import BlockMetadata
 
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
-from octavo.batch.spool import Chunk, Spool, read_chunk
+from octavo.batch.row_store import Chunk, Spool, read_chunk
 from octavo.batch.stage import ChunkStage
 from octavo.engine.errors import EngineError
 

@@ -16,9 +16,9 @@ from ray.data import Dataset
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
 from octavo.batch.results import RESULT_TYPES, Json, error_result, passed_name
-from octavo.batch.rows import canonical, given_id, native_order, row_key
+from octavo.batch.row_requests import canonical, given_id, native_order, row_key
 from octavo.batch.worker import BrokenEngineError, Worker
-from octavo.cluster.config import ENGINE_KEYS
+from octavo.cluster.config.options import ENGINE_KEYS
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
 from octavo.replicas.serve.placement import sharing_host_memory

@@ -76,7 +76,7 @@ def _run(contender: str, model: str, jobs: list[Job]) -> tuple[float, list[Seque
 
 @cache
 def _warm(contender: str, model: str, generates: bool) -> Callable[[list[Job]], Any]:
-    from octavo.bench.contenders import load
+    from octavo.bench.baselines import load
 
     run = load(contender, model)
     run([Job(list(range(100, 116)), 4 * generates)])

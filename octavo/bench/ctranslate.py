@@ -6,7 +6,7 @@ import ctranslate2
 import torch
 import transformers
 
-from octavo.bench.contenders import Output, Timed, run_in_batches
+from octavo.bench.baselines import Output, Timed, run_in_batches
 from octavo.bench.workloads import Job
 
 

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from octavo.api.llm import LLM
-from octavo.bench.contenders import load_peer
+from octavo.bench.baselines import load_peer
 from octavo.calls.outputs import RequestOutput
 from octavo.engine.errors import EngineError
 from octavo.engine.sampling_params import SamplingParams

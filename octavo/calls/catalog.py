@@ -4,7 +4,7 @@ from asyncio import to_thread
 from typing import NamedTuple
 
 from octavo.calls.errors import UnknownModelError
-from octavo.cluster.served_model import ServedModel
+from octavo.cluster.gateway.served_model import ServedModel
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 

@@ -91,8 +91,8 @@ def batch(
 def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "BatchConfig":
     from octavo.batch.config import BatchConfig
     from octavo.batch.settings import SETTINGS
-    from octavo.cluster.config import ENGINE_KEYS
-    from octavo.cluster.yaml_file import read_yaml
+    from octavo.cluster.config.options import ENGINE_KEYS
+    from octavo.cluster.config.yaml_file import read_yaml
 
     content = read_yaml(path) if path else json.loads(options or "{}")
     if not isinstance(content, dict):
@@ -153,8 +153,8 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
         ray.init(log_to_driver=False, logging_level=logging.ERROR)
         yield
         return
-    from octavo.cluster.embedded_ray import embedded_ray
-    from octavo.cluster.machine import count_cores
+    from octavo.cluster.local.embedded_ray import embedded_ray
+    from octavo.cluster.local.machine import count_cores
 
     ranks = plan.engine_config().tensor_parallel_size
     needed = (plan.replicas or 1) * (plan.cpus_per_replica or ranks)

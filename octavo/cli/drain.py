@@ -16,7 +16,7 @@ def drain(
     """Refuse new calls and finish the running ones. Run it on the head, before stopping Ray."""
     from ray import serve
 
-    from octavo.cluster.shutdown import drain_gateways, wait_until_sent
+    from octavo.cluster.local.shutdown import drain_gateways, wait_until_sent
 
     connect(address)
     if name not in serve.status().applications:

@@ -15,8 +15,8 @@ from octavo.cli.signals import ignore_signals, stop_on_signals
 from octavo.engine.errors import ConfigError, redacted
 
 if TYPE_CHECKING:
-    from octavo.cluster.config import ModelConfig, ServeConfig
-    from octavo.cluster.serve_file import ServeFile
+    from octavo.cluster.config.options import ModelConfig, ServeConfig
+    from octavo.cluster.config.serve_file import ServeFile
 
 
 def launch(plan: "ServeFile", address: str | None) -> None:
@@ -64,7 +64,7 @@ def http_address() -> tuple[str, int]:
 
 
 def _warn_if_exposed(plan: "ServeFile") -> None:
-    from octavo.cluster.machine import is_loopback
+    from octavo.cluster.local.machine import is_loopback
 
     config = plan.applications[0].args
     hosts = [plan.http_options.host, *[config.grpc_host] * bool(config.grpc_port)]
@@ -77,9 +77,9 @@ def _warn_if_exposed(plan: "ServeFile") -> None:
 
 def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
     """Returns the folder of the logs, and whether the first model can chat."""
-    from octavo.cluster.embedded_ray import embedded_ray
-    from octavo.cluster.machine import check_port, divide
-    from octavo.cluster.tls import check_tls
+    from octavo.cluster.local.embedded_ray import embedded_ray
+    from octavo.cluster.local.machine import check_port, divide
+    from octavo.protocols.tls import check_tls
 
     config = plan.applications[0].args
     check_port(plan.http_options.host, plan.http_options.port)
@@ -184,7 +184,7 @@ def _announce(plan: "ServeFile", logs: str, has_chat: bool) -> None:
 
 
 def _drain(plan: "ServeFile", is_private: bool) -> None:
-    from octavo.cluster.shutdown import drain_gateways, wait_until_sent
+    from octavo.cluster.local.shutdown import drain_gateways, wait_until_sent
 
     [application] = plan.applications
     timeout_s = application.args.drain_timeout_s

@@ -12,7 +12,7 @@ from octavo.cli.options import MODEL_HELP, given_flags, with_engine_flags
 from octavo.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from octavo.cluster.serve_file import ServeFile
+    from octavo.cluster.config.serve_file import ServeFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -74,8 +74,13 @@ def serve(
 
 def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
     """The file, or one that serves the default model, with the flags that were given laid over."""
-    from octavo.cluster.config import ENGINE_KEYS, ModelConfig, ServeConfig
-    from octavo.cluster.serve_file import IMPORT_PATH, HttpOptions, ServeFile, read_serve_file
+    from octavo.cluster.config.options import ENGINE_KEYS, ModelConfig, ServeConfig
+    from octavo.cluster.config.serve_file import (
+        IMPORT_PATH,
+        HttpOptions,
+        ServeFile,
+        read_serve_file,
+    )
 
     default = {"applications": [{"import_path": IMPORT_PATH, "args": {"model": DEFAULT_MODEL}}]}
     plan = read_serve_file(path) if path else ServeFile.parse(default)

@@ -1,1 +1,1 @@
-"""Many replicas behind one endpoint: routing, protocols and configuration."""
+"""Many replicas behind one endpoint."""

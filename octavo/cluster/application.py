@@ -7,8 +7,8 @@ from typing import Any
 
 from ray import serve
 
-from octavo.cluster.config import ModelConfig, ServeConfig
-from octavo.cluster.gateway import Gateway
+from octavo.cluster.config.options import ModelConfig, ServeConfig
+from octavo.cluster.gateway.deployment import Gateway
 from octavo.cluster.routing.router import PrefixRouter
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError

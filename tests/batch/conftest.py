@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from octavo import LLM
 from octavo.batch import pipeline
 from octavo.batch.config import StageConfig
-from octavo.batch.spool import read_chunk
+from octavo.batch.row_store import read_chunk
 from octavo.batch.worker import Worker
 from octavo.cli import batch as command
 from octavo.cli.main import app

@@ -40,7 +40,7 @@ def fill_the_disk(patch, after):
 def test_a_full_disk_loses_nothing_saved(batch, monkeypatch, num_files, num_saved):
     write_rows("in.jsonl", ROWS)
     with monkeypatch.context() as patch:
-        patch.setattr("octavo.batch.spool._SHARED_PREFIX", 10)  # so chunks have 32 rows
+        patch.setattr("octavo.batch.row_store._SHARED_PREFIX", 10)  # so chunks have 32 rows
         fill_the_disk(patch, num_files)
         with pytest.raises(ConfigError, match=r"cannot write .*: No space left on device"):
             batch("in.jsonl", "out.jsonl")

@@ -5,7 +5,7 @@ import sys
 import pytest
 import transformers
 
-from octavo.bench import contenders
+from octavo.bench import baselines
 from octavo.bench.workloads import Job
 from tests.support.tiny_models import random_prompts
 
@@ -15,8 +15,8 @@ from tests.support.tiny_models import random_prompts
 )
 def test_contenders_do_the_same_work(tiny, model, new_tokens):
     jobs = list(map(Job, random_prompts(5, 30, 12), new_tokens))
-    _, ours = contenders.load("octavo", tiny(model))(jobs)
-    _, theirs = contenders.load("transformers generate", tiny(model))(jobs)
+    _, ours = baselines.load("octavo", tiny(model))(jobs)
+    _, theirs = baselines.load("transformers generate", tiny(model))(jobs)
     assert [len(output) for output in ours] == [
         job.new_tokens or len(job.prompt) - 1 for job in jobs
     ]

@@ -12,7 +12,7 @@ import ray
 from ray import serve
 
 from octavo.cluster.application import build_app
-from octavo.cluster.config import ModelConfig
+from octavo.cluster.config.options import ModelConfig
 from tests.support.hosts import ADDRESS, HEAD, hosts
 from tests.support.ray_nodes import metric, start_serve
 from tests.support.streams import health, run_streams

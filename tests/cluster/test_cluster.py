@@ -12,8 +12,8 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from octavo.cluster.application import build_app
-from octavo.cluster.embedded_ray import embedded_ray
-from octavo.cluster.shutdown import drain_gateways
+from octavo.cluster.local.embedded_ray import embedded_ray
+from octavo.cluster.local.shutdown import drain_gateways
 from octavo.replicas.process import wire
 from tests.support.local_server import client_for, free_port
 from tests.support.names import CAT, GPT2

@@ -13,12 +13,12 @@ from octavo import LLM, ConfigError, SamplingParams
 from octavo.cli.launch import _check_memory
 from octavo.cli.serve import _plan
 from octavo.cluster.application import _bundle, build_app, deployment_name
-from octavo.cluster.config import ModelConfig, ServeConfig
-from octavo.cluster.machine import divide
-from octavo.cluster.metrics import Metrics
-from octavo.cluster.routing.fleet import Fleet
-from octavo.cluster.serve_file import read_serve_file
-from octavo.cluster.served_model import ServedModel
+from octavo.cluster.config.options import ModelConfig, ServeConfig
+from octavo.cluster.config.serve_file import read_serve_file
+from octavo.cluster.gateway.metrics import Metrics
+from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.local.machine import divide
+from octavo.cluster.routing.replica_set import Fleet
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.files import ModelFiles
 from octavo.records.files import File

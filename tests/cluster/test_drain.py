@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from octavo.calls.errors import DrainingError
-from octavo.cluster.config import ModelConfig
-from octavo.cluster.metrics import Metrics
-from octavo.cluster.routing.fleet import Fleet
-from octavo.cluster.served_model import ServedModel
+from octavo.cluster.config.options import ModelConfig
+from octavo.cluster.gateway.metrics import Metrics
+from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.routing.replica_set import Fleet
 from octavo.replicas.serve.adapter_store import AdapterStore
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from octavo import LLM, SamplingParams
 from octavo.calls.errors import NoReplicaError, ReplicaLostError, UnavailableError
-from octavo.cluster.failover import with_failover
+from octavo.cluster.gateway.failover import with_failover
 from octavo.replicas.process import wire
 from octavo.text.streams import TextStream, coalesce
 

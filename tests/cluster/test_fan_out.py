@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from octavo.cluster.config import ModelConfig
-from octavo.cluster.metrics import Metrics
-from octavo.cluster.replica_pool import ReplicaPool
-from octavo.cluster.routing.fleet import Fleet
-from octavo.cluster.served_model import ServedModel
+from octavo.cluster.config.options import ModelConfig
+from octavo.cluster.gateway.metrics import Metrics
+from octavo.cluster.gateway.replica_pool import ReplicaPool
+from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.routing.replica_set import Fleet
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.replicas.process import wire

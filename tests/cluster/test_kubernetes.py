@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from octavo.cli.main import app
-from octavo.cluster.config import ServeConfig
+from octavo.cluster.config.options import ServeConfig
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

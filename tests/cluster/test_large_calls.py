@@ -26,9 +26,9 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from octavo import LLM, SamplingParams
-from octavo.cluster.admission import Admission
-from octavo.cluster.http.formats import JSON, MSGPACK
-from octavo.cluster.kserve.messages import InferRequest
+from octavo.cluster.gateway.admission import Admission
+from octavo.protocols.http.formats import JSON, MSGPACK
+from octavo.protocols.kserve.messages import InferRequest
 from octavo.replicas.process import wire
 from octavo.text.tokenizer import Tokenizer
 from tests.support.local_server import free_port, http_for, local_server
@@ -198,7 +198,7 @@ def test_rendering_one_calls_prompt_logprobs_holds_up_no_other(client, monkeypat
         assert answered.wait(60)
 
     rendering, answered = threading.Event(), threading.Event()
-    monkeypatch.setattr("octavo.cluster.http.choices.position_as_json", blocking)
+    monkeypatch.setattr("octavo.protocols.openai.choices.position_as_json", blocking)
     complete = partial(client.completions.create, model="m", max_tokens=1)
     with ThreadPoolExecutor() as threads:
         large = threads.submit(complete, prompt=[1] * 1000, extra_body={"prompt_logprobs": 5})
@@ -316,7 +316,9 @@ def test_a_full_queue_refuses_early_and_only_what_needs_an_engine(
 
 def test_the_wait_is_estimated_from_how_fast_requests_end(monkeypatch):
     now = 0
-    monkeypatch.setattr("octavo.cluster.admission.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(
+        "octavo.cluster.gateway.admission.time", SimpleNamespace(monotonic=lambda: now)
+    )
     admission = Admission()
     assert admission.wait_s(1000, capacity=100) == 0  # or so large a call could never run
     admission.enter(200)

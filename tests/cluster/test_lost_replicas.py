@@ -10,7 +10,7 @@ import tritonclient.grpc as triton
 from ray import serve
 
 from octavo.cluster.application import build_app
-from octavo.cluster.config import ModelConfig
+from octavo.cluster.config.options import ModelConfig
 from tests.support import peft_oracle, streams
 from tests.support.local_server import client_for, free_port
 from tests.support.names import GPT2

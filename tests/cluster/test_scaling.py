@@ -13,7 +13,7 @@ import yaml
 from ray import serve
 
 from octavo.cluster.application import build_app
-from octavo.cluster.serve_file import IMPORT_PATH
+from octavo.cluster.config.serve_file import IMPORT_PATH
 from tests.support.local_server import client_for
 from tests.support.ray_nodes import SMALL, metric, metrics_text, ray_nodes, start_serve
 from tests.support.serving import serving

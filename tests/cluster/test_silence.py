@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from octavo.cluster.silence import SilenceWatch
+from octavo.cluster.gateway.silence import SilenceWatch
 from octavo.engine.config import EngineConfig
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
-from octavo.cluster.embedded_ray import quiet_environment
+from octavo.cluster.local.embedded_ray import quiet_environment
 
 # The new process namespace ends everything in it, however its first process ends.
 ISOLATED = "unshare --map-root-user --net --pid --fork --kill-child --mount-proc".split()

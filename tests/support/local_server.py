@@ -13,14 +13,14 @@ import openai
 import uvicorn
 
 from octavo.calls.catalog import Catalog
-from octavo.cluster.config import ServeConfig
-from octavo.cluster.http.app import create_app
-from octavo.cluster.kserve.server import start_server
-from octavo.cluster.kserve.service import InferenceService
-from octavo.cluster.kserve.stops import Stops
-from octavo.cluster.metrics import Metrics
-from octavo.cluster.routing.fleet import Fleet
-from octavo.cluster.served_model import ServedModel
+from octavo.cluster.config.options import ServeConfig
+from octavo.cluster.gateway.metrics import Metrics
+from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.routing.replica_set import Fleet
+from octavo.protocols.app import create_app
+from octavo.protocols.kserve.server import start_server
+from octavo.protocols.kserve.service import InferenceService
+from octavo.protocols.kserve.stops import Stops
 from octavo.replicas.process import wire
 from octavo.replicas.process.client import EngineClient
 from octavo.replicas.serve.adapter_store import AdapterStore

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.cluster_utils import Cluster
 
-from octavo.cluster.embedded_ray import ending_new_processes, quiet_environment
+from octavo.cluster.local.embedded_ray import ending_new_processes, quiet_environment
 from tests.support.local_server import free_port
 
 SMALL = {"object_store_memory": 100 * 2**20}

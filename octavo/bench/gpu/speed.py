@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from octavo.bench.contenders import CPU_CONTINUOUS_BATCHING, run_continuous_batching
+from octavo.bench.baselines import CPU_CONTINUOUS_BATCHING, run_continuous_batching
 from octavo.bench.gpu.models import SHAPES, drain, start_engine, submit
 from octavo.bench.workloads import Job
 from octavo.engine.engine import Engine

@@ -12,8 +12,8 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
-from octavo.cluster.routing.fleet import fleet_of
 from octavo.cluster.routing.policy import RoutingPolicy, Ticket
+from octavo.cluster.routing.replica_set import fleet_of
 
 logger = logging.getLogger("ray.serve")
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from octavo.cluster.routing.fleet import fleet_of
 from octavo.cluster.routing.policy import RoutingPolicy, Ticket
+from octavo.cluster.routing.replica_set import fleet_of
 from octavo.cluster.routing.router import PrefixRouter
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams

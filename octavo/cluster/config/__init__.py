@@ -1,0 +1,1 @@
+"""What users write to describe a cluster."""

@@ -1,0 +1,1 @@
+"""The deployment that clients reach: admission, failover and metrics."""

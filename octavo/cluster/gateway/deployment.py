@@ -1,0 +1,103 @@
+"""The deployment that clients reach. It tokenizes once, so routers and replicas see token ids."""
+
+import asyncio
+import sys
+import time
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from octavo.calls.catalog import Catalog
+from octavo.calls.errors import DrainingError
+from octavo.cluster.config.options import ModelConfig, ServeConfig
+from octavo.cluster.gateway.backpressure import Backpressure
+from octavo.cluster.gateway.metrics import Metrics
+from octavo.cluster.gateway.peers import Peers
+from octavo.cluster.gateway.replica_pool import ReplicaPool
+from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.routing.replica_set import fleet_of
+from octavo.protocols.app import create_app
+from octavo.protocols.drain import Drain
+from octavo.protocols.kserve.stops import Stops
+from octavo.replicas.serve.adapter_store import AdapterStore, RayStorage
+from octavo.text.tokenizer import load_tokenizer_without_torch
+
+# While a thread works, the loop waits this long for the interpreter lock after each system call.
+_SWITCH_INTERVAL_S = 0.0005
+_LAST_WORDS_S = 2  # for an error to reach a client, or a status to follow its last response
+
+
+@serve.ingress()
+class Gateway:
+    async def __init__(self, config: ServeConfig, *handles: DeploymentHandle) -> None:  # type: ignore[misc]
+        """Takes one handle per model."""
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        context = serve.get_replica_context()
+        name = context.replica_id.unique_id
+        self._config = config
+        self._metrics = Metrics(name)
+        self._drain = Drain()
+        models = list(map(self._connect, config.models, handles))
+        self._catalog = Catalog(models)
+        self._fleets = {model.name: model.fleet for model in models}
+        self._peers = None
+        stops = Stops(self._announce_stop)
+        if config.gateways > 1:
+            loop = asyncio.get_running_loop()
+
+            def on_stop(request_id: str) -> None:
+                loop.call_soon_threadsafe(stops.stop_all, request_id)
+
+            self._peers = Peers(context.app_name, name, self._fleets, self._metrics, on_stop)
+        if config.grpc_port is not None:
+            from octavo.protocols.kserve.server import start_server
+            from octavo.protocols.kserve.service import InferenceService
+
+            service = InferenceService(self._catalog, stops, self._drain)
+            self._grpc = await start_server(service, config)
+
+    async def drain(self) -> float:
+        """Refuse new calls and finish the running ones. Returns what is left of the period."""
+        deadline = time.monotonic() + self._config.drain_timeout_s
+        if not await self._drain.finish(self._config.drain_timeout_s):
+            error = DrainingError("the server shut down before this call ended (drain_timeout_s)")
+            for model in self._catalog.models:
+                model.fail_all_calls(error)
+            await self._drain.finish(_LAST_WORDS_S)
+        if hasattr(self, "_grpc"):
+            await self._grpc.stop(_LAST_WORDS_S)
+        return deadline - time.monotonic()
+
+    async def __del__(self) -> None:
+        """Serve drains only the requests that it has seen."""
+        if hasattr(self, "_grpc"):
+            # Stop listening now, so that new connections reach the gateway that shares the port.
+            stopping = asyncio.create_task(self._grpc.stop(self._config.drain_timeout_s))
+            await self.drain()
+            await stopping
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        app = create_app(self._catalog, self._config, self._metrics_text, self._drain)
+        app.add_middleware(Backpressure)
+        return app
+
+    def _announce_stop(self, request_id: str) -> None:
+        if self._peers is not None:
+            self._peers.announce_stop(request_id)
+
+    def _connect(self, model: ModelConfig, handle: DeploymentHandle) -> ServedModel:
+        engine, fleet = model.engine_config(), fleet_of(handle.deployment_name)
+        fleet.policy.strategy = model.routing
+        if model.routing == "prefix" and not engine.enable_prefix_caching:
+            fleet.policy.strategy = "least_loaded"
+        handle._init()  # starts the router now: health and metrics come from what it hears
+        pool = ReplicaPool(handle, fleet, model, self._metrics.gateway)
+        tokenizer = load_tokenizer_without_torch(engine)
+        storage = RayStorage(handle.app_name, handle.deployment_name)
+        adapters = AdapterStore(storage, engine.max_lora_bytes)
+        return ServedModel(model, tokenizer, pool, adapters, self._metrics, self._config.gateways)
+
+    def _metrics_text(self) -> bytes:
+        peers = self._peers.metrics_texts if self._peers else ()
+        return self._metrics.cluster_text(self._fleets, peers)

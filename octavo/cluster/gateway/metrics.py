@@ -1,0 +1,189 @@
+"""Prometheus metrics under vLLM's names, and one log line per request. Neither holds any text."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+
+from octavo.cluster.routing.replica_set import Fleet
+from octavo.engine.request import Request
+from octavo.replicas.process.wire import Progress
+
+logger = logging.getLogger("ray.serve")
+
+_SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
+
+
+@dataclass(frozen=True)
+class ModelMetrics:
+    labels: tuple[str, str]  # the model's name and the gateway's
+    finished: Counter  # still needs the finish reason
+    prompt_tokens: Counter
+    generation_tokens: Counter
+    cache_queries: Counter
+    cache_hits: Counter
+    drafted: Counter
+    accepted: Counter
+    failovers: Counter
+    rejected: Counter
+    failed: Counter
+    first_token: Histogram
+    between_tokens: Histogram
+    latency: Histogram
+
+
+class Metrics:
+    """Requests are counted by their gateway, so that a lost replica takes no counts with it."""
+
+    def __init__(self, gateway: str) -> None:
+        self.gateway = gateway
+        self._registry = CollectorRegistry()
+        labels = ["model_name", "gateway"]
+
+        def counter(name: str, help: str, *more: str) -> Counter:
+            return Counter(f"octavo:{name}", help, [*labels, *more], registry=self._registry)
+
+        def histogram(name: str, help: str) -> Histogram:
+            name = f"octavo:{name}_seconds"
+            return Histogram(name, help, labels, buckets=_SECONDS, registry=self._registry)
+
+        self._finished = counter("request_success", "Samples that ended.", "finished_reason")
+        self._counters = [
+            counter("prompt_tokens", "Prompt tokens."),
+            counter("generation_tokens", "Generated tokens."),
+            counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
+            counter("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
+            counter("spec_decode_num_draft_tokens", "Guessed tokens that were run."),
+            counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
+            counter("failovers", "Requests moved off a lost replica."),
+            counter("requests_rejected", "Calls refused because the queue was full."),
+            counter("requests_failed", "Accepted requests that ended in an error."),
+        ]
+        self._histograms = [
+            histogram("time_to_first_token", "From acceptance to the first token."),
+            histogram("inter_token_latency", "Between the tokens of a sample."),
+            histogram("e2e_request_latency", "From acceptance to the last token."),
+        ]
+
+    def of_model(self, name: str) -> ModelMetrics:
+        labels = name, self.gateway
+        children = [metric.labels(*labels) for metric in [*self._counters, *self._histograms]]
+        return ModelMetrics(labels, self._finished, *children)  # type: ignore[arg-type]
+
+    def own_text(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def cluster_text(self, fleets: Mapping[str, Fleet], peers: Iterable[str]) -> bytes:
+        """With each model's replicas, and the `own_text` of the other gateways."""
+        families = {family.name: family for family in _replica_families(fleets)}
+        for text in [self.own_text(), *peers]:
+            for family in text_string_to_metric_families(text):
+                if family.name.endswith("_created"):
+                    continue
+                if (known := families.setdefault(family.name, family)) is not family:
+                    known.samples += family.samples
+        return generate_latest(_Collected(list(families.values())))
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _replica_families(fleets: Mapping[str, Fleet]) -> Iterator[Metric]:
+    def gauge(name: str, help: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"octavo:{name}", help, labels=labels)
+
+    labels = ["model_name", "replica"]
+    running = gauge("num_requests_running", "Samples in the batch.")
+    waiting = gauge("num_requests_waiting", "Samples waiting for a row or for blocks.")
+    queued = gauge("queued_tokens", "Tokens that are known and not yet computed.")
+    kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks in use; 1 is all.")
+    preemptions = CounterMetricFamily("octavo:num_preemptions", "Preemptions.", labels=labels)
+    replicas = GaugeMetricFamily("octavo:replicas", "Live replicas.", labels=labels[:1])
+    for model, fleet in fleets.items():
+        replicas.add_metric([model], len(fleet.live))
+        for replica, heartbeat in fleet.heartbeats.items():
+            running.add_metric([model, replica], heartbeat.stats.num_running)
+            waiting.add_metric([model, replica], heartbeat.stats.num_waiting)
+            queued.add_metric([model, replica], heartbeat.queued_tokens)
+            kv_usage.add_metric([model, replica], heartbeat.kv_usage)
+            preemptions.add_metric([model, replica], heartbeat.stats.num_preemptions)
+    yield from (replicas, running, waiting, queued, kv_usage, preemptions)
+
+
+class RequestRecord:
+    """Follows one request, and logs it on leaving the `with`."""
+
+    def __init__(self, request: Request, metrics: ModelMetrics, arrival: float) -> None:
+        self._request = request
+        self._metrics = metrics
+        self._start = arrival
+        self._last_token_at: dict[int, float] = {}  # by sample
+        self._replica: str | None = None
+        self._num_cached = self._num_generated = 0
+        self._num_unfinished = request.params.n
+        self._error: str | None = None
+
+    def add(self, progress: Progress) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if self._replica is None:
+            self._num_cached = progress.deltas[0].num_cached_tokens
+            metrics.first_token.observe(now - self._start)
+            metrics.prompt_tokens.inc(len(self._request.input_token_ids))
+            metrics.cache_queries.inc(len(self._request.input_token_ids))
+            metrics.cache_hits.inc(self._num_cached)
+        self._replica = progress.replica
+        for delta in progress.deltas:
+            count = len(delta.token_ids)
+            if (before := self._last_token_at.get(delta.index)) is not None:
+                for _ in range(count):  # tokens that piled up share their wait
+                    metrics.between_tokens.observe((now - before) / count)
+            self._last_token_at[delta.index] = now
+            self._num_generated += count
+            metrics.generation_tokens.inc(count)
+            if delta.num_drafted or delta.num_accepted:
+                metrics.drafted.inc(delta.num_drafted)
+                metrics.accepted.inc(delta.num_accepted)
+            self._error = self._error or delta.error
+            if delta.finish_reason is not None and delta.error is None:
+                self._num_unfinished -= 1
+                metrics.finished.labels(*metrics.labels, delta.finish_reason).inc()
+
+    def failed_over(self, loss: Exception) -> None:
+        self._metrics.failovers.inc()
+        logger.warning("request %s moves to another replica: %s", self._request.request_id, loss)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        metrics, seconds = self._metrics, time.monotonic() - self._start
+        if self._error or isinstance(error, Exception):
+            outcome = f"failed ({self._error or error})"
+            metrics.failed.inc()
+        elif self._num_unfinished:
+            outcome = "aborted"
+            metrics.finished.labels(*metrics.labels, "abort").inc(self._num_unfinished)
+        else:
+            outcome = "finished"
+            metrics.latency.observe(seconds)
+        logger.info(
+            "request %s %s: model=%r replica=%s prompt=%d cached=%d generated=%d seconds=%.3f",
+            self._request.request_id,
+            outcome,
+            metrics.labels[0],
+            self._replica,
+            len(self._request.input_token_ids),
+            self._num_cached,
+            self._num_generated,
+            seconds,
+        )

@@ -1,0 +1,142 @@
+"""The gateway's side of single calls to one model's replicas."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, aclosing, contextmanager
+from contextvars import Context
+from typing import Any
+
+from grpc import RpcError
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError
+from octavo.calls.sizes import request_bytes
+from octavo.cluster.config.options import ModelConfig
+from octavo.cluster.gateway.silence import SilenceWatch
+from octavo.cluster.routing.policy import Ticket
+from octavo.cluster.routing.replica_set import Fleet
+from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+from octavo.replicas.process import wire
+
+_LARGE_REQUEST_BYTES = 2**20
+_LARGE_REQUESTS = ThreadPoolExecutor(1)  # or one call would use up the threads of all others
+_TIMEOUTS_UNTIL_REPLACED = 4  # Serve's three health checks, and one to spare
+_LOSSES = (RayError, RayServeException, RpcError, TimeoutError)
+
+
+class ReplicaPool:
+    """A call that fails raises `NoReplicaError` if no engine took it, else `ReplicaLostError`."""
+
+    def __init__(
+        self, handle: DeploymentHandle, fleet: Fleet, config: ModelConfig, gateway: str
+    ) -> None:
+        self.fleet = fleet
+        self._gateway = gateway
+        self._status = handle.status
+        # A handle takes its default transport from the process that built the application.
+        self._generate = handle.options(method_name="generate", stream=True, _by_reference=False)
+        self._block_size = config.engine_config().block_size
+        self._silence_timeout_s = config.silence_timeout_s
+        self._silence = SilenceWatch(config.silence_timeout_s)
+
+    async def limits(self, patience_s: float) -> Limits:
+        """Asks a replica, which starts one if the model is scaled to zero."""
+        try:
+            with _calling(self._status) as response:
+                async with asyncio.timeout(min(patience_s, self._silence_timeout_s)):
+                    limits: Limits = wire.unpack(await response)[0].limits
+        except DeploymentUnavailableError as error:
+            raise _translated(error, is_accepted=False) from None
+        except (*_LOSSES, EngineError) as error:
+            raise NoReplicaError from error
+        return limits
+
+    async def generate(
+        self, request: Request, patience_s: float, window: asyncio.Semaphore | None = None
+    ) -> AsyncGenerator[wire.Progress, None]:
+        """Waits up to `patience_s` to be routed. Closing this aborts the request.
+
+        It holds a place in its call's `window` until a replica has acknowledged it.
+        """
+        messages = self._exchange(request, patience_s, acknowledge=window is not None)
+        async with aclosing(messages), AsyncExitStack() as place:
+            if window is not None:
+                await place.enter_async_context(window)
+            async for progress in messages:
+                await place.aclose()
+                if progress.deltas:
+                    yield progress
+
+    async def _exchange(
+        self, request: Request, patience_s: float, acknowledge: bool
+    ) -> AsyncGenerator[wire.Progress, None]:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + patience_s
+        if request_bytes(request) > _LARGE_REQUEST_BYTES:
+            ticket, packed = await loop.run_in_executor(_LARGE_REQUESTS, self._prepare, request)
+        else:
+            ticket, packed = self._prepare(request)
+        policy, joiner = self.fleet.policy, wire.Joiner()
+        try:
+            call = _calling(self._generate, packed, self._gateway, acknowledge, ticket=ticket)
+            with call as response:
+                while piece := await self._silence.receive(anext(response, b""), ticket, deadline):
+                    progress: wire.Progress | None = joiner.feed(piece)
+                    if progress is None:
+                        continue
+                    if progress.deltas:
+                        policy.prompt_done(ticket, progress.num_steps)
+                    yield progress
+        except TimeoutError:
+            if ticket.is_sent:
+                policy.suspect(ticket.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
+            if not ticket.is_accepted:
+                raise NoReplicaError from None
+            raise ReplicaLostError("the replica fell silent") from None
+        except (*_LOSSES, EngineError, InvalidRequestError) as error:
+            translated = _translated(error, ticket.is_accepted)
+            if ticket.is_sent and isinstance(translated, NoReplicaError | ReplicaLostError):
+                policy.suspect(ticket.replica)
+            raise translated from None
+        finally:
+            policy.end(ticket)
+
+    def _prepare(self, request: Request) -> tuple[Ticket, bytes]:
+        return Ticket(request, self._block_size), wire.pack(request)
+
+
+@contextmanager
+def _calling(handle: DeploymentHandle, *arguments: Any, **options: Any) -> Iterator[Any]:
+    """Cancels the call on an error: merely dropping it would leave the replica working.
+
+    Serve's router takes a call's id for unique, and spins for minutes if two share one. A call
+    would inherit the id of the HTTP request, but in an empty context it gets its own.
+    """
+    response = Context().run(handle.remote, *arguments, **options)
+    try:
+        yield response
+    except BaseException:
+        response.cancel()
+        raise
+
+
+def _translated(error: Exception, is_accepted: bool) -> Exception:
+    if isinstance(error, DeploymentUnavailableError):
+        return FutileError("this model's replicas fail to start; `serve status` says why")
+    if not is_accepted:
+        return NoReplicaError()
+    match cause := error.cause if isinstance(error, RayTaskError) else error:
+        case EngineLostError(accepted=False):
+            return NoReplicaError()
+        case EngineLostError():
+            return ReplicaLostError(str(cause))
+        case InvalidRequestError() | NoReplicaError():  # the first: this replica's cache is small
+            return cause
+        case RayError() | RayServeException() | RpcError():
+            return ReplicaLostError(f"the replica was lost ({type(cause).__name__})")
+    return EngineError(f"the replica failed this request: {cause!r}")

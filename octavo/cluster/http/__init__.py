@@ -1,1 +1,0 @@
-"""OpenAI's HTTP API, as a thin translation to `Request` and from `Delta`."""

@@ -1,0 +1,56 @@
+"""Readies this machine for a private Ray: checks the port, and divides the GPUs and cores."""
+
+import os
+import socket
+from ipaddress import ip_address
+
+import psutil
+
+from octavo.cluster.config.options import ServeConfig
+from octavo.engine.errors import ConfigError
+
+
+def check_port(host: str, port: int, flag: str = "--port") -> None:
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(
+            f"cannot listen on {host}:{port}: {reason}. Choose another {flag} or --host."
+        ) from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def count_cores() -> int:
+    """As torch counts them: a second thread on a core does not speed up arithmetic."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(filter(None, [allowed, psutil.cpu_count(logical=False)]), default=1)
+
+
+def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]:
+    """Settle each model's device and cores in `config`, and return Ray's resources."""
+    ranks = {model.name: model.engine_config().tensor_parallel_size for model in config.models}
+    most_ranks = sum(model.max_replicas * ranks[model.name] for model in config.models)
+    num_replicas = needed = 0
+    for model in config.models:
+        if model.engine.get("device", "auto") == "auto":
+            model.engine["device"] = "cuda" if num_gpus else "cpu"
+        cores = max(1, num_cores // most_ranks) * ranks[model.name]
+        model.cpus_per_replica = model.cpus_per_replica or cores
+        if model.engine["device"] != "cpu":
+            num_replicas += max(model.min_replicas, 1)
+            needed += max(model.min_replicas, 1) * ranks[model.name]
+    if needed > num_gpus:
+        raise ConfigError(
+            f"{num_replicas} replica(s) need {needed} GPU(s), but {num_gpus} are visible. Use fewer"
+            " --replicas, or --device cpu."
+        )
+    num_cpus = sum((model.cpus_per_replica or 1) * model.max_replicas for model in config.models)
+    return {"num_cpus": num_cpus, "num_gpus": num_gpus if needed else 0}

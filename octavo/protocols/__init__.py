@@ -1,0 +1,1 @@
+"""Translation only: to `Request`, and from `Delta`."""

@@ -1,0 +1,141 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.security import HTTPBearer
+
+from octavo import __version__
+from octavo.calls.catalog import Catalog
+from octavo.calls.errors import UnavailableError, UnknownModelError
+from octavo.cluster.config.options import ServeConfig
+from octavo.cluster.gateway.served_model import ServedModel
+from octavo.protocols.drain import Drain
+from octavo.protocols.http.bodies import BodyRoute, MsgpackRoute
+from octavo.protocols.http.errors import handle_errors
+from octavo.protocols.http.fields import Body
+from octavo.protocols.http.formats import JSON
+from octavo.protocols.http.guard import Guard
+from octavo.protocols.http.sending import send, send_large
+from octavo.protocols.openai.adapters import adapter_routes
+from octavo.protocols.openai.chat_schemas import ChatBody
+from octavo.protocols.openai.generate import GenerateBody, GenerateReply, reply_format
+from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
+from octavo.protocols.openai.replies import Reply
+from octavo.protocols.openai.schemas import CompletionBody
+from octavo.protocols.openai.tokens import token_routes
+
+T = TypeVar("T")
+
+
+def create_app(
+    catalog: Catalog,
+    config: ServeConfig,
+    metrics_text: Callable[[], bytes],
+    drain: Drain | None = None,
+) -> FastAPI:
+    drain = drain or Drain()
+    # `Guard` checks the key. This only gives /docs a button to enter it.
+    security = [Depends(HTTPBearer(auto_error=False))] if config.key else []
+    app = FastAPI(title="Octavo", version=__version__, dependencies=security, redoc_url=None)
+    app.add_middleware(Guard, api_key=config.key, max_body_bytes=config.max_body_bytes, drain=drain)
+    if config.allowed_origins:  # outside `Guard`: a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-should-retry", "x-octavo-replica", "x-request-id"],
+        )
+    handle_errors(app)
+    app.include_router(_generation_routes(catalog))
+    app.include_router(token_routes(catalog))
+    app.include_router(adapter_routes(catalog))
+    app.include_router(_status_routes(catalog, metrics_text, drain))
+    app.openapi()  # cached, so that the first visit to /docs does not hold the loop
+    return app
+
+
+def _generation_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter(route_class=BodyRoute)
+
+    async def prepare(kind: Callable[..., T], body: Body, **options: Any) -> tuple[T, ServedModel]:
+        name, model, adapter = await catalog.find(body.model)
+        options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
+        model.check_room(body.num_prompts)
+        builder = await model.request_builder()
+        return await body.off_the_loop(lambda: kind(body, builder, **options)), model
+
+    @router.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        return await send(*await prepare(Reply, body, created=int(time.time())))
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        return await send(*await prepare(Reply, body, created=int(time.time())))
+
+    async def generate(body: GenerateBody, request: Request) -> Response:
+        """Token ids in; token ids, logprobs and logits out. As JSON or msgpack."""
+        form = reply_format(request)
+        return await send(*await prepare(GenerateReply, body, as_json=form is JSON), form)
+
+    router.add_api_route("/generate", generate, methods=["POST"], route_class_override=MsgpackRoute)
+
+    @router.post("/v1/perplexity")
+    async def perplexity(body: PerplexityBody) -> Response:
+        reply, model = await prepare(PerplexityReply, body)
+        generation = model.start(reply.requests, reply.prompt_output)
+        try:
+            update = await generation.whole()
+        finally:
+            generation.cancel()
+        return await send_large(lambda: reply.whole(update))
+
+    return router
+
+
+def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes], drain: Drain) -> APIRouter:
+    """These neither wake a model that is scaled to zero nor keep one up."""
+    router, models, started = APIRouter(), catalog.models, int(time.time())
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        common = {"object": "model", "created": started, "owned_by": "octavo"}
+        cards = []
+        for model in models:
+            card = common | {"max_model_len": await model.max_model_len()}
+            cards.append({"id": model.name, **card})
+            adapters = await asyncio.to_thread(model.loras.names)
+            cards += [{"id": name, **card, "parent": model.name} for name in adapters]
+        return {"object": "list", "data": cards}
+
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        for card in (await list_models())["data"]:
+            if card["id"] == name:
+                return dict(card)
+        raise UnknownModelError("model", f"{name[:200]!r} is not served here")
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """200 while a request can be served."""
+        drain.check()
+        if missing := [model.name for model in models if not model.is_available]:
+            raise UnavailableError(f"no replica of {missing[0]!r} is ready")
+        return {"status": "ok"}
+
+    @router.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": __version__}
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        """Prometheus metrics of the whole cluster."""
+        return Response(metrics_text(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return router

@@ -1,0 +1,1 @@
+"""What any HTTP API needs: reading bodies, sending replies, and errors."""

@@ -1,0 +1,81 @@
+"""The encoded responses to one inference message."""
+
+from asyncio import to_thread
+from collections.abc import AsyncIterator, Iterator
+
+from octavo.calls.generation import Generation, Update
+from octavo.calls.sizes import is_small, prompt_output_bytes
+from octavo.engine.limits import Limits
+from octavo.protocols.kserve.inputs import Inference
+from octavo.protocols.kserve.messages import InferRequest, stream_response, unary_response
+from octavo.protocols.kserve.outputs import Replies, Reply
+
+_BATCH_BYTES = 2**16
+
+
+class Responses:
+    def __init__(
+        self, request: InferRequest, inferences: list[Inference], limits: Limits, on_stream: bool
+    ) -> None:
+        self.requests = [inference.request for inference in inferences]
+        self.prompt_output = prompt_output_bytes(self.requests, limits.vocab_size)
+        self._request = request
+        self._on_stream = on_stream
+        self._rows = [Replies(inference, limits) for inference in inferences]
+        self._unfinished = set(self._rows)
+        option = request.message.parameters.get("triton_enable_empty_final_response")
+        self._ends_empty = option is not None and option.bool_param
+
+    async def encoded(self, generation: Generation) -> AsyncIterator[bytes]:
+        async for update in generation:
+            responses = self._after(update)
+            if self._is_small(update):
+                for response in responses:
+                    yield response
+            else:
+                async for response in _on_a_thread(responses):
+                    yield response
+        if self._unfinished:
+            async for response in _on_a_thread(self._after_a_stop()):
+                yield response
+
+    def _is_small(self, update: Update) -> bool:
+        """A last response holds the whole output, and any response the prompt's logits."""
+        deltas = [delta for _, delta in update]
+        ends = any(delta.finish_reason for delta in deltas)
+        return not ends and is_small(deltas, self.prompt_output.total())
+
+    def _after(self, update: Update) -> Iterator[bytes]:
+        for index, delta in update:
+            row = self._rows[index]
+            for reply in row.add(delta):
+                yield from self._encode(row, reply)
+
+    def _after_a_stop(self) -> Iterator[bytes]:
+        for row in self._rows:
+            for reply in row.cut_short():
+                yield from self._encode(row, reply)
+
+    def _encode(self, row: Replies, reply: Reply) -> Iterator[bytes]:
+        if row.finished:
+            self._unfinished.discard(row)
+        is_last = not self._unfinished
+        if not self._on_stream:
+            yield unary_response(self._request, reply)
+            return
+        yield stream_response(self._request, reply, is_last and not self._ends_empty)
+        if is_last and self._ends_empty:
+            yield stream_response(self._request, {}, is_last=True)
+
+
+async def _on_a_thread(responses: Iterator[bytes]) -> AsyncIterator[bytes]:
+    def next_batch() -> list[bytes]:
+        batch, size = [], 0
+        while size < _BATCH_BYTES and (response := next(responses, None)):
+            batch.append(response)
+            size += len(response)
+        return batch
+
+    while batch := await to_thread(next_batch):
+        for response in batch:
+            yield response

@@ -1,0 +1,80 @@
+"""The body of a chat."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from octavo.calls.prompts import RequestBuilder
+from octavo.engine.errors import InvalidRequestError
+from octavo.protocols.http.fields import NOT_BOOLEAN, Body, Integer, Many, example
+from octavo.protocols.openai.schemas import GenerationBody
+from octavo.protocols.openai.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
+from octavo.text.chat import ChatOptions
+
+
+class ChatMessage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | Many[dict[str, Any]] | None = None
+
+
+class ChatFields(Body):
+    """What shapes a chat's prompt, besides its messages."""
+
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    tools: Many[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
+
+    def chat_prompt(
+        self, messages: list[ChatMessage], builder: RequestBuilder, must_fit: bool
+    ) -> dict[str, Any]:
+        options = ChatOptions(
+            self.chat_template,
+            self.add_generation_prompt is not False,
+            bool(self.continue_final_message),
+            self.chat_template_kwargs,
+            [tool.definition() for tool in self.tools or ()],
+            is_trusted=False,
+        )
+        return builder.chat_prompt([dict(message) for message in messages], options, must_fit)
+
+
+class ChatBody(GenerationBody, ChatFields):
+    model_config = ConfigDict(
+        json_schema_extra=example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
+    )
+
+    messages: Many[ChatMessage]
+    max_completion_tokens: Integer | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+    def toolbox(self) -> Toolbox | None:
+        formats = list(self._structures())
+        parallel = self.parallel_tool_calls is not False
+        toolbox = Toolbox.of(self.tools or [], self.tool_choice, parallel, bool(formats))
+        if formats and toolbox is not None and toolbox.is_forced:
+            raise InvalidRequestError(formats[0], "cannot be used when tool_choice forces a call")
+        return toolbox
+
+    def own_name(self, param: str) -> str:
+        if param == "max_tokens" and self.max_completion_tokens is not None:
+            return "max_completion_tokens"
+        if param == "structured_outputs" and not self._structures():
+            return "tools"
+        return {"logprobs": "top_logprobs", "prompt": "messages"}.get(
+            param, super().own_name(param)
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+        settings = super()._settings()
+        if self.max_completion_tokens is not None:
+            settings["max_tokens"] = self.max_completion_tokens
+        return settings | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}

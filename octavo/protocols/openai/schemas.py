@@ -1,0 +1,211 @@
+"""Request bodies. pydantic checks their types; `SamplingParams` checks their values."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+
+from octavo.calls.prompts import RequestBuilder
+from octavo.engine.errors import InvalidRequestError
+from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
+from octavo.protocols.http.extra_fields import check_extra_fields
+from octavo.protocols.http.fields import Body, Integer, Many, Number, Row, example
+
+MAX_PROMPTS = 2048
+
+OneOrManyTexts = str | Many[StrictInt] | Many[str] | Many[Row[StrictInt]]
+
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
+
+
+class JsonSchema(BaseModel):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None  # it always is
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def structure(self) -> dict[str, Any]:
+        if self.type == "json_object":
+            return {"json_object": True}
+        if self.json_schema is None:
+            raise InvalidRequestError("response_format", "has no json_schema")
+        return {"json": self.json_schema.schema_}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"] = "content"
+    content: str | Many[TextPart]
+
+
+class GenerationBody(Body):
+    """What the routes that generate have in common. Null means the default."""
+
+    model_config = ConfigDict(extra="allow")
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    request_id: str | None = Field(default=None, pattern=r"^[ -~]{0,256}$")  # it is logged
+    cache_salt: str | None = None
+    prediction: Prediction | None = None
+    draft_token_ids: Many[StrictInt] | None = None
+    use_beam_search: bool | None = None
+    best_of: Integer | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = None
+    guided_grammar: str | None = None
+
+    n: Integer | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    min_p: Number | None = None
+    seed: Integer | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    repetition_penalty: Number | None = None
+    logit_bias: Annotated[dict[int, Number], Field(fail_fast=True)] | None = None
+    bad_words: Many[str] | None = None
+    max_tokens: Integer | None = None
+    min_tokens: Integer | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: Integer | None = None
+    logprobs_mode: LogprobsMode | None = None
+    detokenize: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: Integer | None = None
+    beam_width: Integer | None = None
+    length_penalty: Number | None = None
+    early_stopping: bool | Literal["never"] | None = None
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return bool(self._structures() or any(map(vars(self).get, ("chat_template", "tools"))))
+
+    def check_extra_fields(self) -> None:
+        check_extra_fields(self.model_extra or {}, type(self).model_fields)
+        if self.best_of not in (None, self.n or 1):
+            raise InvalidRequestError("best_of", "is not supported unless it equals n")
+
+    def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
+        """What each of this body's prompts carries besides its tokens."""
+        draft = self.draft_token_ids
+        if self.prediction is not None:
+            if draft is not None:
+                raise InvalidRequestError("prediction", "and draft_token_ids exclude each other")
+            content = self.prediction.content
+            text = content if isinstance(content, str) else "".join(part.text for part in content)
+            draft = builder.encode("prediction", text, add_special_tokens=False)
+        return {"cache_salt": self.cache_salt, "draft_token_ids": draft}
+
+    def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        settings = self._settings()
+        if settings.get("beam_width"):
+            defaults = {k: v for k, v in defaults.items() if k not in ONLY_FOR_SAMPLING}
+        return SamplingParams(**{**defaults, **settings})
+
+    def own_name(self, param: str) -> str:
+        """The field of this body that a name of the engine stands for."""
+        if param == "structured_outputs":
+            return next(iter(self._structures()), param)
+        return "prediction" if param == "draft_token_ids" and self.prediction else param
+
+    def _settings(self) -> dict[str, Any]:
+        given = {
+            name: value for name in _SAMPLING_FIELDS if (value := vars(self).get(name)) is not None
+        }
+        if self.use_beam_search:  # as in vLLM, `n` is the width
+            given.setdefault("beam_width", given.get("n", 1))
+        first, *others = [*self._structures().items()] or [("", None)]
+        if others:
+            raise InvalidRequestError(others[0][0], f"and {first[0]} exclude each other")
+        structure = first[1].structure() if isinstance(first[1], ResponseFormat) else first[1]
+        return given | {"structured_outputs": structure}
+
+    def _structures(self) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            name: {name.removeprefix("guided_"): value}
+            for name in _GUIDED
+            if (value := getattr(self, name)) is not None
+        }
+        if self.structured_outputs is not None:
+            found["structured_outputs"] = self.structured_outputs
+        if self.response_format is not None and self.response_format.type != "text":
+            found["response_format"] = self.response_format
+        return found
+
+
+def _as_count(logprobs: Any) -> Any:
+    """Clients send completions the `logprobs` of a chat, which is true or false."""
+    if isinstance(logprobs, bool):
+        return 1 if logprobs else None
+    return logprobs
+
+
+class PromptBody(GenerationBody):
+    """For prompts that come as they are, without a chat template."""
+
+    add_special_tokens: bool | None = None
+    logprobs: Annotated[int | None, BeforeValidator(_as_count)] = None
+    decoder_prompt_token_ids: Many[StrictInt] | None = None
+    prompt_embedding_table: Many[Row[float]] | None = None
+
+    def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
+        return super().own_prompt_fields(builder) | {
+            "prompt_embedding_table": self.prompt_embedding_table,
+            "decoder_prompt_token_ids": self.decoder_prompt_token_ids,
+        }
+
+    def as_prompt(self, text: str | list[int]) -> dict[str, Any]:
+        key = "prompt" if isinstance(text, str) else "prompt_token_ids"
+        return {key: text, "add_special_tokens": self.add_special_tokens}
+
+
+class CompletionBody(PromptBody):
+    model_config = ConfigDict(json_schema_extra=example(prompt="Once upon a", max_tokens=16))
+
+    prompt: OneOrManyTexts
+    echo: bool | None = None
+
+    @property
+    def num_prompts(self) -> int:
+        return len(as_list("prompt", self.prompt))
+
+    def _settings(self) -> dict[str, Any]:
+        # OpenAI's default, whatever the checkpoint says.
+        settings = {"max_tokens": 16} | super()._settings()
+        if self.echo and self.logprobs is not None and self.logprobs >= 0:
+            settings["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return settings
+
+
+def as_list(param: str, texts: OneOrManyTexts) -> list[Any]:
+    if isinstance(texts, str) or not texts or isinstance(texts[0], int):
+        return [texts]
+    if len(texts) > MAX_PROMPTS:
+        raise InvalidRequestError(param, f"has {len(texts)} entries; the limit is {MAX_PROMPTS}")
+    return texts

@@ -74,7 +74,7 @@ def http_calls(port: int) -> Iterator[tuple[str, Call]]:
     yield "n=256, 20 logprobs, streamed", post(scores | {"stream": True})
     yield "2,048 prompts, 256 bad words", post(many | one | {"bad_words": bad_words})
     yield "2,048 prompts of 500 ids", post(one | {"prompt": [ids[:500]] * 2048})
-    yield "2,048 prompts, then leaving", post(many | {"max_tokens": 999}, patience_s=10)
+    yield "2,048 prompts, then leaving", post(many | {"max_tokens": 999}, timeout_s=10)
     yield "prompt logits, msgpack", post(logits, "/generate", "msgpack")
     yield "prompt logits, JSON", post(logits | {"prompt_token_ids": ids[:160]}, "/generate")
     yield "/tokenize, 1.5 MB", post({"prompt": WORDS * 33_000}, "/tokenize")
@@ -104,9 +104,9 @@ def grpc_calls(port: int) -> Iterator[tuple[str, Call]]:
 
 
 def send_http(
-    port: int, route: str, body: bytes, kind: str, patience_s: float = 600
+    port: int, route: str, body: bytes, kind: str, timeout_s: float = 600
 ) -> tuple[Any, int]:
-    connection = HTTPConnection("127.0.0.1", port, timeout=patience_s)
+    connection = HTTPConnection("127.0.0.1", port, timeout=timeout_s)
     try:
         connection.request("POST", route, body, {"Content-Type": f"application/{kind}"})
         response = connection.getresponse()

@@ -2,7 +2,7 @@
 """Drive the real routing policy with simulated replicas, on chats with skewed system prompts.
 
 A replica prefills 10,000 tokens a second in order of arrival, and decodes 50 a second for each
-request. Its cache is the engine's own block pool, and its sketch arrives half a second late.
+request. Its cache is the engine's own block pool, and its Bloom filter arrives half a second late.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from random import Random
 
 import numpy as np
 
-from octavo.cluster.routing.policy import RoutingPolicy, Strategy, Ticket
+from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy, Strategy
 from octavo.engine.cache.keys import extend_keys, root_key
 from octavo.engine.cache.pool import BlockPool
 from octavo.engine.request import Request
@@ -91,8 +91,8 @@ class Simulation:
         history, keys = list(system), list[bytes]()
         for _ in range(self.rng.randint(1, 8)):
             history += self.tokens(50, 300)
-            ticket = self.route(history)
-            replica = self.replicas[str(ticket.replica)]
+            routing = self.route(history)
+            replica = self.replicas[str(routing.replica)]
             extend_keys(keys, ROOT_KEY, history, BLOCK_SIZE)
             num_hit, started = use(replica.cache, keys), self.now
             self.num_prompt += len(history)
@@ -104,11 +104,11 @@ class Simulation:
             replica.prefill_ends_at = max(replica.prefill_ends_at, self.now) + prefill_s
             yield replica.prefill_ends_at
 
-            self.policy.prompt_done(ticket, replica.num_steps)
+            self.policy.prompt_done(routing, replica.num_steps)
             history += (reply := self.tokens(100, 400))
             yield self.now + len(reply) / 50
 
-            self.policy.end(ticket)
+            self.policy.end(routing)
             extend_keys(keys, ROOT_KEY, history, BLOCK_SIZE)
             use(replica.cache, keys)
             use(self.pooled, keys)
@@ -119,15 +119,15 @@ class Simulation:
     def reports(self, name: str) -> Process:
         replica = self.replicas[name]
         while True:
-            sketch, num_steps = replica.cache.sketch.packed(), replica.num_steps
+            bloom_filter, num_steps = replica.cache.bloom_filter.packed(), replica.num_steps
             yield self.now + 0.5
-            self.policy.set_sketch(name, sketch, num_steps)
+            self.policy.set_bloom_filter(name, bloom_filter, num_steps)
             yield self.now + 0.5
 
-    def route(self, prompt: list[int]) -> Ticket:
-        ticket = Ticket(Request("", prompt, PARAMS, 0), BLOCK_SIZE)
-        self.policy.dispatch(ticket, self.policy.rank(ticket)[0])
-        return ticket
+    def route(self, prompt: list[int]) -> RoutingInfo:
+        routing = RoutingInfo(Request("", prompt, PARAMS, 0), BLOCK_SIZE)
+        self.policy.dispatch(routing, self.policy.rank(routing)[0])
+        return routing
 
     def decision_ms(self, system: list[int]) -> float:
         """The median for 4,000 tokens: hashing, ranking and recording."""

@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(path):
-    shares_an_engine = path.parent.name in ("batch", "http")
+    shares_an_engine = path.parent.name in ("batch", "openai")
     return path.parent.name if shares_an_engine else path.stem
 
 

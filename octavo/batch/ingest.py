@@ -1,4 +1,4 @@
-"""Reads a job's input into its spool. A row that cannot run gets its error as its result."""
+"""Reads a job's input into its row store. A row that cannot run gets its error as its result."""
 
 import difflib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 from octavo.batch import row_requests
 from octavo.batch.config import BatchConfig
 from octavo.batch.results import error_result
-from octavo.batch.row_store import Row, Spool
+from octavo.batch.row_store import Row, RowStore
 from octavo.batch.settings import SETTINGS
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.records.files import File
@@ -43,14 +43,14 @@ def find_inputs(source: File, excluded: list[File]) -> dict[str, File]:
     return found
 
 
-class Intake:
+class Ingest:
     """After `read`, `kind` is openai or the task, and `notices` are for the user."""
 
-    def __init__(self, spool: Spool, config: BatchConfig) -> None:
+    def __init__(self, row_store: RowStore, config: BatchConfig) -> None:
         self.kind: str = config.task
         self.num_refused = 0
         self.notices: list[str] = []
-        self._spool = spool
+        self._row_store = row_store
         self._config = config
         self._seed = config.engine_config().seed
 
@@ -60,9 +60,9 @@ class Intake:
         self._choose_kind([record.fields for _, record in first])
         for name, record in chain(first, records):
             self._add(name, record)
-        if not self._spool.num_rows:
+        if not self._row_store.num_rows:
             raise ConfigError(f"{File.at(self._config.input)} holds no rows")
-        if self.num_refused == self._spool.num_rows:
+        if self.num_refused == self._row_store.num_rows:
             raise ConfigError(f"no row can run. {self.notices[0]}")
         if self.num_refused > _MAX_NOTICES:
             self.notices.append(f"{self.num_refused - _MAX_NOTICES:,} more rows cannot run.")
@@ -86,19 +86,23 @@ class Intake:
     def _add(self, file: str, record: Record) -> None:
         fields = row_requests.canonical(record.fields or _salvaged_id(record.text or ""))
         if (row_id := row_requests.given_id(fields)) is None:
-            row_id = f"row-{self._spool.num_rows + 1}"
-        number = self._spool.add_row(Row(file, record.line, row_id, fields, record.text))
+            row_id = f"row-{self._row_store.num_rows + 1}"
+        number = self._row_store.add_row(Row(file, record.line, row_id, fields, record.text))
         key = row_requests.row_key(row_id, self._seed)
         try:
             if record.problem:
                 raise InvalidRequestError("row", f"cannot be read: {record.problem}")
-            if earlier := self._spool.claim_key(key, number):
+            if earlier := self._row_store.claim_key(key, number):
                 where = f"{earlier.file}, line {earlier.line}"
                 raise InvalidRequestError("id", f"{row_id!r} is a duplicate of the one in {where}")
-            make_order = row_requests.openai_order if self.kind == "openai" else row_requests.native_order
-            self._spool.add_order(number, make_order(fields, key, self._config))
+            make_order = (
+                row_requests.openai_order if self.kind == "openai" else row_requests.native_order
+            )
+            self._row_store.add_order(number, make_order(fields, key, self._config))
         except InvalidRequestError as error:
-            self._spool.add_result(number, json.dumps(error_result(error, self.kind)), failed=True)
+            self._row_store.add_result(
+                number, json.dumps(error_result(error, self.kind)), failed=True
+            )
             self.num_refused += 1
             if self.num_refused <= _MAX_NOTICES:
                 self.notices.append(f"{file}, line {record.line}: {error}")

@@ -16,10 +16,10 @@ from octavo.batch.checkpoint import Checkpoint
 from octavo.batch.config import BatchConfig
 from octavo.batch.destination import Destination
 from octavo.batch.identity import difference, identify
-from octavo.batch.ingest import Intake, find_inputs
+from octavo.batch.ingest import Ingest, find_inputs
 from octavo.batch.results import Json, passed_name
 from octavo.batch.row_requests import canonical_name
-from octavo.batch.row_store import Spool
+from octavo.batch.row_store import RowStore
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.records.files import File
 from octavo.records.reader import stored_schema
@@ -58,24 +58,24 @@ class Job:
         self._checkpoint = Checkpoint(self.destination.state)
         self._inputs = self._find_inputs()
         self._identity = identify(config, self._inputs, self.destination.format)
-        self._spool = stack.enter_context(
-            closing(Spool(stack.enter_context(self._checkpoint.scratch())))
+        self._row_store = stack.enter_context(
+            closing(RowStore(stack.enter_context(self._checkpoint.scratch())))
         )
-        self._intake = Intake(self._spool, config)
+        self._ingest = Ingest(self._row_store, config)
         self._is_resumed = self.is_finished = False
         with suppress(ConfigError) if config.overwrite else nullcontext():
             self._meet_earlier_run()
 
     def read(self) -> list[str]:
         """Returns notices about the input."""
-        self._intake.read(self._inputs)
-        refused = self._intake.num_refused
-        self.tally = Tally(self._spool.num_rows, done=refused, errors=refused)
+        self._ingest.read(self._inputs)
+        refused = self._ingest.num_refused
+        self.tally = Tally(self._row_store.num_rows, done=refused, errors=refused)
         if self._is_resumed:
             for results in self._checkpoint.saved():
                 self._count(results)
             self.tally.resumed = self.tally.done - refused
-        return self._intake.notices
+        return self._ingest.notices
 
     def run(self) -> Iterator[Tally]:
         """Needs Ray. Yields after each save."""
@@ -85,7 +85,7 @@ class Job:
         while (missing := tally.rows - tally.done) > 0:
             if fruitless == _MAX_FRUITLESS_PASSES:
                 raise EngineError("the engines' actors keep dying; Ray's logs say why")
-            for results, tokens, engine_seconds in run_pass(self._spool, missing, self._config):
+            for results, tokens, engine_seconds in run_pass(self._row_store, missing, self._config):
                 if not self._is_resumed:  # only now: a job that cannot start replaces nothing
                     self._begin()
                 self._checkpoint.save(results)
@@ -99,7 +99,7 @@ class Job:
     def write(self) -> None:
         schema = None
         if self.destination.format == "parquet":
-            schema = output.parquet_schema(self._rows, self._intake.kind, self._stored_types())
+            schema = output.parquet_schema(self._rows, self._ingest.kind, self._stored_types())
         rows = self._rows()
         for file, count in self.destination.parts(self.tally.rows):
             with file.writing(self._checkpoint.folder) as stream:
@@ -142,13 +142,13 @@ class Job:
 
     def _count(self, results: pa.Table) -> None:
         for result in results.to_pylist():
-            if self._spool.add_result(**result):
+            if self._row_store.add_result(**result):
                 self.tally.done += 1
                 self.tally.errors += result["failed"]
 
     def _rows(self) -> Iterator[Json]:
-        kind = self._intake.kind
-        return (output.output_row(row, result, kind) for row, result in self._spool.rows())
+        kind = self._ingest.kind
+        return (output.output_row(row, result, kind) for row, result in self._row_store.rows())
 
     def _stored_types(self) -> dict[str, Any]:
         """Of the columns on which the input files agree, if they are all Parquet."""
@@ -156,5 +156,5 @@ class Job:
         if any(schema is None for schema in schemas):
             return {}
         types = {(f.name, f.type) for schema in schemas for f in schema or ()}
-        counts, kind = Counter(name for name, _ in types), self._intake.kind
+        counts, kind = Counter(name for name, _ in types), self._ingest.kind
         return {passed_name(canonical_name(n), kind): t for n, t in types if counts[n] == 1}

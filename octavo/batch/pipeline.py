@@ -17,7 +17,7 @@ from ray.data.block import BlockMetadata
 
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
-from octavo.batch.row_store import Chunk, Spool, read_chunk
+from octavo.batch.row_store import Chunk, RowStore, read_chunk
 from octavo.batch.stage import ChunkStage
 from octavo.engine.errors import EngineError
 
@@ -28,13 +28,13 @@ class Finished(NamedTuple):
     engine_seconds: float  # since its engine was ready
 
 
-def run_pass(spool: Spool, num_rows: int, config: StageConfig) -> Iterator[Finished]:
+def run_pass(row_store: RowStore, num_rows: int, config: StageConfig) -> Iterator[Finished]:
     """Chunks in the order they finish. Those that were on a lost node are left out."""
     engines = Engines.on_cluster(config)
     chunk_rows = engines.chunk_rows(num_rows)
-    chunks = spool.queue_unsaved(chunk_rows)
+    chunks = row_store.queue_unsaved(chunk_rows)
     _configure(DataContext.get_current())
-    # Only this node sees the spool, so the cluster needs no shared filesystem.
+    # Only this node sees the row store, so the cluster needs no shared filesystem.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     orders = ray.data.read_datasource(
         _Queue(chunks),

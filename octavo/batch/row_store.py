@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
     places: range
 
 
-class Spool:
+class RowStore:
     def __init__(self, folder: Path) -> None:
         self.num_rows = 0
         self._queue_path = folder / "queue.sqlite"

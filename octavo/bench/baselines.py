@@ -80,18 +80,18 @@ def run_continuous_batching(model: Any, jobs: list[Job], settings: dict[str, Any
         return time.perf_counter() - start, [outputs[index] for index in range(len(jobs))]
 
 
-def load(contender: str, model: str) -> Callable[[list[Job]], Timed]:
-    """A contender on the CPU, in float32."""
-    if contender == "octavo":
+def load(baseline: str, model: str) -> Callable[[list[Job]], Timed]:
+    """A baseline on the CPU, in float32."""
+    if baseline == "octavo":
         llm = LLM(model, dtype="float32", device="cpu", skip_tokenizer_init=True)
         return lambda jobs: run_octavo(llm, jobs)
-    if contender == "ctranslate2":
+    if baseline == "ctranslate2":
         from octavo.bench.ctranslate import CTranslate2
 
         return CTranslate2(model).run
     peer = load_peer(model, "float32")
     peer.generation_config.eos_token_id = None
-    if contender == "transformers generate":
+    if baseline == "transformers generate":
         return lambda jobs: run_generate(peer, jobs)
     return lambda jobs: run_continuous_batching(peer, jobs, CPU_CONTINUOUS_BATCHING)
 

@@ -1,4 +1,4 @@
-"""Times contenders on one workload, in turns and each in its own process, and compares outputs."""
+"""Times baselines on one workload, in turns and each in its own process, and compares outputs."""
 
 import multiprocessing
 import resource
@@ -24,7 +24,7 @@ _LOGPROB_TOLERANCE = 1e-3
 @dataclass(frozen=True)
 class Measurement:
     workload: str
-    contender: str
+    contender: str  # its name in `--json`
     seconds: float  # the median
     ratio: float  # its time over Octavo's
     floor_share: float  # the hardware's least time over its own
@@ -41,7 +41,7 @@ def measure(
     unable = "transformers batching" if workload in ("choices", "seq2seq") else None
     runs: dict[str, list[Any]] = {name: [] for name in ("octavo", *peers) if name != unable}
     with ExitStack() as stack:
-        # A process of its own inherits no threads or memory from another contender.
+        # A process of its own inherits no threads or memory from another baseline.
         context = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in runs}
         for _ in range(repeats):
@@ -68,17 +68,17 @@ def _agree(a: Sequence[float], b: Sequence[float]) -> bool:
     return len(a) == len(b) and np.allclose(a, b, rtol=0, atol=_LOGPROB_TOLERANCE)
 
 
-def _run(contender: str, model: str, jobs: list[Job]) -> tuple[float, list[Sequence[float]], int]:
-    seconds, outputs = _warm(contender, model, jobs[0].new_tokens > 0)(jobs)
+def _run(baseline: str, model: str, jobs: list[Job]) -> tuple[float, list[Sequence[float]], int]:
+    seconds, outputs = _warm(baseline, model, jobs[0].new_tokens > 0)(jobs)
     unit = 1 if sys.platform == "darwin" else 1024
     return seconds, outputs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @cache
-def _warm(contender: str, model: str, generates: bool) -> Callable[[list[Job]], Any]:
+def _warm(baseline: str, model: str, generates: bool) -> Callable[[list[Job]], Any]:
     from octavo.bench.baselines import load
 
-    run = load(contender, model)
+    run = load(baseline, model)
     run([Job(list(range(100, 116)), 4 * generates)])
     return run
 

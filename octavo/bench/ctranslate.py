@@ -1,4 +1,4 @@
-"""CTranslate2 as a contender, in float32."""
+"""CTranslate2 as a baseline, in float32."""
 
 import tempfile
 

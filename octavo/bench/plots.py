@@ -29,18 +29,18 @@ def plot_latencies(figure: Any, latencies_ms: dict[str, list[float]]) -> None:
 def plot_speeds(figure: Any, results: list[Measurement]) -> None:
     axes = figure.subplots()
     workloads = list(dict.fromkeys(result.workload for result in results))
-    contenders = list(dict.fromkeys(result.contender for result in results))
-    width = 0.84 / len(contenders)
-    for place, contender in enumerate(contenders):
-        own = [result for result in results if result.contender == contender]
-        offset = (place - (len(contenders) - 1) / 2) * width
+    baselines = list(dict.fromkeys(result.contender for result in results))
+    width = 0.84 / len(baselines)
+    for place, baseline in enumerate(baselines):
+        own = [result for result in results if result.contender == baseline]
+        offset = (place - (len(baselines) - 1) / 2) * width
         places = [workloads.index(result.workload) + offset for result in own]
-        bars = axes.bar(places, [100 / result.ratio for result in own], width, label=contender)
+        bars = axes.bar(places, [100 / result.ratio for result in own], width, label=baseline)
         axes.bar_label(bars, [f"{result.seconds:.3g}" for result in own], fontsize=7)
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set_ylabel("Speed, % of Octavo's (labels: seconds)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(contenders), frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(baselines), frameon=False)
 
 
 def save(figure: Any, path: Path) -> None:

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Self
 
+from octavo.calls.progress import Progress
 from octavo.calls.sizes import output_bytes
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
-from octavo.replicas.process.wire import Progress
 from octavo.text.streams import joined
 
 Update = list[tuple[int, Delta]]  # (request's index, its delta), at most one per sample

@@ -9,7 +9,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.models.registry import describe
-from octavo.engine.ranks.workers import Followers
+from octavo.engine.ranks.workers import WorkerRanks
 from octavo.engine.request import Delta
 from octavo.engine.runtime.startup import start_runner
 from octavo.engine.scheduling.scheduler import Scheduler
@@ -22,8 +22,8 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self._followers: Followers | None = None
-        self._end_followers: Callable[[], object] = lambda: None
+        self._workers: WorkerRanks | None = None
+        self._end_workers: Callable[[], object] = lambda: None
         self._out_of_step = False
         if config.tensor_parallel_size == 1:
             self.runner, self.limits = start_runner(config, Group())
@@ -51,7 +51,7 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Launch step N + 1, then retire step N, so that the device never waits for Python."""
-        if self._followers is None:
+        if self._workers is None:
             return self._step()
         with self._all_ranks():
             deltas = self._step()
@@ -61,18 +61,18 @@ class Engine:
 
     def check_ranks(self) -> None:
         """While idle, nothing else would notice a lost rank."""
-        if self._followers is not None:
-            with self._all_ranks() as followers:
-                followers.check(self._config.stall_timeout_s)
+        if self._workers is not None:
+            with self._all_ranks() as workers:
+                workers.check(self._config.stall_timeout_s)
 
     def close(self) -> None:
-        self._end_followers()
+        self._end_workers()
 
     def _step(self) -> list[Delta]:
         plan = self.scheduler.plan()
         if plan is not None:
-            if self._followers is not None:
-                self._followers.send(plan)
+            if self._workers is not None:
+                self._workers.send(plan)
             self._in_flight.append(self.runner.launch(plan))
         if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
             wait_for_result = self._in_flight.popleft()
@@ -82,27 +82,27 @@ class Engine:
     def _start_group(self) -> None:
         config = self._config
         describe(ModelFiles(config.model, config.revision), config.tensor_parallel_size)
-        self._followers = Followers(config)
-        self._end_followers = weakref.finalize(self, self._followers.close)
-        with self._all_ranks() as followers:
-            self.runner, self.limits = start_runner(config, followers.start())
-            followers.finish_starting()
+        self._workers = WorkerRanks(config)
+        self._end_workers = weakref.finalize(self, self._workers.close)
+        with self._all_ranks() as workers:
+            self.runner, self.limits = start_runner(config, workers.start())
+            workers.finish_starting()
 
     @contextmanager
-    def _all_ranks(self) -> Iterator[Followers]:
+    def _all_ranks(self) -> Iterator[WorkerRanks]:
         """Once rank 0 has left some shared work unfinished, the ranks can never agree again."""
-        assert self._followers is not None
+        assert self._workers is not None
         if self._out_of_step:
             raise EngineError("this tensor-parallel engine has failed or was interrupted")
         try:
-            yield self._followers
+            yield self._workers
         except BaseException as error:
             self._out_of_step = True
             try:
                 if isinstance(error, Exception) and not isinstance(
                     error, ConfigError | EngineError
                 ):
-                    raise self._followers.explain(error) from error
+                    raise self._workers.explain(error) from error
                 raise
             finally:
                 self.close()

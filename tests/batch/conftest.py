@@ -38,9 +38,9 @@ def batch(tiny, worker, tmp_path, monkeypatch):
     async def run_orders(orders, tokens):
         return await asyncio.gather(*(worker.run(order, tokens) for order in orders))
 
-    def run_pass(spool, num_rows, config):
+    def run_pass(row_store, num_rows, config):
         worker._config = config
-        for chunk in map(read_chunk, spool.queue_unsaved(16)):
+        for chunk in map(read_chunk, row_store.queue_unsaved(16)):
             tokens = Counter()
             results = asyncio.run(run_orders(chunk["order"].to_pylist(), tokens))
             columns = {

@@ -94,7 +94,7 @@ async def test_a_pass_that_lost_chunks_frees_its_gpus_for_the_next(cluster, tiny
     try:
         with open_job(config) as job:
             job.read()
-            chunks = run_pass(job._spool, len(ROWS), config)
+            chunks = run_pass(job._row_store, len(ROWS), config)
             first = next(chunks)
             engine, _ = set(processes(ENGINE)) - others
             engine.parent().kill()

@@ -13,7 +13,7 @@ from tests.support.tiny_models import random_prompts
 @pytest.mark.parametrize(
     ("model", "new_tokens"), [("llama", [9, 2, 5]), ("llama", [0, 0, 0]), ("t5", [9, 2, 5])]
 )
-def test_contenders_do_the_same_work(tiny, model, new_tokens):
+def test_baselines_do_the_same_work(tiny, model, new_tokens):
     jobs = list(map(Job, random_prompts(5, 30, 12), new_tokens))
     _, ours = baselines.load("octavo", tiny(model))(jobs)
     _, theirs = baselines.load("transformers generate", tiny(model))(jobs)
@@ -24,7 +24,7 @@ def test_contenders_do_the_same_work(tiny, model, new_tokens):
 
 
 @pytest.mark.slow
-def test_the_command_compares_all_contenders(tmp_path):
+def test_the_command_compares_all_baselines(tmp_path):
     config = transformers.LlamaConfig(
         hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
     )

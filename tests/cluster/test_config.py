@@ -18,7 +18,7 @@ from octavo.cluster.config.serve_file import read_serve_file
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.served_model import ServedModel
 from octavo.cluster.local.machine import divide
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.files import ModelFiles
 from octavo.records.files import File
@@ -207,7 +207,7 @@ def test_an_error_shows_no_secret_of_a_uri(uri):
 
 async def test_gateways_with_one_engine_seed_draw_different_samples(tiny):
     async def first_seed(gateway, num_gateways):
-        pool = SimpleNamespace(fleet=Fleet(), limits=AsyncMock(return_value=limits))
+        pool = SimpleNamespace(replica_set=ReplicaSet(), limits=AsyncMock(return_value=limits))
         model = ServedModel(config, None, pool, AdapterStore({}, 1), Metrics(gateway), num_gateways)
         return (await model.request_builder()).build("r", [1], SamplingParams()).seed
 

@@ -9,7 +9,7 @@ from octavo.calls.errors import DrainingError
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.served_model import ServedModel
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.replicas.serve.adapter_store import AdapterStore
 
 
@@ -18,7 +18,7 @@ async def test_calls_that_have_not_started_are_told_too():
         asked.set()
         await asyncio.sleep(60)
 
-    asked, pool = asyncio.Event(), SimpleNamespace(fleet=Fleet(), limits=no_replica)
+    asked, pool = asyncio.Event(), SimpleNamespace(replica_set=ReplicaSet(), limits=no_replica)
     model = ServedModel(ModelConfig(model="m"), None, pool, AdapterStore({}, 1), Metrics("g"))
     waiting = asyncio.create_task(model.request_builder())
     await asked.wait()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from octavo import LLM, SamplingParams
 from octavo.calls.errors import NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.progress import Progress
 from octavo.cluster.gateway.failover import with_failover
 from octavo.replicas.process import wire
 from octavo.text.streams import TextStream, coalesce
@@ -24,7 +25,7 @@ def run(llm, request, lifetimes, max_failovers=9):
     """Each replica lives for so many steps, the last for ever. None stands for no replica."""
     engine, lifetimes, losses = llm._engine, iter(lifetimes), []
 
-    async def attempt(request, patience_s):
+    async def attempt(request, timeout_s):
         if (lifetime := next(lifetimes, 10**9)) is None:
             raise NoReplicaError
         request = wire.unpack(wire.pack(request))
@@ -34,7 +35,7 @@ def run(llm, request, lifetimes, max_failovers=9):
             for _ in range(lifetime):
                 if not engine.scheduler.has_work:
                     return
-                yield wire.Progress("", 0, list(filter(text.push, engine.step())))
+                yield Progress("", 0, list(filter(text.push, engine.step())))
             raise ReplicaLostError("lost")
         finally:
             engine.scheduler.abort(request.request_id)

@@ -5,11 +5,12 @@ from unittest.mock import Mock
 
 import pytest
 
+from octavo.calls.progress import Progress
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.cluster.gateway.served_model import ServedModel
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.replicas.process import wire
@@ -27,11 +28,11 @@ class SentRequest:
         self._pieces = asyncio.Queue()
 
     def acknowledge(self):
-        self._pieces.put_nowait(wire.pack(wire.Progress("replica", 0, [])))
+        self._pieces.put_nowait(wire.pack(Progress("replica", 0, [])))
 
     def finish(self):
         delta = Delta(self.request_id, 0, token_ids=[7], finish_reason="length")
-        self._pieces.put_nowait(wire.pack(wire.Progress("replica", 1, [delta])))
+        self._pieces.put_nowait(wire.pack(Progress("replica", 1, [delta])))
         self._pieces.put_nowait(b"")
 
     def cancel(self):
@@ -48,14 +49,14 @@ def sent():
 
 @pytest.fixture
 def model(sent):
-    def remote(packed, gateway, acknowledge, ticket):
+    def remote(packed, gateway, acknowledge, routing):
         sent.append(SentRequest(packed, acknowledge))
         return sent[-1]
 
     handle = Mock(**{"options.return_value.remote": remote})
     config = ModelConfig(model="m", engine={"max_num_seqs": MAX_NUM_SEQS})
-    pool = ReplicaPool(handle, Fleet(), config, "gateway")
-    pool.fleet.update({"replica": {}})
+    pool = ReplicaPool(handle, ReplicaSet(), config, "gateway")
+    pool.replica_set.update({"replica": {}})
     return ServedModel(config, None, pool, AdapterStore({}, 1), Metrics("gateway"))
 
 
@@ -94,7 +95,7 @@ async def test_a_large_call_runs_twice_what_the_live_engines_hold(model, sent):
     await acknowledge_all()
     assert len(sent) == 2 * MAX_NUM_SEQS
 
-    model.fleet.update({"replica": {}, "new": {}})
+    model.replica_set.update({"replica": {}, "new": {}})
     sent.pop().finish()
     await settle()
     await acknowledge_all()

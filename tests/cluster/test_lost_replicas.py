@@ -22,7 +22,7 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
-ENGINE, FOLLOWER = "octavo.replicas.process.main", "octavo.engine.ranks.workers"
+ENGINE, WORKER = "octavo.replicas.process.main", "octavo.engine.ranks.workers"
 NUM_STREAMS = 32
 SILENCE_TIMEOUT_S = ModelConfig(model=GPT2).silence_timeout_s
 GRPC_PORT = free_port()
@@ -112,7 +112,7 @@ async def test_a_replica_that_never_took_a_request_costs_it_no_failover(undistur
 
 async def test_streams_survive_their_node(cluster, undisturbed, port):
     nodes, worker, _ = cluster
-    doomed = processes(ENGINE) + processes(FOLLOWER)
+    doomed = processes(ENGINE) + processes(WORKER)
     nodes.add_node(num_cpus=2, num_gpus=2, **SMALL)
     before = metric(port, "failovers_total")
     assert await run_streams(port, lambda: nodes.remove_node(worker, False)) == undisturbed

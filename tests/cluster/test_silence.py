@@ -21,7 +21,7 @@ from octavo.replicas.serve.deployment import Replica
 TIMEOUT_S = 0.1
 
 
-class Ticket:
+class RoutingInfo:
     def __init__(self, replica, is_sent=True):
         self.replica = replica
         self.is_sent = is_sent
@@ -33,18 +33,18 @@ def message_after(seconds):
 
 async def test_only_the_silent_replica_is_given_up():
     watch = SilenceWatch(TIMEOUT_S)
-    lost = asyncio.create_task(watch.receive(message_after(60), Ticket("lost"), math.inf))
-    queued = asyncio.create_task(watch.receive(message_after(60), Ticket("busy"), math.inf))
+    lost = asyncio.create_task(watch.receive(message_after(60), RoutingInfo("lost"), math.inf))
+    queued = asyncio.create_task(watch.receive(message_after(60), RoutingInfo("busy"), math.inf))
     while not lost.done():
-        await watch.receive(message_after(0), Ticket("busy"), math.inf)
+        await watch.receive(message_after(0), RoutingInfo("busy"), math.inf)
     assert isinstance(lost.exception(), TimeoutError)
-    await watch.receive(message_after(0), Ticket("busy"), math.inf)
+    await watch.receive(message_after(0), RoutingInfo("busy"), math.inf)
     assert not queued.done()
     queued.cancel()
 
 
 async def test_routing_is_not_silence_but_has_a_deadline_of_its_own():
-    watch, unsent = SilenceWatch(TIMEOUT_S), Ticket("first choice", is_sent=False)
+    watch, unsent = SilenceWatch(TIMEOUT_S), RoutingInfo("first choice", is_sent=False)
     assert await watch.receive(message_after(5 * TIMEOUT_S), unsent, math.inf) == "message"
     with pytest.raises(TimeoutError):
         await watch.receive(message_after(60), unsent, asyncio.get_running_loop().time())
@@ -56,14 +56,16 @@ async def test_a_pause_of_the_gateway_is_not_silence():
         return await message_after(TIMEOUT_S / 100)
 
     watch = SilenceWatch(TIMEOUT_S)
-    assert await watch.receive(message_after_a_pause(), Ticket("healthy"), math.inf) == "message"
+    assert (
+        await watch.receive(message_after_a_pause(), RoutingInfo("healthy"), math.inf) == "message"
+    )
 
 
 async def test_a_cancelled_wait_leaves_nothing_for_the_collector(request):
     gc.disable()
     request.addfinalizer(gc.enable)
     watch = SilenceWatch(TIMEOUT_S)
-    task = asyncio.create_task(watch.receive(message_after(60), Ticket("healthy"), math.inf))
+    task = asyncio.create_task(watch.receive(message_after(60), RoutingInfo("healthy"), math.inf))
     await asyncio.sleep(0)
     task.cancel()
     await asyncio.wait([task])

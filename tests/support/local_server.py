@@ -13,10 +13,11 @@ import openai
 import uvicorn
 
 from octavo.calls.catalog import Catalog
+from octavo.calls.progress import Progress
 from octavo.cluster.config.options import ServeConfig
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.served_model import ServedModel
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.protocols.app import create_app
 from octavo.protocols.kserve.server import start_server
 from octavo.protocols.kserve.service import InferenceService
@@ -35,17 +36,15 @@ class LocalPool:
     def __init__(self, client, adapters):
         self._client = client
         self._adapters = adapters
-        self.fleet = Fleet()
-        self.fleet.update({"local": {"heartbeat": wire.pack(client.heartbeat)}})
+        self.replica_set = ReplicaSet()
+        self.replica_set.update({"local": {"heartbeat": wire.pack(client.heartbeat)}})
 
-    async def generate(self, request, patience_s, window):
+    async def generate(self, request, timeout_s, window):
         if request.adapter is not None:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:
             async for deltas in stream:
-                *_, progress = map(
-                    wire.Joiner().feed, wire.split(wire.Progress("local", 0, deltas))
-                )
+                *_, progress = map(wire.Joiner().feed, wire.split(Progress("local", 0, deltas)))
                 yield progress
 
 
@@ -60,7 +59,7 @@ def local_server(model, serving=None, **options):
     metrics, adapters = Metrics("local"), AdapterStore({}, config.engine_config().max_lora_bytes)
     served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
     catalog = Catalog([served])
-    app = create_app(catalog, whole, lambda: metrics.cluster_text({"m": served.fleet}, ()))
+    app = create_app(catalog, whole, lambda: metrics.cluster_text({"m": served.replica_set}, ()))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     started = threading.Event()
 

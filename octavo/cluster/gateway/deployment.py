@@ -16,7 +16,7 @@ from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.peers import Peers
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.cluster.gateway.served_model import ServedModel
-from octavo.cluster.routing.replica_set import fleet_of
+from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.protocols.app import create_app
 from octavo.protocols.drain import Drain
 from octavo.protocols.kserve.stops import Stops
@@ -40,7 +40,7 @@ class Gateway:
         self._drain = Drain()
         models = list(map(self._connect, config.models, handles))
         self._catalog = Catalog(models)
-        self._fleets = {model.name: model.fleet for model in models}
+        self._replica_sets = {model.name: model.replica_set for model in models}
         self._peers = None
         stops = Stops(self._announce_stop)
         if config.gateways > 1:
@@ -49,7 +49,7 @@ class Gateway:
             def on_stop(request_id: str) -> None:
                 loop.call_soon_threadsafe(stops.stop_all, request_id)
 
-            self._peers = Peers(context.app_name, name, self._fleets, self._metrics, on_stop)
+            self._peers = Peers(context.app_name, name, self._replica_sets, self._metrics, on_stop)
         if config.grpc_port is not None:
             from octavo.protocols.kserve.server import start_server
             from octavo.protocols.kserve.service import InferenceService
@@ -87,12 +87,12 @@ class Gateway:
             self._peers.announce_stop(request_id)
 
     def _connect(self, model: ModelConfig, handle: DeploymentHandle) -> ServedModel:
-        engine, fleet = model.engine_config(), fleet_of(handle.deployment_name)
-        fleet.policy.strategy = model.routing
+        engine, replica_set = model.engine_config(), replica_set_of(handle.deployment_name)
+        replica_set.policy.strategy = model.routing
         if model.routing == "prefix" and not engine.enable_prefix_caching:
-            fleet.policy.strategy = "least_loaded"
+            replica_set.policy.strategy = "least_loaded"
         handle._init()  # starts the router now: health and metrics come from what it hears
-        pool = ReplicaPool(handle, fleet, model, self._metrics.gateway)
+        pool = ReplicaPool(handle, replica_set, model, self._metrics.gateway)
         tokenizer = load_tokenizer_without_torch(engine)
         storage = RayStorage(handle.app_name, handle.deployment_name)
         adapters = AdapterStore(storage, engine.max_lora_bytes)
@@ -100,4 +100,4 @@ class Gateway:
 
     def _metrics_text(self) -> bytes:
         peers = self._peers.metrics_texts if self._peers else ()
-        return self._metrics.cluster_text(self._fleets, peers)
+        return self._metrics.cluster_text(self._replica_sets, peers)

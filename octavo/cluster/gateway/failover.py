@@ -11,15 +11,15 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.progress import Progress
 from octavo.engine.request import Request
-from octavo.replicas.process.wire import Progress
 
 Attempt = Callable[[Request, float], AsyncGenerator[Progress, None]]
 
 _RETRY_PAUSE_S = 0.25
 
 
-class Patience:
+class Deadline:
     """How much longer a request may wait for a replica."""
 
     def __init__(self, seconds: float) -> None:
@@ -47,10 +47,10 @@ async def with_failover(
 ) -> AsyncGenerator[Progress, None]:
     unfinished = {index: list(token_ids) for index, token_ids in request.samples.items()}
     num_cached: dict[int, int] = {}  # as first reported: a later replica also finds the output
-    num_failovers, patience = 0, Patience(wait_s)
+    num_failovers, deadline = 0, Deadline(wait_s)
     while unfinished:
         try:
-            async with aclosing(attempt(request, patience.remaining_s)) as stream:
+            async with aclosing(attempt(request, deadline.remaining_s)) as stream:
                 async for progress in stream:
                     for delta in progress.deltas:
                         first = num_cached.setdefault(delta.index, delta.num_cached_tokens)
@@ -61,7 +61,7 @@ async def with_failover(
                     yield progress
             return
         except NoReplicaError:
-            await patience.pause()
+            await deadline.pause()
         except ReplicaLostError as loss:
             # The request itself may be what kills them.
             if unfinished and num_failovers == max_failovers:
@@ -70,5 +70,5 @@ async def with_failover(
                 ) from None
             if unfinished:
                 on_failover(loss)
-            num_failovers, patience = num_failovers + 1, Patience(wait_s)
+            num_failovers, deadline = num_failovers + 1, Deadline(wait_s)
             request = replace(request, resumed={i: list(ids) for i, ids in unfinished.items()})

@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.calls.progress import Progress
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.request import Request
-from octavo.replicas.process.wire import Progress
 
 logger = logging.getLogger("ray.serve")
 
@@ -78,9 +78,9 @@ class Metrics:
     def own_text(self) -> str:
         return generate_latest(self._registry).decode()
 
-    def cluster_text(self, fleets: Mapping[str, Fleet], peers: Iterable[str]) -> bytes:
+    def cluster_text(self, replica_sets: Mapping[str, ReplicaSet], peers: Iterable[str]) -> bytes:
         """With each model's replicas, and the `own_text` of the other gateways."""
-        families = {family.name: family for family in _replica_families(fleets)}
+        families = {family.name: family for family in _replica_families(replica_sets)}
         for text in [self.own_text(), *peers]:
             for family in text_string_to_metric_families(text):
                 if family.name.endswith("_created"):
@@ -98,7 +98,7 @@ class _Collected:
         return self.families
 
 
-def _replica_families(fleets: Mapping[str, Fleet]) -> Iterator[Metric]:
+def _replica_families(replica_sets: Mapping[str, ReplicaSet]) -> Iterator[Metric]:
     def gauge(name: str, help: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"octavo:{name}", help, labels=labels)
 
@@ -109,9 +109,9 @@ def _replica_families(fleets: Mapping[str, Fleet]) -> Iterator[Metric]:
     kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks in use; 1 is all.")
     preemptions = CounterMetricFamily("octavo:num_preemptions", "Preemptions.", labels=labels)
     replicas = GaugeMetricFamily("octavo:replicas", "Live replicas.", labels=labels[:1])
-    for model, fleet in fleets.items():
-        replicas.add_metric([model], len(fleet.live))
-        for replica, heartbeat in fleet.heartbeats.items():
+    for model, replica_set in replica_sets.items():
+        replicas.add_metric([model], len(replica_set.live))
+        for replica, heartbeat in replica_set.heartbeats.items():
             running.add_metric([model, replica], heartbeat.stats.num_running)
             waiting.add_metric([model, replica], heartbeat.stats.num_waiting)
             queued.add_metric([model, replica], heartbeat.queued_tokens)

@@ -11,7 +11,7 @@ from uuid import uuid4
 from ray.experimental import internal_kv
 
 from octavo.cluster.gateway.metrics import Metrics
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.replicas.process import wire
 
 logger = logging.getLogger("ray.serve")
@@ -26,7 +26,7 @@ class Peers:
         self,
         application: str,
         gateway: str,
-        fleets: Mapping[str, Fleet],
+        replica_sets: Mapping[str, ReplicaSet],
         metrics: Metrics,
         on_stop: Callable[[str], object],
     ) -> None:
@@ -36,7 +36,7 @@ class Peers:
         self.metrics_texts: list[str] = []
         self._prefix = f"octavo/{application}/gateways/".encode()
         self._key = self._prefix + gateway.encode()
-        self._fleets = fleets
+        self._replica_sets = replica_sets
         self._metrics = metrics
         self._last_change: dict[bytes, tuple[int, float]] = {}  # clocks of nodes may disagree
         threading.Thread(target=self._run, daemon=True).start()
@@ -54,7 +54,9 @@ class Peers:
             time.sleep(_PERIOD_S)
 
     def _exchange(self) -> None:
-        loads = {name: fleet.policy.own_loads() for name, fleet in self._fleets.items()}
+        loads = {
+            name: replica_set.policy.own_loads() for name, replica_set in self._replica_sets.items()
+        }
         note = {
             "stamp": time.time_ns(),
             "loads": loads,
@@ -72,9 +74,9 @@ class Peers:
             for nonce in stops.keys() - self._seen_stops:
                 self._on_stop(stops[nonce])
         self._seen_stops = set(stops)
-        for name, fleet in self._fleets.items():
+        for name, replica_set in self._replica_sets.items():
             foreign = sum((Counter(note["loads"].get(name)) for note in notes), Counter[str]())
-            fleet.policy.set_foreign_loads(foreign)
+            replica_set.policy.set_foreign_loads(foreign)
 
     def _read(self, key: bytes) -> Any:
         if not (data := internal_kv._internal_kv_get(key)):

@@ -13,11 +13,12 @@ from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError
+from octavo.calls.progress import Progress
 from octavo.calls.sizes import request_bytes
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.silence import SilenceWatch
-from octavo.cluster.routing.policy import Ticket
-from octavo.cluster.routing.replica_set import Fleet
+from octavo.cluster.routing.policy import RoutingInfo
+from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
@@ -33,9 +34,9 @@ class ReplicaPool:
     """A call that fails raises `NoReplicaError` if no engine took it, else `ReplicaLostError`."""
 
     def __init__(
-        self, handle: DeploymentHandle, fleet: Fleet, config: ModelConfig, gateway: str
+        self, handle: DeploymentHandle, replica_set: ReplicaSet, config: ModelConfig, gateway: str
     ) -> None:
-        self.fleet = fleet
+        self.replica_set = replica_set
         self._gateway = gateway
         self._status = handle.status
         # A handle takes its default transport from the process that built the application.
@@ -44,11 +45,11 @@ class ReplicaPool:
         self._silence_timeout_s = config.silence_timeout_s
         self._silence = SilenceWatch(config.silence_timeout_s)
 
-    async def limits(self, patience_s: float) -> Limits:
+    async def limits(self, timeout_s: float) -> Limits:
         """Asks a replica, which starts one if the model is scaled to zero."""
         try:
             with _calling(self._status) as response:
-                async with asyncio.timeout(min(patience_s, self._silence_timeout_s)):
+                async with asyncio.timeout(min(timeout_s, self._silence_timeout_s)):
                     limits: Limits = wire.unpack(await response)[0].limits
         except DeploymentUnavailableError as error:
             raise _translated(error, is_accepted=False) from None
@@ -57,13 +58,13 @@ class ReplicaPool:
         return limits
 
     async def generate(
-        self, request: Request, patience_s: float, window: asyncio.Semaphore | None = None
-    ) -> AsyncGenerator[wire.Progress, None]:
-        """Waits up to `patience_s` to be routed. Closing this aborts the request.
+        self, request: Request, timeout_s: float, window: asyncio.Semaphore | None = None
+    ) -> AsyncGenerator[Progress, None]:
+        """Waits up to `timeout_s` to be routed. Closing this aborts the request.
 
         It holds a place in its call's `window` until a replica has acknowledged it.
         """
-        messages = self._exchange(request, patience_s, acknowledge=window is not None)
+        messages = self._exchange(request, timeout_s, acknowledge=window is not None)
         async with aclosing(messages), AsyncExitStack() as place:
             if window is not None:
                 await place.enter_async_context(window)
@@ -73,41 +74,41 @@ class ReplicaPool:
                     yield progress
 
     async def _exchange(
-        self, request: Request, patience_s: float, acknowledge: bool
-    ) -> AsyncGenerator[wire.Progress, None]:
+        self, request: Request, timeout_s: float, acknowledge: bool
+    ) -> AsyncGenerator[Progress, None]:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + patience_s
+        deadline = loop.time() + timeout_s
         if request_bytes(request) > _LARGE_REQUEST_BYTES:
-            ticket, packed = await loop.run_in_executor(_LARGE_REQUESTS, self._prepare, request)
+            routing, packed = await loop.run_in_executor(_LARGE_REQUESTS, self._prepare, request)
         else:
-            ticket, packed = self._prepare(request)
-        policy, joiner = self.fleet.policy, wire.Joiner()
+            routing, packed = self._prepare(request)
+        policy, joiner = self.replica_set.policy, wire.Joiner()
         try:
-            call = _calling(self._generate, packed, self._gateway, acknowledge, ticket=ticket)
+            call = _calling(self._generate, packed, self._gateway, acknowledge, routing=routing)
             with call as response:
-                while piece := await self._silence.receive(anext(response, b""), ticket, deadline):
-                    progress: wire.Progress | None = joiner.feed(piece)
+                while piece := await self._silence.receive(anext(response, b""), routing, deadline):
+                    progress: Progress | None = joiner.feed(piece)
                     if progress is None:
                         continue
                     if progress.deltas:
-                        policy.prompt_done(ticket, progress.num_steps)
+                        policy.prompt_done(routing, progress.num_steps)
                     yield progress
         except TimeoutError:
-            if ticket.is_sent:
-                policy.suspect(ticket.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
-            if not ticket.is_accepted:
+            if routing.is_sent:
+                policy.suspect(routing.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
+            if not routing.is_accepted:
                 raise NoReplicaError from None
             raise ReplicaLostError("the replica fell silent") from None
         except (*_LOSSES, EngineError, InvalidRequestError) as error:
-            translated = _translated(error, ticket.is_accepted)
-            if ticket.is_sent and isinstance(translated, NoReplicaError | ReplicaLostError):
-                policy.suspect(ticket.replica)
+            translated = _translated(error, routing.is_accepted)
+            if routing.is_sent and isinstance(translated, NoReplicaError | ReplicaLostError):
+                policy.suspect(routing.replica)
             raise translated from None
         finally:
-            policy.end(ticket)
+            policy.end(routing)
 
-    def _prepare(self, request: Request) -> tuple[Ticket, bytes]:
-        return Ticket(request, self._block_size), wire.pack(request)
+    def _prepare(self, request: Request) -> tuple[RoutingInfo, bytes]:
+        return RoutingInfo(request, self._block_size), wire.pack(request)
 
 
 @contextmanager

@@ -9,16 +9,16 @@ from weakref import WeakSet
 
 from octavo.calls.errors import NoReplicaError, OverloadedError
 from octavo.calls.generation import Generation, output_too_large
+from octavo.calls.progress import Progress
 from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.admission import Admission
-from octavo.cluster.gateway.failover import Patience, with_failover
+from octavo.cluster.gateway.failover import Deadline, with_failover
 from octavo.cluster.gateway.lora_registry import LoraRegistry
 from octavo.cluster.gateway.metrics import Metrics, RequestRecord
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
-from octavo.replicas.process.wire import Progress
 from octavo.replicas.serve.adapter_store import AdapterStore
 from octavo.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class ServedModel:
         self.tokenizer = tokenizer
         if tokenizer is not None and (template := config.read_chat_template()):
             tokenizer.pretrained.chat_template = template
-        self.fleet = pool.fleet
+        self.replica_set = pool.replica_set
         self.loras = LoraRegistry(config, adapters)
         self._config = config
         self._engine = config.engine_config()
@@ -60,10 +60,12 @@ class ServedModel:
     @property
     def is_available(self) -> bool:
         """A model that is scaled to zero will start for the next request."""
-        return bool(self.fleet.live) or self._config.min_replicas == 0
+        return bool(self.replica_set.live) or self._config.min_replicas == 0
 
     async def max_model_len(self) -> int | None:
-        limits = self._known_limits() or (await self._ask_limits() if self.fleet.live else None)
+        limits = self._known_limits() or (
+            await self._ask_limits() if self.replica_set.live else None
+        )
         return limits.max_model_len if limits else self._engine.max_model_len
 
     async def request_builder(self) -> RequestBuilder:
@@ -74,7 +76,7 @@ class ServedModel:
 
     def check_room(self, num_requests: int) -> None:
         """Call this before tokenizing, so that a refusal is quick. `start` checks again."""
-        seats = len(self.fleet.live) * self._engine.max_num_seqs
+        seats = len(self.replica_set.live) * self._engine.max_num_seqs
         capacity = (seats + self._config.max_queued_requests) / self._num_gateways
         if wait_s := self._admission.wait_s(num_requests, capacity):
             self._metrics.rejected.inc()
@@ -109,11 +111,11 @@ class ServedModel:
 
     def _max_started(self) -> int:
         """Of one call's requests: enough to fill every engine, and as many waiting behind them."""
-        return 2 * max(len(self.fleet.live), 1) * self._engine.max_num_seqs
+        return 2 * max(len(self.replica_set.live), 1) * self._engine.max_num_seqs
 
     def _known_limits(self) -> Limits | None:
         """Only a running engine knows them, and they may change in a rolling update."""
-        if newest := next(reversed(self.fleet.heartbeats.values()), None):
+        if newest := next(reversed(self.replica_set.heartbeats.values()), None):
             return newest.limits
         return self._builder.limits if self._builder else None
 
@@ -131,12 +133,12 @@ class ServedModel:
             self._admission.leave()
 
     async def _wait_for_limits(self) -> Limits:
-        patience = Patience(self._config.replica_wait_s)
+        deadline = Deadline(self._config.replica_wait_s)
         while True:
             try:
-                return await self._pool.limits(patience.remaining_s)
+                return await self._pool.limits(deadline.remaining_s)
             except NoReplicaError:
-                await patience.pause()
+                await deadline.pause()
 
     async def _run(
         self, request: Request, window: asyncio.Semaphore | None, arrival: float

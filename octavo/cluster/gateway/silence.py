@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from octavo.cluster.routing.policy import Ticket
+from octavo.cluster.routing.policy import RoutingInfo
 
 T = TypeVar("T")
 
@@ -19,33 +19,35 @@ class SilenceWatch:
 
     def __init__(self, timeout_s: float) -> None:
         self._period_s = timeout_s / _CHECKS_PER_TIMEOUT
-        self._waiting: dict[Ticket, tuple[asyncio.Timeout, float]] = {}
+        self._waiting: dict[RoutingInfo, tuple[asyncio.Timeout, float]] = {}
         self._silent_checks: dict[str | None, int] = {}  # by replica
         self._timer: asyncio.TimerHandle | None = None
 
-    async def receive(self, message: Awaitable[T], ticket: Ticket, routing_deadline: float) -> T:
+    async def receive(
+        self, message: Awaitable[T], routing: RoutingInfo, routing_deadline: float
+    ) -> T:
         """Raises `TimeoutError` on silence, or if the request is still unsent at the deadline."""
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._period_s, self._check)
         try:
             async with asyncio.timeout(None) as timeout:
-                self._waiting[ticket] = timeout, routing_deadline
+                self._waiting[routing] = timeout, routing_deadline
                 received = await message
         finally:
-            del self._waiting[ticket]
+            del self._waiting[routing]
             # It would tie a cancelled task, its error and all its frames into a cycle. Collecting
             # those of a large call stops the loop for a tenth of a second.
             del timeout
-        self._silent_checks.pop(ticket.replica, None)
+        self._silent_checks.pop(routing.replica, None)
         return received
 
     def _check(self) -> None:
         loop = asyncio.get_running_loop()
-        awaited = {ticket.replica for ticket in self._waiting if ticket.is_sent}
+        awaited = {routing.replica for routing in self._waiting if routing.is_sent}
         self._silent_checks = {name: self._silent_checks.get(name, 0) + 1 for name in awaited}
-        for ticket, (timeout, routing_deadline) in self._waiting.items():
-            if ticket.is_sent:
-                is_late = self._silent_checks[ticket.replica] > _CHECKS_PER_TIMEOUT
+        for routing, (timeout, routing_deadline) in self._waiting.items():
+            if routing.is_sent:
+                is_late = self._silent_checks[routing.replica] > _CHECKS_PER_TIMEOUT
             else:
                 is_late = loop.time() >= routing_deadline
             if is_late and not timeout.expired():

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from octavo.engine.cache.bloom_filter import SKETCH_BITS, bit_indices, unpack_sketch
+from octavo.engine.cache.bloom_filter import BLOOM_BITS, bit_indices, unpack_bloom_filter
 from octavo.engine.cache.keys import encoder_keys, extend_keys, root_key
 from octavo.engine.request import Request
 
@@ -30,7 +30,7 @@ _SUSPECT_S = 10
 _MAX_UNCONFIRMED = 1024
 
 
-class Ticket:
+class RoutingInfo:
     """A request as the policy sees it."""
 
     def __init__(self, request: Request, block_size: int) -> None:
@@ -42,8 +42,8 @@ class Ticket:
             keys = encoder_keys(root_key(request), -(-self.num_tokens // block_size))
         else:
             extend_keys(keys, root_key(request), request.prompt_token_ids, block_size)
-        self.sketch_bytes, bits = np.divmod(bit_indices(keys), 8)
-        self.sketch_masks = (1 << bits).astype(np.uint8)
+        self.bloom_bytes, bits = np.divmod(bit_indices(keys), 8)
+        self.bloom_masks = (1 << bits).astype(np.uint8)
         self.replica: str | None = None  # once it has been dispatched
         self.is_sent = False  # to that replica, which may be dead already
         self.is_accepted = False  # by that replica, which was therefore alive
@@ -60,9 +60,9 @@ class _Replica:
     load: int = 0  # from this gateway
     last_turn: int = 0
     suspect_until: float = 0
-    # Prefixes that its sketch may not show yet: those queued, and those computed by a given step.
-    queued: set[Ticket] = field(default_factory=set)
-    unconfirmed: deque[tuple[int, Ticket]] = field(
+    # Prefixes that its Bloom filter may not show yet: queued, or computed by a given step.
+    queued: set[RoutingInfo] = field(default_factory=set)
+    unconfirmed: deque[tuple[int, RoutingInfo]] = field(
         default_factory=lambda: deque(maxlen=_MAX_UNCONFIRMED)
     )
 
@@ -77,7 +77,7 @@ class RoutingPolicy:
         self.strategy = strategy
         self._lock = threading.Lock()
         self._replicas: dict[str, _Replica] = {}
-        self._sketches = np.zeros((SKETCH_BITS // 8, 0), np.uint8)  # a column per replica
+        self._bloom_filters = np.zeros((BLOOM_BITS // 8, 0), np.uint8)  # a column per replica
         self._popularity = np.ones(0)  # recent requests, over the mean
         self._foreign_loads: Mapping[str, int] = {}
         self._turns = count(1)
@@ -89,24 +89,27 @@ class RoutingPolicy:
                 return
             new = [column for column, name in enumerate(names) if name in self._replicas]
             old = [self._replicas[name].column for name in names if name in self._replicas]
-            sketches = np.zeros((SKETCH_BITS // 8, len(names)), np.uint8)
+            bloom_filters = np.zeros((BLOOM_BITS // 8, len(names)), np.uint8)
             popularity = np.ones(len(names))
-            sketches[:, new], popularity[new] = self._sketches[:, old], self._popularity[old]
-            self._sketches, self._popularity = sketches, popularity
+            bloom_filters[:, new], popularity[new] = (
+                self._bloom_filters[:, old],
+                self._popularity[old],
+            )
+            self._bloom_filters, self._popularity = bloom_filters, popularity
             self._replicas = {name: self._replicas.get(name) or _Replica(0) for name in names}
             for column, replica in enumerate(self._replicas.values()):
                 replica.column = column
 
-    def set_sketch(self, name: str, sketch: bytes, num_steps: int) -> None:
+    def set_bloom_filter(self, name: str, bloom_filter: bytes, num_steps: int) -> None:
         """What a replica really held after that many steps, other gateways' prefixes included."""
         with self._lock:
             if (replica := self._replicas.get(name)) is None:
                 return
-            self._sketches[:, replica.column] = unpack_sketch(sketch)
+            self._bloom_filters[:, replica.column] = unpack_bloom_filter(bloom_filter)
             while replica.unconfirmed and replica.unconfirmed[0][0] <= num_steps:
                 replica.unconfirmed.popleft()
-            for ticket in [*replica.queued, *(ticket for _, ticket in replica.unconfirmed)]:
-                self._assume_cached(ticket, replica)
+            for routing in [*replica.queued, *(routing for _, routing in replica.unconfirmed)]:
+                self._assume_cached(routing, replica)
 
     def own_loads(self) -> dict[str, int]:
         with self._lock:
@@ -122,45 +125,45 @@ class RoutingPolicy:
             if replica := self._replicas.get(name or ""):
                 replica.suspect_until = max(replica.suspect_until, time.monotonic() + seconds)
 
-    def rank(self, ticket: Ticket) -> list[str]:
+    def rank(self, routing: RoutingInfo) -> list[str]:
         """Cheapest first. Equal replicas take turns."""
         with self._lock:
             names, replicas = list(self._replicas), self._replicas.values()
             now = time.monotonic()
             turns = [replica.last_turn for replica in replicas]
             suspects = [replica.suspect_until > now for replica in replicas]
-            order = np.lexsort(np.array([turns, self._costs(ticket), suspects]))
+            order = np.lexsort(np.array([turns, self._costs(routing), suspects]))
             return [names[index] for index in order.tolist()]
 
-    def dispatch(self, ticket: Ticket, name: str) -> None:
+    def dispatch(self, routing: RoutingInfo, name: str) -> None:
         """Call this at once, not when the replica answers, or a burst lands on one replica."""
         with self._lock:
             replica = self._replicas.get(name)
-            if replica is None or ticket.ended or ticket.replica == name:
+            if replica is None or routing.ended or routing.replica == name:
                 return
-            self._charge(ticket, 0)
-            ticket.replica = name
-            [uncached] = self._uncached_tokens(ticket, slice(replica.column, replica.column + 1))
-            self._charge(ticket, int(uncached) + ticket.decode_load)
-            replica.queued.add(ticket)
+            self._charge(routing, 0)
+            routing.replica = name
+            [uncached] = self._uncached_tokens(routing, slice(replica.column, replica.column + 1))
+            self._charge(routing, int(uncached) + routing.decode_load)
+            replica.queued.add(routing)
             replica.last_turn = next(self._turns)
             self._popularity *= 1 - 1 / (_RECENT_REQUESTS * len(self._replicas))
             self._popularity[replica.column] += 1 / _RECENT_REQUESTS
-            self._assume_cached(ticket, replica)
+            self._assume_cached(routing, replica)
 
-    def prompt_done(self, ticket: Ticket, num_steps: int) -> None:
+    def prompt_done(self, routing: RoutingInfo, num_steps: int) -> None:
         with self._lock:
-            replica = self._replicas.get(ticket.replica or "")
-            if replica is not None and ticket in replica.queued:
-                self._charge(ticket, ticket.decode_load)
-                replica.unconfirmed.append((num_steps, ticket))
+            replica = self._replicas.get(routing.replica or "")
+            if replica is not None and routing in replica.queued:
+                self._charge(routing, routing.decode_load)
+                replica.unconfirmed.append((num_steps, routing))
 
-    def end(self, ticket: Ticket) -> None:
+    def end(self, routing: RoutingInfo) -> None:
         with self._lock:
-            ticket.ended = True
-            self._charge(ticket, 0)
+            routing.ended = True
+            self._charge(routing, 0)
 
-    def _costs(self, ticket: Ticket) -> np.ndarray:
+    def _costs(self, routing: RoutingInfo) -> np.ndarray:
         if self.strategy == "round_robin" or not self._replicas:
             return np.zeros(len(self._replicas))
         foreign = self._foreign_loads
@@ -169,22 +172,22 @@ class RoutingPolicy:
             return loads
         weights = np.maximum(self._popularity, 1) ** _POPULARITY_POWER
         weighted = np.minimum(loads, _LIGHT_LOAD) + weights * np.maximum(loads - _LIGHT_LOAD, 0)
-        return _UNCACHED_TOKEN_COST * self._uncached_tokens(ticket, slice(None)) + weighted
+        return _UNCACHED_TOKEN_COST * self._uncached_tokens(routing, slice(None)) + weighted
 
-    def _uncached_tokens(self, ticket: Ticket, columns: slice) -> np.ndarray:
-        held = self._sketches[ticket.sketch_bytes, columns] & ticket.sketch_masks[:, None]
+    def _uncached_tokens(self, routing: RoutingInfo, columns: slice) -> np.ndarray:
+        held = self._bloom_filters[routing.bloom_bytes, columns] & routing.bloom_masks[:, None]
         to_end = np.arange(len(held), 0, -1, dtype=np.int32)[:, None]  # [blocks, 1]
         hits = len(held) - ((held == 0) * to_end).max(axis=0, initial=0)  # up to the first miss
-        uncached: np.ndarray = np.maximum(ticket.num_tokens - hits * ticket.block_size, 0)
+        uncached: np.ndarray = np.maximum(routing.num_tokens - hits * routing.block_size, 0)
         return uncached
 
-    def _assume_cached(self, ticket: Ticket, replica: _Replica) -> None:
+    def _assume_cached(self, routing: RoutingInfo, replica: _Replica) -> None:
         if self.strategy == "prefix":
-            column = self._sketches[:, replica.column]
-            np.bitwise_or.at(column, ticket.sketch_bytes, ticket.sketch_masks)
+            column = self._bloom_filters[:, replica.column]
+            np.bitwise_or.at(column, routing.bloom_bytes, routing.bloom_masks)
 
-    def _charge(self, ticket: Ticket, load: int) -> None:
-        if replica := self._replicas.get(ticket.replica or ""):
-            replica.load += load - ticket.load
-            replica.queued.discard(ticket)
-        ticket.load = load
+    def _charge(self, routing: RoutingInfo, load: int) -> None:
+        if replica := self._replicas.get(routing.replica or ""):
+            replica.load += load - routing.load
+            replica.queued.discard(routing)
+        routing.load = load

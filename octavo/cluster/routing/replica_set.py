@@ -8,7 +8,7 @@ from octavo.replicas.process import wire
 from octavo.replicas.process.heartbeat import Heartbeat
 
 
-class Fleet:
+class ReplicaSet:
     """Serve's router thread writes, and the gateway reads. Each field is replaced whole."""
 
     def __init__(self) -> None:
@@ -29,13 +29,15 @@ class Fleet:
                 heartbeats[name] = self.heartbeats[name]
             elif data:
                 heartbeat = heartbeats[name] = wire.unpack(data)
-                self.policy.set_sketch(name, heartbeat.sketch, heartbeat.stats.num_steps)
+                self.policy.set_bloom_filter(
+                    name, heartbeat.bloom_filter, heartbeat.stats.num_steps
+                )
         self._packed = {name: data for name, data in packed.items() if data}
         self.heartbeats = heartbeats
         self.live = [name for name, data in packed.items() if data is not None]
 
 
 @cache
-def fleet_of(deployment: str) -> Fleet:
+def replica_set_of(deployment: str) -> ReplicaSet:
     """Serve builds the router itself, so this is where it and the gateway meet."""
-    return Fleet()
+    return ReplicaSet()

@@ -12,8 +12,8 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
-from octavo.cluster.routing.policy import RoutingPolicy, Ticket
-from octavo.cluster.routing.replica_set import fleet_of
+from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy
+from octavo.cluster.routing.replica_set import replica_set_of
 
 logger = logging.getLogger("ray.serve")
 
@@ -27,8 +27,8 @@ class PrefixRouter(RequestRouter):
         """Serve also calls this whenever a replica's routing stats change."""
         super().update_replicas(replicas)
         try:
-            fleet = fleet_of(self._deployment_id.name)
-            fleet.update({r.replica_id.unique_id: r.routing_stats for r in replicas})
+            replica_set = replica_set_of(self._deployment_id.name)
+            replica_set.update({r.replica_id.unique_id: r.routing_stats for r in replicas})
         except Exception:
             logger.exception("The replicas' routing stats could not be read.")
 
@@ -40,15 +40,15 @@ class PrefixRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # or Serve probes in a busy loop
-        if (ticket := pending_request.kwargs.get("ticket")) is None:
+        if (routing := pending_request.kwargs.get("routing")) is None:
             return [candidate_replicas]
-        policy = fleet_of(self._deployment_id.name).policy
-        ticket.is_sent = False  # again, if a replica has turned it down
-        pending_request.future.add_done_callback(partial(_note_sent, policy, ticket))
+        policy = replica_set_of(self._deployment_id.name).policy
+        routing.is_sent = False  # again, if a replica has turned it down
+        pending_request.future.add_done_callback(partial(_note_sent, policy, routing))
         try:
             replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-            ranked = [name for name in policy.rank(ticket) if name in replicas]
-            policy.dispatch(ticket, ranked[0])
+            ranked = [name for name in policy.rank(routing) if name in replicas]
+            policy.dispatch(routing, ranked[0])
         except Exception:  # Serve would leave the request hanging
             logger.exception("Routing failed; using the shortest queue.")
             return [candidate_replicas]
@@ -58,15 +58,15 @@ class PrefixRouter(RequestRouter):
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: ReplicaResult | None
     ) -> None:
         """Serve calls this once the replica has answered that it takes the request."""
-        if ticket := pending_request.kwargs.get("ticket"):
-            ticket.is_accepted = True
+        if routing := pending_request.kwargs.get("routing"):
+            routing.is_accepted = True
 
 
-def _note_sent(policy: RoutingPolicy, ticket: Ticket, choice: Future[RunningReplica]) -> None:
+def _note_sent(policy: RoutingPolicy, routing: RoutingInfo, choice: Future[RunningReplica]) -> None:
     """Moves the charge if the first choice did not answer.
 
     `on_request_routed` would be too late: it waits for the replica, which may be cut off.
     """
     if not choice.cancelled():
-        policy.dispatch(ticket, choice.result().replica_id.unique_id)
-        ticket.is_sent = True
+        policy.dispatch(routing, choice.result().replica_id.unique_id)
+        routing.is_sent = True

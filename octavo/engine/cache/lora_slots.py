@@ -6,7 +6,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.step import NO_ADAPTER
 
 
-class Leases:
+class LoraSlots:
     """An adapter that nobody uses stays in its slot until another needs it."""
 
     def __init__(self, num_slots: int) -> None:

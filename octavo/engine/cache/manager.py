@@ -4,14 +4,14 @@ import numpy as np
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache.keys import encoder_keys, extend_keys
-from octavo.engine.cache.lora_slots import Leases
+from octavo.engine.cache.lora_slots import LoraSlots
 from octavo.engine.cache.pool import BlockPool
 from octavo.engine.cache.prompt_scores import PromptScores
 from octavo.engine.limits import Limits
 from octavo.engine.scheduling.sequence import Sequence
 
 
-class BlockLedger:
+class CacheManager:
     """Blocks are published as soon as their work is planned, not when it is done.
 
     Requests that arrive together then compute a shared prefix once. This is sound because steps run
@@ -19,7 +19,7 @@ class BlockLedger:
     """
 
     def __init__(self, limits: Limits, prefix_caching: bool, num_adapter_slots: int) -> None:
-        self._leases = Leases(num_adapter_slots)
+        self._leases = LoraSlots(num_adapter_slots)
         self._copies: dict[int, int] = {}
         self.pool = BlockPool(limits.num_kv_blocks)
         self._limits = limits

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from octavo.engine.cache.bloom_filter import Sketch
+from octavo.engine.cache.bloom_filter import BloomFilter
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import NULL_BLOCK
 
@@ -13,7 +13,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.sketch = Sketch()
+        self.bloom_filter = BloomFilter()
         self._holders = [0] * (num_blocks + 1)
         # A stack, so that memory which was touched before is used first.
         self._blank = list(range(num_blocks, NULL_BLOCK, -1))
@@ -66,7 +66,7 @@ class BlockPool:
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
-            self.sketch.add(key, 1)
+            self.bloom_filter.add(key, 1)
         if scores is not None and not self.prefix_scores([key], scores.top_k):
             self._scores_by_key[key] = scores
 
@@ -86,7 +86,7 @@ class BlockPool:
             if (key := self._key_by_block.pop(block, None)) is None:
                 continue
             del self._block_by_key[key]
-            self.sketch.add(key, -1)
+            self.bloom_filter.add(key, -1)
             self._scores_by_key.pop(key, None)
             if block in self._evictable:
                 del self._evictable[block]

@@ -40,7 +40,7 @@ class LayerBuilder:
     group: Group
     sites: dict[str, LoraSite] = field(default_factory=dict)  # by the names that adapters use
 
-    def fan_out(
+    def column_parallel(
         self,
         outputs: Mapping[str, Axis | Fused],
         inputs: int,
@@ -56,10 +56,10 @@ class LayerBuilder:
             sites.append(self._site(name, inputs, axis.length, _ALL, own, columns))
         return Projection(self.kernels, self._fused(outputs, inputs, bias, transposed), sites)
 
-    def fan_in(
+    def row_parallel(
         self, name: str, inputs: Axis, outputs: int, *, bias: bool = False, transposed: bool = False
     ) -> Projection:
-        """The projection that follows a `fan_out`, back to outputs that every rank has whole."""
+        """The projection after a column-parallel one. Every rank gets its whole output."""
         [columns] = inputs.slices(self.group)
         weight = self._matrix(name, (outputs, inputs.length), (_ALL, columns), transposed)
         shift = self.weights.read(f"{name}.bias", outputs) if bias else None

@@ -26,14 +26,14 @@ class GPT2:
             f"{root}wte", config.vocab_size, config.n_embd, tied=config.tie_word_embeddings
         )
         self._embed_position = build.embedding(f"{root}wpe", config.n_positions, config.n_embd)
-        self._stack = Stack(
+        self.decoder = Stack(
             [_block(config, build, f"{root}h.{i}", i) for i in range(self.num_layers)],
             build.norm(f"{root}ln_f", config.n_embd, config.layer_norm_epsilon, centered=True),
         )
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
         x = self._embed(batch) + self._embed_position(batch.positions)
-        return self._stack(x, batch, caches)
+        return self.decoder(x, batch, caches)
 
 
 def _block(config: Any, build: LayerBuilder, name: str, index: int) -> Block:
@@ -42,22 +42,22 @@ def _block(config: Any, build: LayerBuilder, name: str, index: int) -> Block:
     scale = heads.unit_size**-0.5 if config.scale_attn_weights else 1.0
     if config.scale_attn_by_inverse_layer_idx:
         scale /= index + 1
-    fan_out = partial(build.fan_out, bias=True, transposed=True)
-    fan_in = partial(build.fan_in, bias=True, transposed=True)
+    column_parallel = partial(build.column_parallel, bias=True, transposed=True)
+    row_parallel = partial(build.row_parallel, bias=True, transposed=True)
     norm = partial(build.norm, size=hidden, eps=config.layer_norm_epsilon, centered=True)
     return Block(
         norm(f"{name}.ln_1"),
         SelfAttention(
             build.kernels,
-            fan_out({f"{name}.attn.c_attn": Fused([heads] * 3)}, hidden),
-            fan_in(f"{name}.attn.c_proj", heads, hidden),
+            column_parallel({f"{name}.attn.c_attn": Fused([heads] * 3)}, hidden),
+            row_parallel(f"{name}.attn.c_proj", heads, hidden),
             AttentionSpec(scale),
         ),
         norm(f"{name}.ln_2"),
         FeedForward(
             build.kernels,
-            fan_out({f"{name}.mlp.c_fc": inner}, hidden),
-            fan_in(f"{name}.mlp.c_proj", inner, hidden),
+            column_parallel({f"{name}.mlp.c_fc": inner}, hidden),
+            row_parallel(f"{name}.mlp.c_proj", inner, hidden),
             activation(config.activation_function),
             gated=False,
         ),

@@ -50,10 +50,10 @@ class Llama:
             tied=config.tie_word_embeddings,
         )
         blocks = [self._block(f"model.layers.{i}", kind) for i, kind in enumerate(kinds)]
-        self._stack = Stack(blocks, self._norm("model.norm", config.hidden_size))
+        self.decoder = Stack(blocks, self._norm("model.norm", config.hidden_size))
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self._stack(self._embed(batch), batch, caches)
+        return self.decoder(self._embed(batch), batch, caches)
 
     def _attention_kinds(self) -> list[str]:
         kind = _SLIDING if self.has_windows and self._config.sliding_window else _FULL
@@ -86,7 +86,7 @@ class Llama:
         return SelfAttention(
             build.kernels,
             self._qkv(name, heads, kv_heads, bias or self.always_biases_qkv),
-            build.fan_in(
+            build.row_parallel(
                 f"{name}.o_proj",
                 heads,
                 config.hidden_size,
@@ -98,7 +98,7 @@ class Llama:
 
     def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
         outputs = {f"{name}.q_proj": heads, f"{name}.k_proj": kv_heads, f"{name}.v_proj": kv_heads}
-        return self._build.fan_out(outputs, self._config.hidden_size, bias=bias)
+        return self._build.column_parallel(outputs, self._config.hidden_size, bias=bias)
 
     def _spec(self, window: int) -> AttentionSpec:
         return AttentionSpec(scale=self.head_dim**-0.5, window=window)
@@ -109,14 +109,14 @@ class Llama:
         return FeedForward(
             build.kernels,
             self._gate_up(name, inner, bias),
-            build.fan_in(f"{name}.down_proj", inner, config.hidden_size, bias=bias),
+            build.row_parallel(f"{name}.down_proj", inner, config.hidden_size, bias=bias),
             activation(getattr(config, "hidden_activation", None) or config.hidden_act),
             gated=True,
         )
 
     def _gate_up(self, name: str, inner: Axis, bias: bool) -> Projection:
         outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        return self._build.fan_out(outputs, self._config.hidden_size, bias=bias)
+        return self._build.column_parallel(outputs, self._config.hidden_size, bias=bias)
 
 
 class Mistral(Llama):
@@ -138,8 +138,8 @@ class Phi3(Llama):
 
     def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
         outputs = {f"{name}.qkv_proj": Fused([heads, kv_heads, kv_heads])}
-        return self._build.fan_out(outputs, self._config.hidden_size)
+        return self._build.column_parallel(outputs, self._config.hidden_size)
 
     def _gate_up(self, name: str, inner: Axis, bias: bool) -> Projection:
         outputs = {f"{name}.gate_up_proj": Fused([inner, inner])}
-        return self._build.fan_out(outputs, self._config.hidden_size)
+        return self._build.column_parallel(outputs, self._config.hidden_size)

@@ -38,7 +38,7 @@ class GPTNeoX:
             tied=config.tie_word_embeddings,
             head="embed_out" if "embed_out.weight" in build.weights else "lm_head",
         )
-        self._stack = Stack(
+        self.decoder = Stack(
             [_block(config, build, f"gpt_neox.layers.{i}", rotary) for i in range(self.num_layers)],
             build.norm(
                 "gpt_neox.final_layer_norm",
@@ -49,7 +49,7 @@ class GPTNeoX:
         )
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self._stack(self._embed(batch), batch, caches)
+        return self.decoder(self._embed(batch), batch, caches)
 
 
 def _block(config: Any, build: LayerBuilder, name: str, rotary: Rotary) -> Block:
@@ -61,16 +61,16 @@ def _block(config: Any, build: LayerBuilder, name: str, rotary: Rotary) -> Block
         norm(f"{name}.input_layernorm"),
         SelfAttention(
             build.kernels,
-            build.fan_out(qkv, hidden, bias=bias),
-            build.fan_in(f"{name}.attention.dense", heads, hidden, bias=bias),
+            build.column_parallel(qkv, hidden, bias=bias),
+            build.row_parallel(f"{name}.attention.dense", heads, hidden, bias=bias),
             AttentionSpec(scale=heads.unit_size**-0.5),
             rotary,
         ),
         norm(f"{name}.post_attention_layernorm"),
         FeedForward(
             build.kernels,
-            build.fan_out({f"{name}.mlp.dense_h_to_4h": inner}, hidden, bias=True),
-            build.fan_in(f"{name}.mlp.dense_4h_to_h", inner, hidden, bias=True),
+            build.column_parallel({f"{name}.mlp.dense_h_to_4h": inner}, hidden, bias=True),
+            build.row_parallel(f"{name}.mlp.dense_4h_to_h", inner, hidden, bias=True),
             activation(config.hidden_act),
             gated=False,
         ),

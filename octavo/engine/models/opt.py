@@ -43,7 +43,7 @@ class OPT:
             self._widen = build.whole(f"{root}.project_in", hidden, narrow)
             self._narrow = build.whole(f"{root}.project_out", narrow, hidden)
         blocks = [_block(config, build, f"{root}.layers.{i}") for i in range(self.num_layers)]
-        self._stack = (
+        self.decoder = (
             Stack(blocks, build.norm(f"{root}.final_layer_norm", hidden, 1e-5, centered=True))
             if config.do_layer_norm_before
             else partial(_normalising_last, blocks)
@@ -51,7 +51,7 @@ class OPT:
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
         x = self._widen(self._embed(batch)) + self._embed_position(batch.positions)
-        return self._narrow(self._stack(x, batch, caches))
+        return self._narrow(self.decoder(x, batch, caches))
 
 
 def _normalising_last(
@@ -66,22 +66,22 @@ def _normalising_last(
 def _block(config: Any, build: LayerBuilder, name: str) -> Block:
     hidden, inner = config.hidden_size, Axis(config.ffn_dim)
     heads = Axis(config.num_attention_heads, hidden // config.num_attention_heads)
-    fan_out = partial(build.fan_out, bias=config.enable_bias)
-    fan_in = partial(build.fan_in, bias=config.enable_bias)
+    column_parallel = partial(build.column_parallel, bias=config.enable_bias)
+    row_parallel = partial(build.row_parallel, bias=config.enable_bias)
     norm = partial(build.norm, size=hidden, eps=1e-5, centered=True)
     return Block(
         norm(f"{name}.self_attn_layer_norm"),
         SelfAttention(
             build.kernels,
-            fan_out({f"{name}.self_attn.{part}_proj": heads for part in "qkv"}, hidden),
-            fan_in(f"{name}.self_attn.out_proj", heads, hidden),
+            column_parallel({f"{name}.self_attn.{part}_proj": heads for part in "qkv"}, hidden),
+            row_parallel(f"{name}.self_attn.out_proj", heads, hidden),
             AttentionSpec(scale=heads.unit_size**-0.5),
         ),
         norm(f"{name}.final_layer_norm"),
         FeedForward(
             build.kernels,
-            fan_out({f"{name}.fc1": inner}, hidden),
-            fan_in(f"{name}.fc2", inner, hidden),
+            column_parallel({f"{name}.fc1": inner}, hidden),
+            row_parallel(f"{name}.fc2", inner, hidden),
             activation(config.activation_function),
             gated=False,
         ),

@@ -32,7 +32,7 @@ class T5:
             "shared", config.vocab_size, config.d_model, tied=True
         )
         self._encoder = _stack(config, build, "encoder", config.num_layers)
-        self._decoder = _stack(config, build, "decoder", self.num_layers)
+        self.decoder = _stack(config, build, "decoder", self.num_layers)
         # Recent transformers always says "tied", and keeps the truth under this other name.
         scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
         self._output_scale = config.d_model**-0.5 if scaled else 1.0
@@ -41,12 +41,12 @@ class T5:
         # The encoder's own KV lives for one layer, so it borrows the slots it is about to fill.
         scratch = caches[:1] * len(self._encoder.blocks)
         encoded = self._encoder(self._embed(batch), batch, scratch)
-        for block, cache in zip(self._decoder.blocks, caches, strict=True):
+        for block, cache in zip(self.decoder.blocks, caches, strict=True):
             assert block.cross is not None
             block.cross[1].store(encoded, batch, cache)
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self._decoder(self._embed(batch), batch, caches) * self._output_scale
+        return self.decoder(self._embed(batch), batch, caches) * self._output_scale
 
 
 def _stack(config: Any, build: LayerBuilder, side: str, num_layers: int) -> Stack:
@@ -70,17 +70,17 @@ def _block(config: Any, build: LayerBuilder, name: str, spec: AttentionSpec) -> 
     own, other = f"{name}.0.SelfAttention", f"{name}.1.EncDecAttention"
     attention = SelfAttention(
         build.kernels,
-        build.fan_out({f"{own}.{part}": heads for part in "qkv"}, hidden),
-        build.fan_in(f"{own}.o", heads, hidden),
+        build.column_parallel({f"{own}.{part}": heads for part in "qkv"}, hidden),
+        build.row_parallel(f"{own}.o", heads, hidden),
         spec,
     )
     cross = None
     if spec.causal:
         cross_attention = CrossAttention(
             build.kernels,
-            build.fan_out({f"{other}.q": heads}, hidden),
-            build.fan_out({f"{other}.{part}": heads for part in "kv"}, hidden),
-            build.fan_in(f"{other}.o", heads, hidden),
+            build.column_parallel({f"{other}.q": heads}, hidden),
+            build.column_parallel({f"{other}.{part}": heads for part in "kv"}, hidden),
+            build.row_parallel(f"{other}.o", heads, hidden),
             AttentionSpec(scale=1.0, causal=False),
         )
         cross = norm(f"{name}.1.layer_norm"), cross_attention
@@ -97,8 +97,10 @@ def _feed_forward(config: Any, build: LayerBuilder, name: str) -> FeedForward:
     build_down = replace(build, dtype=torch.float32) if widen else build
     return FeedForward(
         build.kernels,
-        build.fan_out({f"{name}.{part}": Axis(config.d_ff) for part in parts}, config.d_model),
-        build_down.fan_in(f"{name}.wo", Axis(config.d_ff), config.d_model),
+        build.column_parallel(
+            {f"{name}.{part}": Axis(config.d_ff) for part in parts}, config.d_model
+        ),
+        build_down.row_parallel(f"{name}.wo", Axis(config.d_ff), config.d_model),
         activation(config.dense_act_fn),
         config.is_gated_act,
         widen,

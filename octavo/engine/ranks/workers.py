@@ -27,8 +27,8 @@ from octavo.kernels.collectives import Group
 _EXIT_WAIT_S = 1
 
 
-class Followers:
-    """Rank 0's end. A follower says only "ready" (None), or why it failed."""
+class WorkerRanks:
+    """Rank 0's end. A worker rank says only "ready" (None), or why it failed."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
@@ -66,13 +66,13 @@ class Followers:
             pipe.send(plan)
 
     def check(self, timeout: float | None) -> None:
-        """Raise unless every follower answers."""
+        """Raise unless every worker rank answers."""
         with suppress(OSError):
             self.send(None)
         self._await_answers(timeout)
 
     def explain(self, error: Exception) -> Exception:
-        """What rank 0 sees is often just a closed connection. A follower may know the cause."""
+        """What rank 0 sees is often just a closed connection. A worker rank may know the cause."""
         for rank, pipe in enumerate(self._pipes, 1):
             if pipe.poll(_EXIT_WAIT_S / len(self._pipes)) and (failure := self._read(rank)):
                 return failure

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.engine.cache.manager import BlockLedger
+from octavo.engine.cache.manager import CacheManager
 from octavo.engine.cache.prompt_scores import PromptScores
 from octavo.engine.scheduling.sequence import Sequence
 from octavo.engine.step import MAX_DRAFTED_PER_STEP, RowSetup, Span, Spans, StepPlan
@@ -22,7 +22,7 @@ class Planned(NamedTuple):
 
 
 class Planning:
-    def __init__(self, ledger: BlockLedger, budget: int) -> None:
+    def __init__(self, ledger: CacheManager, budget: int) -> None:
         self.budget = budget
         self.planned: list[Planned] = []
         self.coasting: list[Sequence] = []  # their spans are one token each, and come first

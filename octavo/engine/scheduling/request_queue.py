@@ -3,16 +3,16 @@
 from collections import OrderedDict
 from itertools import islice
 
-from octavo.engine.cache.manager import BlockLedger
+from octavo.engine.cache.manager import CacheManager
 from octavo.engine.scheduling.sequence import NO_ROW, Sequence
 
 _LOOK_AHEAD = 1024
 
 
-class Seats:
+class RequestQueue:
     """A sequence that runs has a row, and holds blocks in the ledger. No other holds any."""
 
-    def __init__(self, ledger: BlockLedger, num_rows: int) -> None:
+    def __init__(self, ledger: CacheManager, num_rows: int) -> None:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.num_preemptions = 0

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octavo.engine.cache.manager import BlockLedger
+from octavo.engine.cache.manager import CacheManager
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
 from octavo.engine.scheduling.beams import BeamSearch
 from octavo.engine.scheduling.planning import Planned, Planning
-from octavo.engine.scheduling.request_queue import Seats
+from octavo.engine.scheduling.request_queue import RequestQueue
 from octavo.engine.scheduling.results import NO_CHOICE, Choice, ResultReader
 from octavo.engine.scheduling.sequence import NO_ROW, Sequence, sequences_for
 from octavo.engine.step import FAILED, StepPlan, StepResult
@@ -51,8 +51,8 @@ class Scheduler:
         self._limits = limits
         self._token_budget = token_budget
         self._lookup_tokens = prompt_lookup_tokens
-        self._ledger = BlockLedger(limits, prefix_caching, max_loras)
-        self._seats = Seats(self._ledger, max_num_seqs)
+        self._ledger = CacheManager(limits, prefix_caching, max_loras)
+        self._seats = RequestQueue(self._ledger, max_num_seqs)
         self._requests: dict[str, dict[Sequence, None]] = {}  # their unfinished sequences
         self._searches: dict[str, BeamSearch] = {}
         self._in_flight: deque[Planning] = deque()
@@ -78,8 +78,8 @@ class Scheduler:
         encoding = sum(len(sequence.request.encoder_token_ids) for sequence in waiting)
         return encoding + sum(s.num_uncomputed for s in [*self._seats.running, *waiting])
 
-    def cache_sketch(self) -> bytes:
-        return self._ledger.pool.sketch.packed()
+    def bloom_filter(self) -> bytes:
+        return self._ledger.pool.bloom_filter.packed()
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
         """A request with `structured_outputs` comes with a guide: the engine knows no text."""

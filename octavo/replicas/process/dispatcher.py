@@ -23,7 +23,7 @@ class Compiled(NamedTuple):
     guide: Future[Guide]
 
 
-class Intake:
+class Dispatcher:
     def __init__(
         self, scheduler: Scheduler, adapters: AdapterCache, requeue: Callable[[Compiled], None]
     ) -> None:

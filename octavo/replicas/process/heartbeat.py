@@ -14,7 +14,7 @@ class Heartbeat:
     on_cpu: bool
     stats: Stats
     queued_tokens: int  # known and not yet computed
-    sketch: bytes  # of the prefix cache, as it was after `stats.num_steps` steps
+    bloom_filter: bytes  # of the prefix cache, as it was after `stats.num_steps` steps
 
     @property
     def kv_usage(self) -> float:

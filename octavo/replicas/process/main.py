@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from octavo.engine.adapters import AdapterCache
 from octavo.engine.errors import ConfigError
-from octavo.replicas.process.dispatcher import Intake
+from octavo.replicas.process.dispatcher import Dispatcher
 from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
 from octavo.replicas.process.wire import Channel, Failure, StepReport
 
@@ -58,9 +58,9 @@ def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
     config, tokenizer_json = inbox.get()
     engine = Engine(config)
     scheduler = engine.scheduler
-    intake = Intake(scheduler, AdapterCache(config.max_lora_bytes), inbox.put)
+    dispatcher = Dispatcher(scheduler, AdapterCache(config.max_lora_bytes), inbox.put)
     if tokenizer_json:
-        intake.index(tokenizer_json, engine.limits)
+        dispatcher.index(tokenizer_json, engine.limits)
     gc.freeze()  # a full collection need not walk torch's modules in the middle of a step
     next_heartbeat = 0.0
     while True:
@@ -68,15 +68,15 @@ def _serve(channel: Channel, inbox: SimpleQueue[Any]) -> NoReturn:
             if not scheduler.has_work:
                 engine.check_ranks()
             on_cpu, queued = engine.runner.device.type == "cpu", scheduler.queued_tokens()
-            sketch = scheduler.cache_sketch()
-            channel.send(Heartbeat(engine.limits, on_cpu, scheduler.stats(), queued, sketch))
+            bloom_filter = scheduler.bloom_filter()
+            channel.send(Heartbeat(engine.limits, on_cpu, scheduler.stats(), queued, bloom_filter))
             next_heartbeat = time.monotonic() + HEARTBEAT_PERIOD_S
         try:
             messages = [] if scheduler.has_work else [inbox.get(timeout=HEARTBEAT_PERIOD_S)]
         except Empty:
             continue
         messages += [inbox.get() for _ in range(inbox.qsize())]
-        failures = [delta for message in messages if (delta := intake.take(message))]
+        failures = [delta for message in messages if (delta := dispatcher.take(message))]
         channel.send(StepReport(failures + engine.step(), scheduler.stats()))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from octavo.calls.progress import Progress
 from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
@@ -34,15 +35,6 @@ class Abort:
 class StepReport:
     deltas: list[Delta]
     stats: Stats
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """From a replica to a gateway, about one request."""
-
-    replica: str
-    num_steps: int  # that its engine has taken
-    deltas: list[Delta]
 
 
 @dataclass(frozen=True, slots=True)

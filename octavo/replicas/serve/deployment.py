@@ -10,6 +10,7 @@ from typing import Any
 from ray import serve
 
 from octavo.calls.lora import load_adapter
+from octavo.calls.progress import Progress
 from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
@@ -63,16 +64,16 @@ class Replica:
             logger.warning("This replica holds GPUs, but runs on the CPU: torch sees none of them.")
 
     async def generate(
-        self, packed: bytes, gateway: str, acknowledge: bool = False, ticket: Any = None
+        self, packed: bytes, gateway: str, acknowledge: bool = False, routing: Any = None
     ) -> AsyncIterator[bytes]:
-        """Yields `Progress` in pieces. The ticket is for the router, and arrives empty.
+        """Yields `Progress` in pieces. The routing info is for the router, and arrives empty.
 
         Keepalives come from this process, so they go on however long the engine's step takes.
         """
         client = self._client
         request: Request = wire.unpack(packed)
         if acknowledge:
-            yield wire.pack(wire.Progress(self._name, client.stats.num_steps, []))
+            yield wire.pack(Progress(self._name, client.stats.num_steps, []))
         text = None
         if request.resumed:
             replay = asyncio.create_task(asyncio.to_thread(client.text_stream, request))
@@ -132,7 +133,7 @@ class Replica:
         size = request.params.beam_width or _DELTAS_PER_MESSAGE
         for start in range(0, max(len(deltas), 1), size):
             part = deltas[start : start + size]
-            yield from wire.split(wire.Progress(self._name, self._client.stats.num_steps, part))
+            yield from wire.split(Progress(self._name, self._client.stats.num_steps, part))
 
     def _fetch(self, adapter: Adapter) -> asyncio.Task[Adapter]:
         """An adapter comes without its weights. A burst that needs new ones fetches them once."""

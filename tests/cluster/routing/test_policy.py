@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from octavo.cluster.routing.policy import RoutingPolicy, Ticket
-from octavo.cluster.routing.replica_set import fleet_of
+from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy
+from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.cluster.routing.router import PrefixRouter
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
@@ -20,20 +20,20 @@ def policy_for(*names, strategy="prefix"):
     return policy
 
 
-def ticket_for(prompt, **fields):
-    return Ticket(Request("", list(prompt), SamplingParams(), 0, **fields), block_size=16)
+def routing_for(prompt, **fields):
+    return RoutingInfo(Request("", list(prompt), SamplingParams(), 0, **fields), block_size=16)
 
 
 def send(policy, prompt, finish=True, **fields):
-    ticket = ticket_for(prompt, **fields)
-    policy.dispatch(ticket, policy.rank(ticket)[0])
+    routing = routing_for(prompt, **fields)
+    policy.dispatch(routing, policy.rank(routing)[0])
     if finish:
-        policy.end(ticket)
-    return ticket.replica
+        policy.end(routing)
+    return routing.replica
 
 
 def uncached(policy, prompt):
-    return policy._uncached_tokens(ticket_for(prompt), slice(None)).tolist()
+    return policy._uncached_tokens(routing_for(prompt), slice(None)).tolist()
 
 
 def test_new_prefixes_spread_and_repeats_return():
@@ -77,17 +77,19 @@ def test_salts_and_encoder_inputs_are_part_of_the_prefix():
     assert homes[0] == homes[3] != homes[1] == homes[2]
 
 
-def test_a_sketch_corrects_what_the_router_assumed():
+def test_a_bloom_filter_corrects_what_the_router_assumed():
     policy, engine = policy_for("a"), Bench(num_blocks=20)
 
     def report():
-        policy.set_sketch("a", engine.scheduler.cache_sketch(), engine.scheduler.stats().num_steps)
+        policy.set_bloom_filter(
+            "a", engine.scheduler.bloom_filter(), engine.scheduler.stats().num_steps
+        )
 
     ours, foreign = range(160), range(200, 440)
-    policy.dispatch(ticket := ticket_for(ours), "a")
+    policy.dispatch(routing := routing_for(ours), "a")
     report()  # it is still queued
     assert uncached(policy, ours) == [0]
-    policy.prompt_done(ticket, num_steps=1)
+    policy.prompt_done(routing, num_steps=1)
     report()  # older than the step that computed it
     assert uncached(policy, ours) == [0]
 
@@ -103,9 +105,9 @@ def test_other_gateways_load_counts_and_a_suspect_comes_last():
     policy = policy_for("a", "b")
     assert send(policy, range(300)) == "a"
     policy.set_foreign_loads({"a": 5000})
-    assert policy.rank(ticket_for(range(300))) == ["b", "a"]
+    assert policy.rank(routing_for(range(300))) == ["b", "a"]
     policy.suspect("b")
-    assert policy.rank(ticket_for(range(300))) == ["a", "b"]
+    assert policy.rank(routing_for(range(300))) == ["a", "b"]
 
 
 @pytest.mark.parametrize(("strategy", "homes"), [("round_robin", "abab"), ("least_loaded", "abbb")])
@@ -115,29 +117,29 @@ def test_the_plain_strategies_ignore_prefixes(strategy, homes):
     assert first + "".join(send(policy, range(300)) for _ in range(3)) == homes
 
 
-def test_load_follows_a_ticket_and_returns_to_zero():
-    policy, ticket = policy_for("a", "b"), ticket_for(range(100))
+def test_load_follows_a_request_and_returns_to_zero():
+    policy, routing = policy_for("a", "b"), routing_for(range(100))
     for name, expected in [("a", [132, 0]), ("a", [132, 0]), ("b", [0, 132])]:
-        policy.dispatch(ticket, name)
+        policy.dispatch(routing, name)
         assert list(policy.own_loads().values()) == expected
-    policy.prompt_done(ticket, 1)
+    policy.prompt_done(routing, 1)
     assert policy.own_loads() == {"a": 0, "b": 32}
-    policy.end(ticket)
-    policy.dispatch(ticket, "a")  # the router's thread may be late
+    policy.end(routing)
+    policy.dispatch(routing, "a")  # the router's thread may be late
     assert policy.own_loads() == {"a": 0, "b": 0}
 
 
 async def test_a_routing_error_falls_back_to_every_replica(monkeypatch):
-    monkeypatch.setattr(fleet_of("broken").policy, "rank", lambda ticket: 1 / 0)
+    monkeypatch.setattr(replica_set_of("broken").policy, "rank", lambda routing: 1 / 0)
     router = SimpleNamespace(_deployment_id=SimpleNamespace(name="broken"))
     replicas = [SimpleNamespace(replica_id=SimpleNamespace(unique_id=name)) for name in "ab"]
     pending = SimpleNamespace(
-        kwargs={"ticket": ticket_for([1])}, routing_context=SimpleNamespace(), future=Future()
+        kwargs={"routing": routing_for([1])}, routing_context=SimpleNamespace(), future=Future()
     )
     assert await PrefixRouter.choose_replicas(router, replicas, pending) == [replicas]
 
 
-def test_a_simulated_fleet_is_balanced_and_hits_like_one_cache():
+def test_a_simulated_replica_set_is_balanced_and_hits_like_one_cache():
     script = runpy.run_path(str(Path(__file__).parents[3] / "scripts/simulate_routing.py"))
     results = script["Simulation"](24, "prefix", seed=0).run(90)
     assert results["share_of_pooled_hit_rate"] >= 0.9

@@ -9,7 +9,7 @@ from tests.support import oracle
 pytestmark = pytest.mark.slow
 
 
-def followers():
+def workers():
     children = psutil.Process().children()
     return [p for p in children if "octavo.engine.ranks.workers" in p.cmdline()]
 
@@ -26,9 +26,9 @@ def followers():
 def test_ranks_give_one_ranks_results(tiny, model, size, options):
     expected, expected_featured = generate_all(LLM(tiny(model), device="cpu"), model)
     with LLM(tiny(model), device="cpu", tensor_parallel_size=size, **options) as llm:
-        assert len(followers()) == size - 1
+        assert len(workers()) == size - 1
         outputs, featured = generate_all(llm, model)
-    assert followers() == []
+    assert workers() == []
     assert_close(outputs + featured, expected + expected_featured)
     for output in outputs:
         oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)
@@ -49,7 +49,7 @@ def test_a_rank_reads_and_caches_only_its_share_and_a_killed_one_is_named(tiny, 
     tolerance = 1.5 * oracle.rounding_error(tiny("llama-biased"), output, "bfloat16")
     oracle.assert_logprobs_match(tiny("llama-biased"), output, tolerance)
 
-    followers()[0].kill()
+    workers()[0].kill()
     with pytest.raises(EngineError, match="rank 1 ended with status -9"):
         llm.generate("Hi")
     with pytest.raises(EngineError, match="has failed"):
@@ -58,7 +58,7 @@ def test_a_rank_reads_and_caches_only_its_share_and_a_killed_one_is_named(tiny, 
 
 def test_a_frozen_rank_is_noticed_and_ended(tiny):
     llm = LLM(tiny("gpt2"), device="cpu", tensor_parallel_size=2, stall_timeout_s=2)
-    followers()[0].suspend()
+    workers()[0].suspend()
     with pytest.raises(EngineError, match="group failed"):
         llm.generate("Hi")
-    assert followers() == []
+    assert workers() == []

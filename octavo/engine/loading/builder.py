@@ -10,7 +10,8 @@ from torch import Tensor
 
 from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
-from octavo.engine.layers.blocks import AddNorm, Layer, TokenEmbedding
+from octavo.engine.layers.embedding import Layer, TokenEmbedding
+from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import LoraSite, Projection
 from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
 from octavo.engine.loading.weights import Part, Weights

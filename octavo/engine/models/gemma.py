@@ -8,7 +8,9 @@ from torch import Tensor
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.blocks import AddNorm, Block, TokenEmbedding
+from octavo.engine.layers.blocks import Block
+from octavo.engine.layers.embedding import TokenEmbedding
+from octavo.engine.layers.norms import AddNorm
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama
 from octavo.kernels.interface import AttentionSpec, KVCache

@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.blocks import Layer
+from octavo.engine.layers.embedding import Layer
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.kernels.interface import KVCache
 

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from octavo.engine.layers.attention import Rotary, SelfAttention
 from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.blocks import Block, FeedForward, Rotary, SelfAttention, Stack
+from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.rotary import rotary_table, stretched_length
 from octavo.engine.loading.builder import LayerBuilder, activation, context_length
 from octavo.engine.loading.sharding import Axis, Fused

@@ -6,8 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
+from octavo.engine.layers.attention import SelfAttention
 from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.blocks import Block, FeedForward, Layer, SelfAttention, Stack
+from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder, activation, context_length
 from octavo.engine.loading.sharding import Axis
 from octavo.kernels.interface import AttentionSpec, KVCache

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.engine.layers.attention import CrossAttention, SelfAttention
 from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.blocks import Block, CrossAttention, FeedForward, SelfAttention, Stack
+from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder, activation
 from octavo.engine.loading.sharding import Axis
 from octavo.kernels.interface import AttentionSpec, KVCache

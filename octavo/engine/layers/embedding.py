@@ -1,0 +1,22 @@
+"""Token ids to vectors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo.engine.layers.batch import Batch
+
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenEmbedding:
+    rows: Layer
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if batch.virtual is None:
+            return self.rows(batch.token_ids)
+        x, (places, embeddings) = self.rows(batch.token_ids.clamp(min=0)), batch.virtual
+        x[places] = embeddings.to(x.dtype)
+        return x

@@ -11,6 +11,7 @@ from octavo.engine.scores import TokenScores
 from octavo.text.tokenizer import Tokenizer
 
 MAX_PENDING_TOKENS = 3  # a character has at most four bytes
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class Logprob(float):
@@ -39,7 +40,7 @@ class Logprob(float):
     @property
     def finite(self) -> float:
         """For JSON, which has no infinity."""
-        return max(float(self), -9999.0)
+        return max(float(self), LOWEST_LOGPROB)
 
     def __repr__(self) -> str:
         details = f"rank={self.rank}, decoded_token={self.decoded_token!r}"

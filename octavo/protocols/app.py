@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 from uuid import uuid4
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -13,8 +13,7 @@ from fastapi.security import HTTPBearer
 from octavo import __version__
 from octavo.calls.catalog import Catalog
 from octavo.calls.errors import UnavailableError, UnknownModelError
-from octavo.cluster.config.options import ServeConfig
-from octavo.cluster.gateway.served_model import ServedModel
+from octavo.calls.model import Model
 from octavo.protocols.drain import Drain
 from octavo.protocols.http.bodies import BodyRoute, MsgpackRoute
 from octavo.protocols.http.errors import handle_errors
@@ -33,9 +32,23 @@ from octavo.protocols.openai.tokens import token_routes
 T = TypeVar("T")
 
 
+class HttpSettings(Protocol):
+    """The part of a server's configuration that the routes read."""
+
+    @property
+    def key(self) -> str | None:
+        """The API key that clients must send."""
+
+    @property
+    def max_body_bytes(self) -> int: ...
+
+    @property
+    def allowed_origins(self) -> Sequence[str]: ...
+
+
 def create_app(
     catalog: Catalog,
-    config: ServeConfig,
+    config: HttpSettings,
     metrics_text: Callable[[], bytes],
     drain: Drain | None = None,
 ) -> FastAPI:
@@ -64,7 +77,7 @@ def create_app(
 def _generation_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter(route_class=BodyRoute)
 
-    async def prepare(kind: Callable[..., T], body: Body, **options: Any) -> tuple[T, ServedModel]:
+    async def prepare(kind: Callable[..., T], body: Body, **options: Any) -> tuple[T, Model]:
         name, model, adapter = await catalog.find(body.model)
         options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
         model.check_room(body.num_prompts)

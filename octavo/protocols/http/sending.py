@@ -9,8 +9,8 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from octavo.calls.generation import Generation, Update
+from octavo.calls.model import Model
 from octavo.calls.sizes import is_small
-from octavo.cluster.gateway.served_model import ServedModel
 from octavo.engine.request import Request
 from octavo.protocols.http.errors import describe_error
 from octavo.protocols.http.formats import JSON, Format
@@ -35,7 +35,7 @@ class Renderer(Protocol):
     def closing_chunks(self) -> list[Json]: ...
 
 
-async def send(reply: Renderer, model: ServedModel, form: Format = JSON) -> Response:
+async def send(reply: Renderer, model: Model, form: Format = JSON) -> Response:
     generation = model.start(reply.requests, reply.prompt_output)
     try:
         # Even a stream waits for its first tokens, so that an early error has a real status.

@@ -1,0 +1,56 @@
+"""A served model, as the protocols see it. The gateway implements these interfaces."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from octavo.calls.generation import Generation
+from octavo.calls.prompts import RequestBuilder
+from octavo.engine.adapters import Adapter
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+
+
+class AdapterRegistry(Protocol):
+    """One model's LoRA adapters, by name or by Triton's task id. Methods may block."""
+
+    def names(self) -> list[str]: ...
+
+    def find(self, name: str) -> Adapter | None: ...
+
+    def check_changeable(self, name: str) -> None:
+        """Raise unless a client may load or unload an adapter of this name."""
+
+    def load(self, name: str, path: str, limits: Limits) -> None: ...
+
+    def unload(self, name: str) -> None: ...
+
+    def set_task(self, task_id: int, adapter: Adapter) -> Adapter: ...
+
+    def task(self, task_id: int) -> Adapter: ...
+
+
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def loras(self) -> AdapterRegistry: ...
+
+    @property
+    def is_available(self) -> bool:
+        """Whether a request would be served now, or would start a replica."""
+
+    async def max_model_len(self) -> int | None:
+        """Never starts a replica, so it may be unknown."""
+
+    async def request_builder(self) -> RequestBuilder:
+        """May wait for a replica, since only an engine knows the model's limits."""
+
+    def check_room(self, num_requests: int) -> None:
+        """Raise `OverloadedError` if the queue is full.
+
+        Call this before tokenizing, so that a refusal is quick. `start` checks again.
+        """
+
+    def start(self, requests: list[Request], prompt_output: Mapping[str, int]) -> Generation:
+        """`prompt_output` is the bytes of output that are known already, by the field that asks."""

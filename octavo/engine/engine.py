@@ -3,12 +3,14 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from octavo.engine.commands import Command, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.models.registry import describe
+from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.ranks.workers import WorkerRanks
 from octavo.engine.request import Delta
 from octavo.engine.runtime.startup import start_runner
@@ -18,21 +20,30 @@ from octavo.kernels.collectives import Group
 
 
 class Engine:
-    """Requests are added to and aborted in `scheduler`; `step` moves them all forward."""
+    """Requests are added to and aborted in `scheduler`; `step` moves them all forward.
+
+    Anything else that changes a running engine is a command, for `execute`.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self._workers: WorkerRanks | None = None
         self._end_workers: Callable[[], object] = lambda: None
-        self._out_of_step = False
+        self._ranks_diverged = False
         if config.tensor_parallel_size == 1:
             self.runner, self.limits = start_runner(config, Group())
         else:
             self._start_group()
         # A CPU has finished a step when the launch returns, so overlap would only delay its result.
-        on_gpu = self.runner.device.type == "cuda"
-        self._depth = 2 if (on_gpu if config.overlap_steps is None else config.overlap_steps) else 1
+        overlaps = config.overlap_steps
+        if overlaps is None:
+            overlaps = self.runner.device.type == "cuda"
+        self._max_in_flight = 2 if overlaps else 1
         self.reset()
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work or bool(self._retired)
 
     def reset(self) -> None:
         """Drop every request and the prefix cache.
@@ -40,6 +51,7 @@ class Engine:
         Blocks are published before they are written, so this must follow an interrupted step.
         """
         self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._retired: list[Delta] = []  # for `step` to return
         self.scheduler = Scheduler(
             self.limits,
             max_num_seqs=self._config.max_num_seqs,
@@ -52,32 +64,54 @@ class Engine:
     def step(self) -> list[Delta]:
         """Launch step N + 1, then retire step N, so that the device never waits for Python."""
         if self._workers is None:
-            return self._step()
-        with self._all_ranks():
-            deltas = self._step()
-            if self.runner.group.aborted:
-                raise RuntimeError("a rank was lost")
+            self._step()
+        else:
+            with self._all_ranks():
+                self._step()
+        deltas = self._retired
+        self._retired = []
         return deltas
 
-    def check_ranks(self) -> None:
-        """While idle, nothing else would notice a lost rank."""
-        if self._workers is not None:
+    def finish_steps(self) -> None:
+        """Retire the steps in flight. The next `step` returns their deltas."""
+        with nullcontext() if self._workers is None else self._all_ranks():
+            while self._in_flight:
+                self._retire_oldest()
+
+    def execute(self, command: Command) -> Reply:
+        """Carry out a command between two steps, and wait for every rank."""
+        if not isinstance(command, Command):
+            raise TypeError(f"{command!r} is not a command")
+        self.finish_steps()
+        if self._workers is None:
+            ranks = [execute_on_rank(self.runner, command)]
+        else:
             with self._all_ranks() as workers:
-                workers.check(self._config.stall_timeout_s)
+                workers.send_command(command)
+                ranks = [execute_on_rank(self.runner, command)]
+                ranks += workers.answers(self._config.stall_timeout_s)
+        if isinstance(command, ResetCache):
+            self.scheduler.reset_prefix_cache()
+        return Reply(ranks)
 
     def close(self) -> None:
         self._end_workers()
 
-    def _step(self) -> list[Delta]:
+    def _step(self) -> None:
         plan = self.scheduler.plan()
         if plan is not None:
             if self._workers is not None:
                 self._workers.send(plan)
             self._in_flight.append(self.runner.launch(plan))
-        if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
-            wait_for_result = self._in_flight.popleft()
-            return self.scheduler.retire(wait_for_result())
-        return []
+        if self._in_flight and (plan is None or len(self._in_flight) == self._max_in_flight):
+            self._retire_oldest()
+
+    def _retire_oldest(self) -> None:
+        wait_for_result = self._in_flight.popleft()
+        result = wait_for_result()
+        if self.runner.group.aborted:  # the result may be missing a rank's share
+            raise RuntimeError("a rank was lost")
+        self._retired += self.scheduler.retire(result)
 
     def _start_group(self) -> None:
         config = self._config
@@ -92,16 +126,15 @@ class Engine:
     def _all_ranks(self) -> Iterator[WorkerRanks]:
         """Once rank 0 has left some shared work unfinished, the ranks can never agree again."""
         assert self._workers is not None
-        if self._out_of_step:
+        if self._ranks_diverged:
             raise EngineError("this tensor-parallel engine has failed or was interrupted")
         try:
             yield self._workers
         except BaseException as error:
-            self._out_of_step = True
+            self._ranks_diverged = True
+            names_its_cause = isinstance(error, ConfigError | EngineError)
             try:
-                if isinstance(error, Exception) and not isinstance(
-                    error, ConfigError | EngineError
-                ):
+                if isinstance(error, Exception) and not names_its_cause:
                     raise self._workers.explain(error) from error
                 raise
             finally:

@@ -1,6 +1,7 @@
 """The ranks after the first of a tensor-parallel group, each in a process of its own.
 
 Rank 0 schedules, and sends each plan here. Every rank then runs the same step on its own shard.
+Commands take the same pipe, so every rank sees them between the same two steps.
 """
 
 import os
@@ -18,8 +19,10 @@ from typing import Any, NoReturn
 import torch
 
 from octavo.engine.children import start_module
+from octavo.engine.commands import Command, Ping, RankInfo
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.runtime.startup import choose_devices, start_runner
 from octavo.engine.step import StepPlan
 from octavo.kernels.collectives import Group
@@ -28,7 +31,7 @@ _EXIT_WAIT_S = 1
 
 
 class WorkerRanks:
-    """Rank 0's end. A worker rank says only "ready" (None), or why it failed."""
+    """Rank 0's end. A worker rank answers its start and each command, or says why it failed."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
@@ -40,7 +43,8 @@ class WorkerRanks:
         self._original_threads = torch.get_num_threads()
 
     def start(self) -> Group:
-        size, meeting_file = len(self._devices), os.path.join(self._folder, "store")
+        size = len(self._devices)
+        rendezvous_file = os.path.join(self._folder, "store")
         threads = max(1, self._original_threads // size)
         torch.set_num_threads(threads)
         for rank in range(1, size):
@@ -50,32 +54,46 @@ class WorkerRanks:
                 process = start_module(__name__, theirs.fileno(), env, pass_fds=[theirs.fileno()])
             self._pipes.append(ours)
             self._processes.append(process)
-            ours.send((self._config, rank, meeting_file))
-        self._await_answers(timeout=None)  # or a rank that died early would be waited for
-        self._group = Group.connect(meeting_file, 0, size, self._devices[0])
+            ours.send((self._config, rank, rendezvous_file))
+        self.answers(timeout=None)  # or a rank that died early would be waited for
+        self._group = Group.connect(rendezvous_file, 0, size, self._devices[0])
         for process in self._processes:
             threading.Thread(target=_watch, args=(process, self._group), daemon=True).start()
         return self._group
 
     def finish_starting(self) -> None:
-        self.check(timeout=None)
+        self.send_command(Ping())
+        self.answers(timeout=None)
         self._group.set_timeout(self._config.stall_timeout_s)
 
-    def send(self, plan: StepPlan | None) -> None:
+    def send(self, plan: StepPlan) -> None:
         for pipe in self._pipes:
             pipe.send(plan)
 
-    def check(self, timeout: float | None) -> None:
-        """Raise unless every worker rank answers."""
-        with suppress(OSError):
-            self.send(None)
-        self._await_answers(timeout)
+    def send_command(self, command: Command) -> None:
+        for pipe in self._pipes:
+            with suppress(OSError):  # `answers` then names the rank that is gone
+                pipe.send(command)
+
+    def answers(self, timeout: float | None) -> list[RankInfo]:
+        """Raises unless every worker rank answers."""
+        answers = []
+        for rank, pipe in enumerate(self._pipes, 1):
+            if not pipe.poll(timeout):
+                raise EngineError(f"rank {rank} has not answered for {timeout:g} s")
+            answer = self._read(rank)
+            if isinstance(answer, Exception):
+                raise answer
+            answers.append(answer)
+        return answers
 
     def explain(self, error: Exception) -> Exception:
         """What rank 0 sees is often just a closed connection. A worker rank may know the cause."""
         for rank, pipe in enumerate(self._pipes, 1):
-            if pipe.poll(_EXIT_WAIT_S / len(self._pipes)) and (failure := self._read(rank)):
-                return failure
+            if pipe.poll(_EXIT_WAIT_S / len(self._pipes)):
+                answer = self._read(rank)
+                if isinstance(answer, Exception):
+                    return answer
         return EngineError(f"the tensor-parallel group failed: {error}")
 
     def close(self) -> None:
@@ -87,19 +105,12 @@ class WorkerRanks:
         shutil.rmtree(self._folder, ignore_errors=True)
         torch.set_num_threads(self._original_threads)
 
-    def _await_answers(self, timeout: float | None) -> None:
-        for rank, pipe in enumerate(self._pipes, 1):
-            if not pipe.poll(timeout):
-                raise EngineError(f"rank {rank} has not answered for {timeout:g} s")
-            if failure := self._read(rank):
-                raise failure
-
-    def _read(self, rank: int) -> Exception | None:
+    def _read(self, rank: int) -> RankInfo | Exception:
         try:
-            failure: Exception | None = self._pipes[rank - 1].recv()
+            answer: RankInfo | Exception = self._pipes[rank - 1].recv()
         except (EOFError, OSError):
             return EngineError(f"rank {rank} ended with status {self._processes[rank - 1].wait()}")
-        return failure
+        return answer
 
 
 def _watch(process: subprocess.Popen[bytes], group: Group) -> None:
@@ -108,23 +119,24 @@ def _watch(process: subprocess.Popen[bytes], group: Group) -> None:
     group.abort()
 
 
-def _follow(pipe: Connection) -> None:
+def _work(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
-    config, rank, meeting_file = inbox.get()
+    config, rank, rendezvous_file = inbox.get()
     try:
         device = choose_devices(config)[rank]
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        pipe.send(None)
-        group = Group.connect(meeting_file, rank, config.tensor_parallel_size, device)
+        pipe.send(RankInfo(rank, os.getpid()))
+        group = Group.connect(rendezvous_file, rank, config.tensor_parallel_size, device)
         runner, _ = start_runner(config, group)
         while True:
-            if (plan := inbox.get()) is None:
-                pipe.send(None)
+            message = inbox.get()
+            if isinstance(message, StepPlan):
+                runner.launch(message)
             else:
-                runner.launch(plan)
+                pipe.send(execute_on_rank(runner, message))
     except Exception as error:
         kind = ConfigError if isinstance(error, ConfigError) else EngineError
         with suppress(OSError):
@@ -141,4 +153,4 @@ def _receive(pipe: Connection, inbox: SimpleQueue[Any]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _follow(Connection(int(sys.argv[1])))
+    _work(Connection(int(sys.argv[1])))

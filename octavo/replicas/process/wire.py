@@ -1,21 +1,20 @@
-"""Messages between our own processes, as msgpack. Nothing here can run code, unlike pickle."""
+"""Our own dataclasses and arrays as msgpack. Nothing here can run code, unlike pickle."""
 
-import socket
 import struct
-import threading
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
 from itertools import starmap
 from operator import attrgetter
-from typing import Any
+from typing import IO, Any
 
 import msgpack
 import numpy as np
 
 from octavo.calls.progress import Progress
 from octavo.engine.adapters import Adapter
+from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
@@ -23,30 +22,18 @@ from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.engine.scores import TokenScores
 from octavo.replicas.process.heartbeat import Heartbeat
+from octavo.replicas.process.messages import (
+    Abort,
+    Control,
+    ControlReply,
+    Failure,
+    Start,
+    StepReport,
+)
 
-
-@dataclass(frozen=True, slots=True)
-class Abort:
-    request_id: str
-    index: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class StepReport:
-    deltas: list[Delta]
-    stats: Stats
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """The engine's last message."""
-
-    message: str
-    bad_config: bool
-
-
-# A type's extension code is its place here. Both ends always run the same version.
-_RECORDS = (
+# A type's extension code is its place here. Add new ones at the end: adapters that were loaded
+# into a cluster outlive a redeployment.
+_TYPES: tuple[type, ...] = (
     Abort,
     Adapter,
     Delta,
@@ -60,10 +47,19 @@ _RECORDS = (
     Stats,
     StepReport,
     TokenScores,
+    np.ndarray,
+    Start,
+    Control,
+    ControlReply,
+    Ping,
+    ResetCache,
+    Reply,
+    RankInfo,
 )
-_FIELDS = {record: [field.name for field in fields(record)] for record in _RECORDS}
-_DELTA_ROW = attrgetter(*_FIELDS[Delta])
-_ARRAY = len(_RECORDS)
+_CODES = {kind: code for code, kind in enumerate(_TYPES)}
+_FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}
+_delta_as_row = attrgetter(*_FIELDS[Delta])
+
 _LARGE_ARRAY_BYTES = 2**16
 _PIECE_BYTES = 2**20
 _LENGTH = struct.Struct("<Q")
@@ -72,6 +68,7 @@ _LENGTH = struct.Struct("<Q")
 def pack(message: Any, large: list[np.ndarray] | None = None) -> bytes:
     """If `large` is given, the content of large arrays is left out, and they are added to it."""
     extension = partial(_pack_extension, large=large)
+    # Users' text may hold lone surrogates: in `stop`, `cache_salt`, a grammar or a path.
     data: bytes = msgpack.packb(message, default=extension, unicode_errors="surrogatepass")
     return data
 
@@ -92,7 +89,8 @@ def split(message: Any) -> Iterator[bytes]:
     large: list[np.ndarray] = []
     yield pack(message, large)
     for array in large:
-        yield from map(bytes, _pieces_of(np.ascontiguousarray(array)))
+        for piece in _pieces_of(np.ascontiguousarray(array)):
+            yield bytes(piece)
 
 
 class Joiner:
@@ -100,62 +98,44 @@ class Joiner:
 
     def __init__(self) -> None:
         self._message: Any = None
-        self._unfilled: list[memoryview] = []  # the next is last
+        self._unfilled: deque[memoryview] = deque()  # of the message's large arrays
 
     def feed(self, piece: bytes) -> Any:
         """Returns a message once it is whole, and None before."""
         if self._unfilled:
-            self._unfilled.pop()[:] = piece
+            self._unfilled.popleft()[:] = piece
         else:
             large: list[np.ndarray] = []
             self._message = unpack(piece, large)
-            self._unfilled = [piece for array in large for piece in _pieces_of(array)][::-1]
+            for array in large:
+                self._unfilled += _pieces_of(array)
         if self._unfilled:
             return None
-        message, self._message = self._message, None
+        message = self._message
+        self._message = None
         return message
 
 
 def framed(message: Any) -> Iterator[bytes]:
     """For a stream of bytes, which `read_frames` reads."""
-    return (_LENGTH.pack(len(piece)) + piece for piece in split(message))
+    for piece in split(message):
+        yield _LENGTH.pack(len(piece)) + piece
 
 
-def read_frames(stream: Any) -> Iterator[Any]:
+def read_frames(stream: IO[bytes]) -> Iterator[Any]:
     """Each message, until the stream ends or is cut off."""
     joiner = Joiner()
-    while len(header := stream.read(_LENGTH.size)) == _LENGTH.size:
-        [length] = _LENGTH.unpack(header)
-        if len(piece := stream.read(length)) < length:
+    while True:
+        header = stream.read(_LENGTH.size)
+        if len(header) < _LENGTH.size:
             return
-        if (message := joiner.feed(piece)) is not None:
+        [length] = _LENGTH.unpack(header)
+        piece = stream.read(length)
+        if len(piece) < length:
+            return
+        message = joiner.feed(piece)
+        if message is not None:
             yield message
-
-
-class Channel:
-    """Messages over a socket. Any thread may send; one iterates until the other end closes."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._sending = threading.Lock()
-        self.timed_out = False  # the iteration ended at the socket's timeout
-
-    def send(self, message: Any) -> None:
-        with self._sending:
-            for frame in framed(message):
-                self._socket.sendall(frame)
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            with self._socket.makefile("rb", buffering=2**18) as stream:
-                yield from read_frames(stream)
-        except OSError as error:
-            self.timed_out = isinstance(error, TimeoutError)
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that is reading
-        self._socket.close()
 
 
 def _pieces_of(array: np.ndarray) -> list[memoryview]:
@@ -165,25 +145,38 @@ def _pieces_of(array: np.ndarray) -> list[memoryview]:
 
 def _pack_extension(value: Any, large: list[np.ndarray] | None) -> msgpack.ExtType:
     if isinstance(value, np.ndarray):
-        if large is None or value.nbytes < _LARGE_ARRAY_BYTES:
-            return msgpack.ExtType(_ARRAY, pack([value.dtype.str, value.shape, value.tobytes()]))
-        large.append(value)
-        return msgpack.ExtType(_ARRAY, pack([value.dtype.str, value.shape, None]))
-    values = [getattr(value, name) for name in _FIELDS[type(value)]]
-    if isinstance(value, StepReport):  # hundreds of deltas, which as plain rows pack in C
-        values[0] = list(map(_DELTA_ROW, value.deltas))
-    return msgpack.ExtType(_RECORDS.index(type(value)), pack(values, large))
+        return msgpack.ExtType(_CODES[np.ndarray], _pack_array(value, large))
+    kind = type(value)
+    if kind is StepReport:  # hundreds of deltas, which as plain rows pack in C
+        values = [list(map(_delta_as_row, value.deltas)), value.stats]
+    else:
+        values = [getattr(value, name) for name in _FIELDS[kind]]
+    return msgpack.ExtType(_CODES[kind], pack(values, large))
 
 
 def _unpack_extension(code: int, data: bytes, large: list[np.ndarray] | None) -> Any:
-    if code == _ARRAY:
-        dtype, shape, content = unpack(data)
-        if content is not None:
-            return np.frombuffer(content, dtype).reshape(shape)
-        assert large is not None
-        large.append(np.empty(shape, dtype))
-        return large[-1]
-    record, values = _RECORDS[code], unpack(data, large)
-    if record is StepReport:
-        values[0] = list(starmap(Delta, values[0]))
-    return record(**dict(zip(_FIELDS[record], values, strict=True)))
+    kind = _TYPES[code]
+    if kind is np.ndarray:
+        return _unpack_array(data, large)
+    values = unpack(data, large)
+    if kind is StepReport:
+        rows, stats = values
+        return StepReport(list(starmap(Delta, rows)), stats)
+    return kind(**dict(zip(_FIELDS[kind], values, strict=True)))
+
+
+def _pack_array(array: np.ndarray, large: list[np.ndarray] | None) -> bytes:
+    if large is None or array.nbytes < _LARGE_ARRAY_BYTES:
+        return pack([array.dtype.str, array.shape, array.tobytes()])
+    large.append(array)
+    return pack([array.dtype.str, array.shape, None])
+
+
+def _unpack_array(data: bytes, large: list[np.ndarray] | None) -> np.ndarray:
+    dtype, shape, content = unpack(data)
+    if content is not None:
+        return np.frombuffer(content, dtype).reshape(shape)
+    assert large is not None
+    array = np.empty(shape, dtype)
+    large.append(array)
+    return array

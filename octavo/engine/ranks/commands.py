@@ -1,0 +1,20 @@
+"""Each rank's own part of a command."""
+
+import os
+from typing import assert_never
+
+import torch
+
+from octavo.engine.commands import Command, Ping, RankInfo, ResetCache
+from octavo.engine.runtime.runner import Runner
+
+
+def execute_on_rank(runner: Runner, command: Command) -> RankInfo:
+    if runner.device.type == "cuda":
+        torch.cuda.synchronize(runner.device)  # a worker rank launches steps and never reads them
+    match command:
+        case Ping() | ResetCache():
+            pass  # the prefix cache's index is the scheduler's; stale KV is never read
+        case _:
+            assert_never(command)
+    return RankInfo(runner.group.rank, os.getpid())

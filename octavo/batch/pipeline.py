@@ -1,7 +1,6 @@
 """One pass of a job's unsaved rows through Ray Data."""
 
 import json
-import logging
 import uuid
 import warnings
 from collections import Counter
@@ -20,6 +19,7 @@ from octavo.batch.engines import Engines
 from octavo.batch.row_store import Chunk, RowStore, read_chunk
 from octavo.batch.stage import ChunkStage
 from octavo.engine.errors import EngineError
+from octavo.replicas.serve import ray_internals
 
 
 class Finished(NamedTuple):
@@ -36,7 +36,7 @@ def run_pass(row_store: RowStore, num_rows: int, config: StageConfig) -> Iterato
     _configure(DataContext.get_current())
     # Only this node sees the row store, so the cluster needs no shared filesystem.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    orders = ray.data.read_datasource(
+    row_requests = ray.data.read_datasource(
         _Queue(chunks),
         override_num_blocks=len(chunks),
         compute=ray.data.TaskPoolStrategy(size=1 + engines.replicas // 32),
@@ -46,18 +46,17 @@ def run_pass(row_store: RowStore, num_rows: int, config: StageConfig) -> Iterato
     # A restarting actor would keep its chunks until its node came back, which may be never.
     options = engines.options(chunk_rows) | {"max_restarts": 0}
     actors = _Actors()
-    options["ray_remote_args_fn"] = actors.name_next
+    options |= ray_internals.options_per_actor(actors.name_next)
     with warnings.catch_warnings(action="ignore"):  # those options have no other spelling yet
-        reports = orders.map_batches(ChunkStage, fn_constructor_args=[config], **options)
+        reports = row_requests.map_batches(ChunkStage, fn_constructor_args=[config], **options)
     # Ray Data gives up if a node is lost while its actor starts. The job then makes another pass.
     with suppress(ray.exceptions.RayActorError):
-        for bundle in reports.iter_internal_ref_bundles():
-            for block in bundle.block_refs:
-                try:
-                    table = ray.get(block)
-                except ray.exceptions.RayError:
-                    continue
-                yield from map(_finished, table.to_pylist())
+        for block in ray_internals.block_refs(reports):
+            try:
+                table = ray.get(block)
+            except ray.exceptions.RayError:
+                continue
+            yield from map(_finished, table.to_pylist())
     actors.kill()
 
 
@@ -92,10 +91,9 @@ def _configure(context: DataContext) -> None:
     context.max_errored_blocks = -1
     context.execution_no_progress_timeout_s = -1  # engines watch their own progress
     context.target_max_block_size = None  # a chunk is never split
-    context.enable_progress_bars = context.print_on_execution_start = False
-    for handler in logging.getLogger("ray.data").handlers:
-        if type(handler).__name__ == "PlainRayHandler":  # its log file still gets everything
-            handler.setLevel(logging.CRITICAL)
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    ray_internals.silence_ray_data()
 
 
 class _Queue(Datasource):

@@ -17,7 +17,7 @@ from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S
 from octavo.replicas.serve.autoscaling import ScalingPolicy
 from octavo.replicas.serve.deployment import Replica
 from octavo.replicas.serve.placement import count_gpus
-from octavo.replicas.serve.ray_internals import STREAMING
+from octavo.replicas.serve.ray_internals import ON_HEAD_NODE, STREAMING
 
 _ENVIRONMENT = {"runtime_env": {"env_vars": STREAMING}}
 _COMMON: dict[str, Any] = {
@@ -32,7 +32,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
     for model in config.models:
         _pin_revision(model)
     # A stream outlives its replica, but not its gateway; and the cluster does not outlive its head.
-    resources = {"node:__internal_head__": 0.001} if config.gateways_on_head else {}
+    resources = ON_HEAD_NODE if config.gateways_on_head else {}
     gateway = serve.deployment(
         Gateway,
         num_replicas=config.gateways,
@@ -117,4 +117,7 @@ def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:
 def _bundle(engine: EngineConfig, cpus: int | None) -> dict[str, float]:
     """Each rank gets a GPU if there are any, and cores."""
     bundle: dict[str, float] = {"CPU": cpus or engine.tensor_parallel_size}
-    return bundle | {"GPU": gpus} if (gpus := count_gpus(engine)) else bundle
+    gpus = count_gpus(engine)
+    if gpus:
+        bundle["GPU"] = gpus
+    return bundle

@@ -83,7 +83,7 @@ async def test_keepalives_go_on_while_a_resumed_request_is_replayed(tiny, monkey
     monkeypatch.setattr(EngineClient, "text_stream", slow_replay)
     context = Mock(app_name="a", deployment="d", replica_id=Mock(unique_id="r"))
     monkeypatch.setattr("ray.serve.get_replica_context", lambda: context)
-    monkeypatch.setattr("octavo.replicas.serve.deployment.RayStorage", lambda *_: {})
+    monkeypatch.setattr("octavo.replicas.serve.deployment.shared_storage", lambda *_: {})
     monkeypatch.setattr(
         "octavo.replicas.serve.deployment.sharing_host_memory", lambda config, _: config
     )

@@ -7,8 +7,9 @@ turn of the loop.
 import asyncio
 from typing import Any
 
-from ray.serve._private.http_util import ASGIReceiveProxy
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from octavo.replicas.serve import ray_internals
 
 _MAX_QUEUED_BYTES = 2**20
 
@@ -31,10 +32,10 @@ class Backpressure:
             await tracked.pickled.wait()
             queued_bytes = 0
 
-        # With Serve's direct ingress there is no proxy, and `send` waits by itself.
-        await self._app(
-            scope, receive, waiting_send if isinstance(receive, ASGIReceiveProxy) else send
-        )
+        if ray_internals.is_behind_proxy(receive):
+            await self._app(scope, receive, waiting_send)
+        else:
+            await self._app(scope, receive, send)  # this `send` waits by itself
 
 
 class _TrackedMessage(dict[str, Any]):

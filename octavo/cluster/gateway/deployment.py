@@ -17,15 +17,17 @@ from octavo.cluster.gateway.peers import Peers
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.cluster.gateway.served_model import ServedModel
 from octavo.cluster.routing.replica_set import replica_set_of
+from octavo.engine.commands import Command, Controllable, Reply
 from octavo.protocols.app import create_app
 from octavo.protocols.drain import Drain
 from octavo.protocols.kserve.stops import Stops
-from octavo.replicas.serve.adapter_store import AdapterStore, RayStorage
+from octavo.replicas.serve import ray_internals
+from octavo.replicas.serve.adapter_store import AdapterStore, shared_storage
 from octavo.text.tokenizer import load_tokenizer_without_torch
 
 # While a thread works, the loop waits this long for the interpreter lock after each system call.
 _SWITCH_INTERVAL_S = 0.0005
-_LAST_WORDS_S = 2  # for an error to reach a client, or a status to follow its last response
+_FLUSH_S = 2  # for an error to reach a client, or a status to follow its last response
 
 
 @serve.ingress()
@@ -38,9 +40,10 @@ class Gateway:
         self._config = config
         self._metrics = Metrics(name)
         self._drain = Drain()
-        models = list(map(self._connect, config.models, handles))
-        self._catalog = Catalog(models)
-        self._replica_sets = {model.name: model.replica_set for model in models}
+        self._pools: dict[str, Controllable] = {}  # by model
+        self._models = list(map(self._connect, config.models, handles))
+        self._catalog = Catalog(self._models)
+        self._replica_sets = {model.name: model.replica_set for model in self._models}
         self._peers = None
         stops = Stops(self._announce_stop)
         if config.gateways > 1:
@@ -57,16 +60,21 @@ class Gateway:
             service = InferenceService(self._catalog, stops, self._drain)
             self._grpc = await start_server(service, config)
 
+    async def control(self, model: str, command: Command) -> Reply:
+        """Have every rank of every replica of a model carry out a command."""
+        target = await self._catalog.find(model)
+        return await self._pools[target.model.name].control(command)
+
     async def drain(self) -> float:
         """Refuse new calls and finish the running ones. Returns what is left of the period."""
         deadline = time.monotonic() + self._config.drain_timeout_s
         if not await self._drain.finish(self._config.drain_timeout_s):
             error = DrainingError("the server shut down before this call ended (drain_timeout_s)")
-            for model in self._catalog.models:
+            for model in self._models:
                 model.fail_all_calls(error)
-            await self._drain.finish(_LAST_WORDS_S)
+            await self._drain.finish(_FLUSH_S)
         if hasattr(self, "_grpc"):
-            await self._grpc.stop(_LAST_WORDS_S)
+            await self._grpc.stop(_FLUSH_S)
         return deadline - time.monotonic()
 
     async def __del__(self) -> None:
@@ -87,14 +95,16 @@ class Gateway:
             self._peers.announce_stop(request_id)
 
     def _connect(self, model: ModelConfig, handle: DeploymentHandle) -> ServedModel:
-        engine, replica_set = model.engine_config(), replica_set_of(handle.deployment_name)
+        engine = model.engine_config()
+        replica_set = replica_set_of(handle.deployment_name)
         replica_set.policy.strategy = model.routing
         if model.routing == "prefix" and not engine.enable_prefix_caching:
             replica_set.policy.strategy = "least_loaded"
-        handle._init()  # starts the router now: health and metrics come from what it hears
+        ray_internals.start_router(handle)  # health and metrics come from what it hears
         pool = ReplicaPool(handle, replica_set, model, self._metrics.gateway)
+        self._pools[model.name] = pool
         tokenizer = load_tokenizer_without_torch(engine)
-        storage = RayStorage(handle.app_name, handle.deployment_name)
+        storage = shared_storage(handle.app_name, handle.deployment_name)
         adapters = AdapterStore(storage, engine.max_lora_bytes)
         return ServedModel(model, tokenizer, pool, adapters, self._metrics, self._config.gateways)
 

@@ -7,7 +7,10 @@ from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.replicas.serve.adapter_store import AdapterStore
 
-_CONFIGURED, _LOADED, _TASK = "configured/", "loaded/", "task/"
+# Prefixes of names in the store: from `lora_modules`, the HTTP routes, and gRPC's task ids.
+_CONFIGURED = "configured/"
+_LOADED = "loaded/"
+_TASK = "task/"
 
 
 class LoraRegistry:
@@ -25,7 +28,8 @@ class LoraRegistry:
             raise ConfigError(f"lora_modules: {error}") from None
 
     def names(self) -> list[str]:
-        return [*self._configured, *(self._store.names(_LOADED) if self._allows_loading else ())]
+        loaded = self._store.names(_LOADED) if self._allows_loading else []
+        return [*self._configured, *loaded]
 
     def find(self, name: str) -> Adapter | None:
         if name in self._configured or not self._allows_loading or not name.isprintable():
@@ -57,7 +61,8 @@ class LoraRegistry:
         return self._store.put(f"{_TASK}{task_id}", adapter, "lora_weights")
 
     def task(self, task_id: int) -> Adapter:
-        if (adapter := self._store.get(f"{_TASK}{task_id}")) is None:
+        adapter = self._store.get(f"{_TASK}{task_id}")
+        if adapter is None:
             raise InvalidRequestError(
                 "lora_task_id", f"{task_id} is unknown or was evicted; send it with its weights"
             )

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -53,27 +53,28 @@ class Metrics:
             return Histogram(name, help, labels, buckets=_SECONDS, registry=self._registry)
 
         self._finished = counter("request_success", "Samples that ended.", "finished_reason")
-        self._counters = [
-            counter("prompt_tokens", "Prompt tokens."),
-            counter("generation_tokens", "Generated tokens."),
-            counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
-            counter("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
-            counter("spec_decode_num_draft_tokens", "Guessed tokens that were run."),
-            counter("spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
-            counter("failovers", "Requests moved off a lost replica."),
-            counter("requests_rejected", "Calls refused because the queue was full."),
-            counter("requests_failed", "Accepted requests that ended in an error."),
-        ]
-        self._histograms = [
-            histogram("time_to_first_token", "From acceptance to the first token."),
-            histogram("inter_token_latency", "Between the tokens of a sample."),
-            histogram("e2e_request_latency", "From acceptance to the last token."),
-        ]
+        # By their fields in `ModelMetrics`.
+        self._families: dict[str, Any] = {
+            "prompt_tokens": counter("prompt_tokens", "Prompt tokens."),
+            "generation_tokens": counter("generation_tokens", "Generated tokens."),
+            "cache_queries": counter(
+                "prefix_cache_queries", "Prompt tokens looked up in the prefix cache."
+            ),
+            "cache_hits": counter("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
+            "drafted": counter("spec_decode_num_draft_tokens", "Draft tokens that were run."),
+            "accepted": counter("spec_decode_num_accepted_tokens", "Draft tokens that were right."),
+            "failovers": counter("failovers", "Requests moved off a lost replica."),
+            "rejected": counter("requests_rejected", "Calls refused because the queue was full."),
+            "failed": counter("requests_failed", "Accepted requests that ended in an error."),
+            "first_token": histogram("time_to_first_token", "From acceptance to the first token."),
+            "between_tokens": histogram("inter_token_latency", "Between the tokens of a sample."),
+            "latency": histogram("e2e_request_latency", "From acceptance to the last token."),
+        }
 
     def of_model(self, name: str) -> ModelMetrics:
-        labels = name, self.gateway
-        children = [metric.labels(*labels) for metric in [*self._counters, *self._histograms]]
-        return ModelMetrics(labels, self._finished, *children)  # type: ignore[arg-type]
+        labels = (name, self.gateway)
+        series = {field: family.labels(*labels) for field, family in self._families.items()}
+        return ModelMetrics(labels, self._finished, **series)
 
     def own_text(self) -> str:
         return generate_latest(self._registry).decode()
@@ -85,8 +86,10 @@ class Metrics:
             for family in text_string_to_metric_families(text):
                 if family.name.endswith("_created"):
                     continue
-                if (known := families.setdefault(family.name, family)) is not family:
-                    known.samples += family.samples
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
         return generate_latest(_Collected(list(families.values())))
 
 
@@ -129,12 +132,14 @@ class RequestRecord:
         self._start = arrival
         self._last_token_at: dict[int, float] = {}  # by sample
         self._replica: str | None = None
-        self._num_cached = self._num_generated = 0
+        self._num_cached = 0
+        self._num_generated = 0
         self._num_unfinished = request.params.n
         self._error: str | None = None
 
     def add(self, progress: Progress) -> None:
-        metrics, now = self._metrics, time.monotonic()
+        metrics = self._metrics
+        now = time.monotonic()
         if self._replica is None:
             self._num_cached = progress.deltas[0].num_cached_tokens
             metrics.first_token.observe(now - self._start)
@@ -144,7 +149,8 @@ class RequestRecord:
         self._replica = progress.replica
         for delta in progress.deltas:
             count = len(delta.token_ids)
-            if (before := self._last_token_at.get(delta.index)) is not None:
+            before = self._last_token_at.get(delta.index)
+            if before is not None:
                 for _ in range(count):  # tokens that piled up share their wait
                     metrics.between_tokens.observe((now - before) / count)
             self._last_token_at[delta.index] = now
@@ -166,7 +172,8 @@ class RequestRecord:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        metrics, seconds = self._metrics, time.monotonic() - self._start
+        metrics = self._metrics
+        seconds = time.monotonic() - self._start
         if self._error or isinstance(error, Exception):
             outcome = f"failed ({self._error or error})"
             metrics.failed.inc()

@@ -5,20 +5,29 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 from uuid import uuid4
-
-from ray.experimental import internal_kv
 
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.replicas.process import wire
+from octavo.replicas.serve.ray_internals import KeyValueStore
 
 logger = logging.getLogger("ray.serve")
 
 _PERIOD_S = 0.5
 _GONE_AFTER_S = 30
-_MAX_STOPS, _MAX_ID_LENGTH = 256, 256
+_MAX_STOPS = 256
+_MAX_ID_LENGTH = 256
+
+
+class _Report(NamedTuple):
+    """What one gateway tells the others."""
+
+    stamp: int  # changes with every report
+    loads: dict[str, dict[str, int]]  # by model and replica
+    metrics: str
+    stops: list[tuple[str, str]]  # a nonce, and the id of the request to stop
 
 
 class Peers:
@@ -30,15 +39,16 @@ class Peers:
         metrics: Metrics,
         on_stop: Callable[[str], object],
     ) -> None:
-        self._on_stop = on_stop
-        self._own_stops: deque[tuple[str, str]] = deque(maxlen=_MAX_STOPS)  # nonce, request id
-        self._seen_stops: set[str] | None = None
         self.metrics_texts: list[str] = []
-        self._prefix = f"octavo/{application}/gateways/".encode()
-        self._key = self._prefix + gateway.encode()
+        self._reports = KeyValueStore(f"octavo/{application}/gateways/")
+        self._gateway = gateway
         self._replica_sets = replica_sets
         self._metrics = metrics
-        self._last_change: dict[bytes, tuple[int, float]] = {}  # clocks of nodes may disagree
+        self._on_stop = on_stop
+        self._own_stops: deque[tuple[str, str]] = deque(maxlen=_MAX_STOPS)
+        self._seen_stops: set[str] | None = None
+        # Each peer's stamp, and when it changed by our own clock: those of nodes may disagree.
+        self._last_change: dict[str, tuple[int, float]] = {}
         threading.Thread(target=self._run, daemon=True).start()
 
     def announce_stop(self, request_id: str) -> None:
@@ -48,43 +58,50 @@ class Peers:
     def _run(self) -> None:
         while True:
             try:
-                self._exchange()
+                self._publish()
+                self._apply(self._read_peers())
             except Exception:  # routing goes on with the loads it has
                 logger.exception("The other gateways could not be reached.")
             time.sleep(_PERIOD_S)
 
-    def _exchange(self) -> None:
-        loads = {
-            name: replica_set.policy.own_loads() for name, replica_set in self._replica_sets.items()
-        }
-        note = {
-            "stamp": time.time_ns(),
-            "loads": loads,
-            "metrics": self._metrics.own_text(),
-            "stops": list(self._own_stops),
-        }
-        internal_kv._internal_kv_put(self._key, wire.pack(note))
+    def _publish(self) -> None:
+        loads = {model: each.policy.own_loads() for model, each in self._replica_sets.items()}
+        report = _Report(time.time_ns(), loads, self._metrics.own_text(), list(self._own_stops))
+        self._reports[self._gateway] = wire.pack(report._asdict())
 
-        keys = set(internal_kv._internal_kv_list(self._prefix)) - {self._key}
-        self._last_change = {key: seen for key, seen in self._last_change.items() if key in keys}
-        notes = list(filter(None, map(self._read, keys)))
-        self.metrics_texts = [note["metrics"] for note in notes]
-        stops = {nonce: request_id for note in notes for nonce, request_id in note["stops"]}
+    def _read_peers(self) -> list[_Report]:
+        """Also removes the report of a gateway that has stopped writing."""
+        reports = []
+        last_change = {}
+        for peer in set(self._reports) - {self._gateway}:
+            data = self._reports.get(peer)
+            if not data:
+                continue
+            report = _Report(**wire.unpack(data))
+            reports.append(report)
+            now = time.monotonic()
+            stamp, changed_at = self._last_change.get(peer, (None, now))
+            if stamp != report.stamp:
+                changed_at = now
+            elif now - changed_at > _GONE_AFTER_S:
+                del self._reports[peer]
+            last_change[peer] = (report.stamp, changed_at)
+        self._last_change = last_change
+        return reports
+
+    def _apply(self, reports: list[_Report]) -> None:
+        self.metrics_texts = [report.metrics for report in reports]
+
+        stops: dict[str, str] = {}
+        for report in reports:
+            stops.update(report.stops)
         if self._seen_stops is not None:  # those from before this gateway started are not for it
             for nonce in stops.keys() - self._seen_stops:
                 self._on_stop(stops[nonce])
         self._seen_stops = set(stops)
-        for name, replica_set in self._replica_sets.items():
-            foreign = sum((Counter(note["loads"].get(name)) for note in notes), Counter[str]())
-            replica_set.policy.set_foreign_loads(foreign)
 
-    def _read(self, key: bytes) -> Any:
-        if not (data := internal_kv._internal_kv_get(key)):
-            return None
-        note, now = wire.unpack(data), time.monotonic()
-        stamp, since = self._last_change.get(key, (None, now))
-        if stamp != note["stamp"]:
-            self._last_change[key] = note["stamp"], now
-        elif now - since > _GONE_AFTER_S:
-            internal_kv._internal_kv_del(key)
-        return note
+        for model, replica_set in self._replica_sets.items():
+            loads: Counter[str] = Counter()
+            for report in reports:
+                loads.update(report.loads.get(model, {}))
+            replica_set.policy.set_foreign_loads(loads)

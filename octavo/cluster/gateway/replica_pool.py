@@ -12,17 +12,19 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError
+from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
 from octavo.calls.progress import Progress
 from octavo.calls.sizes import request_bytes
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.silence import SilenceWatch
 from octavo.cluster.routing.policy import RoutingInfo
 from octavo.cluster.routing.replica_set import ReplicaSet
+from octavo.engine.commands import Command, Reply
 from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.replicas.process import wire
+from octavo.replicas.serve import ray_internals
 
 _LARGE_REQUEST_BYTES = 2**20
 _LARGE_REQUESTS = ThreadPoolExecutor(1)  # or one call would use up the threads of all others
@@ -38,9 +40,9 @@ class ReplicaPool:
     ) -> None:
         self.replica_set = replica_set
         self._gateway = gateway
-        self._status = handle.status
-        # A handle takes its default transport from the process that built the application.
-        self._generate = handle.options(method_name="generate", stream=True, _by_reference=False)
+        self._handle = handle
+        self._generate = ray_internals.streaming_handle(handle, "generate")
+        self._may_be_empty = config.min_replicas == 0
         self._block_size = config.engine_config().block_size
         self._silence_timeout_s = config.silence_timeout_s
         self._silence = SilenceWatch(config.silence_timeout_s)
@@ -48,14 +50,32 @@ class ReplicaPool:
     async def limits(self, timeout_s: float) -> Limits:
         """Asks a replica, which starts one if the model is scaled to zero."""
         try:
-            with _calling(self._status) as response:
+            with _calling(self._handle.status) as response:
                 async with asyncio.timeout(min(timeout_s, self._silence_timeout_s)):
-                    limits: Limits = wire.unpack(await response)[0].limits
+                    heartbeat, _ = wire.unpack(await response)
         except DeploymentUnavailableError as error:
             raise _translated(error, is_accepted=False) from None
         except (*_LOSSES, EngineError) as error:
             raise NoReplicaError from error
+        limits: Limits = heartbeat.limits
         return limits
+
+    async def control(self, command: Command) -> Reply:
+        """Sends it to every running replica. If one fails, the others still carry it out."""
+        if self._may_be_empty and not self.replica_set.live:
+            return Reply([])
+        try:
+            broadcast = Context().run(self._handle.broadcast, "control", wire.pack(command))
+            results = await broadcast.results_async(return_exceptions=True)
+        except _LOSSES as error:
+            raise UnavailableError(f"no replica could be sent {command!r}") from error
+        ranks = []
+        for result in results:
+            if isinstance(result, Exception):
+                cause = _translated(result, is_accepted=True)
+                raise UnavailableError(f"a replica did not carry out {command!r}: {cause!r}")
+            ranks += wire.unpack(result).ranks
+        return Reply(ranks)
 
     async def generate(
         self, request: Request, timeout_s: float, window: asyncio.Semaphore | None = None
@@ -82,7 +102,8 @@ class ReplicaPool:
             routing, packed = await loop.run_in_executor(_LARGE_REQUESTS, self._prepare, request)
         else:
             routing, packed = self._prepare(request)
-        policy, joiner = self.replica_set.policy, wire.Joiner()
+        policy = self.replica_set.policy
+        joiner = wire.Joiner()
         try:
             call = _calling(self._generate, packed, self._gateway, acknowledge, routing=routing)
             with call as response:
@@ -131,12 +152,15 @@ def _translated(error: Exception, is_accepted: bool) -> Exception:
         return FutileError("this model's replicas fail to start; `serve status` says why")
     if not is_accepted:
         return NoReplicaError()
-    match cause := error.cause if isinstance(error, RayTaskError) else error:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    match cause:
         case EngineLostError(accepted=False):
             return NoReplicaError()
         case EngineLostError():
             return ReplicaLostError(str(cause))
-        case InvalidRequestError() | NoReplicaError():  # the first: this replica's cache is small
+        case InvalidRequestError():  # this replica's cache may be smaller than the one checked
+            return cause
+        case NoReplicaError():
             return cause
         case RayError() | RayServeException() | RpcError():
             return ReplicaLostError(f"the replica was lost ({type(cause).__name__})")

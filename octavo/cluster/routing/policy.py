@@ -87,15 +87,15 @@ class RoutingPolicy:
         with self._lock:
             if self._replicas.keys() == set(names):
                 return
+            # The columns of the replicas that stay.
             new = [column for column, name in enumerate(names) if name in self._replicas]
             old = [self._replicas[name].column for name in names if name in self._replicas]
             bloom_filters = np.zeros((BLOOM_BITS // 8, len(names)), np.uint8)
             popularity = np.ones(len(names))
-            bloom_filters[:, new], popularity[new] = (
-                self._bloom_filters[:, old],
-                self._popularity[old],
-            )
-            self._bloom_filters, self._popularity = bloom_filters, popularity
+            bloom_filters[:, new] = self._bloom_filters[:, old]
+            popularity[new] = self._popularity[old]
+            self._bloom_filters = bloom_filters
+            self._popularity = popularity
             self._replicas = {name: self._replicas.get(name) or _Replica(0) for name in names}
             for column, replica in enumerate(self._replicas.values()):
                 replica.column = column
@@ -103,12 +103,15 @@ class RoutingPolicy:
     def set_bloom_filter(self, name: str, bloom_filter: bytes, num_steps: int) -> None:
         """What a replica really held after that many steps, other gateways' prefixes included."""
         with self._lock:
-            if (replica := self._replicas.get(name)) is None:
+            replica = self._replicas.get(name)
+            if replica is None:
                 return
             self._bloom_filters[:, replica.column] = unpack_bloom_filter(bloom_filter)
             while replica.unconfirmed and replica.unconfirmed[0][0] <= num_steps:
                 replica.unconfirmed.popleft()
-            for routing in [*replica.queued, *(routing for _, routing in replica.unconfirmed)]:
+            for routing in replica.queued:
+                self._assume_cached(routing, replica)
+            for _, routing in replica.unconfirmed:
                 self._assume_cached(routing, replica)
 
     def own_loads(self) -> dict[str, int]:
@@ -122,17 +125,19 @@ class RoutingPolicy:
     def suspect(self, name: str | None, seconds: float = _SUSPECT_S) -> None:
         """A replica that has just lost a request comes last, until Serve has had time to judge."""
         with self._lock:
-            if replica := self._replicas.get(name or ""):
+            replica = self._replicas.get(name or "")
+            if replica is not None:
                 replica.suspect_until = max(replica.suspect_until, time.monotonic() + seconds)
 
     def rank(self, routing: RoutingInfo) -> list[str]:
         """Cheapest first. Equal replicas take turns."""
         with self._lock:
-            names, replicas = list(self._replicas), self._replicas.values()
+            names = list(self._replicas)
+            replicas = self._replicas.values()
             now = time.monotonic()
             turns = [replica.last_turn for replica in replicas]
             suspects = [replica.suspect_until > now for replica in replicas]
-            order = np.lexsort(np.array([turns, self._costs(routing), suspects]))
+            order = np.lexsort(np.array([turns, self._costs(routing), suspects]))  # last key first
             return [names[index] for index in order.tolist()]
 
     def dispatch(self, routing: RoutingInfo, name: str) -> None:
@@ -175,9 +180,12 @@ class RoutingPolicy:
         return _UNCACHED_TOKEN_COST * self._uncached_tokens(routing, slice(None)) + weighted
 
     def _uncached_tokens(self, routing: RoutingInfo, columns: slice) -> np.ndarray:
+        # [blocks, replicas]
         held = self._bloom_filters[routing.bloom_bytes, columns] & routing.bloom_masks[:, None]
-        to_end = np.arange(len(held), 0, -1, dtype=np.int32)[:, None]  # [blocks, 1]
-        hits = len(held) - ((held == 0) * to_end).max(axis=0, initial=0)  # up to the first miss
+        num_blocks = len(held)
+        blocks_to_end = np.arange(num_blocks, 0, -1, dtype=np.int32)[:, None]
+        from_first_miss = ((held == 0) * blocks_to_end).max(axis=0, initial=0)
+        hits = num_blocks - from_first_miss
         uncached: np.ndarray = np.maximum(routing.num_tokens - hits * routing.block_size, 0)
         return uncached
 
@@ -187,7 +195,8 @@ class RoutingPolicy:
             np.bitwise_or.at(column, routing.bloom_bytes, routing.bloom_masks)
 
     def _charge(self, routing: RoutingInfo, load: int) -> None:
-        if replica := self._replicas.get(routing.replica or ""):
+        replica = self._replicas.get(routing.replica or "")
+        if replica is not None:
             replica.load += load - routing.load
             replica.queued.discard(routing)
         routing.load = load

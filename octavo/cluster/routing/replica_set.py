@@ -28,7 +28,8 @@ class ReplicaSet:
             elif data == self._packed.get(name):
                 heartbeats[name] = self.heartbeats[name]
             elif data:
-                heartbeat = heartbeats[name] = wire.unpack(data)
+                heartbeat = wire.unpack(data)
+                heartbeats[name] = heartbeat
                 self.policy.set_bloom_filter(
                     name, heartbeat.bloom_filter, heartbeat.stats.num_steps
                 )

@@ -14,6 +14,7 @@ from ray.serve.request_router import (
 
 from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy
 from octavo.cluster.routing.replica_set import replica_set_of
+from octavo.replicas.serve import ray_internals
 
 logger = logging.getLogger("ray.serve")
 
@@ -27,7 +28,7 @@ class PrefixRouter(RequestRouter):
         """Serve also calls this whenever a replica's routing stats change."""
         super().update_replicas(replicas)
         try:
-            replica_set = replica_set_of(self._deployment_id.name)
+            replica_set = replica_set_of(ray_internals.deployment_of(self))
             replica_set.update({r.replica_id.unique_id: r.routing_stats for r in replicas})
         except Exception:
             logger.exception("The replicas' routing stats could not be read.")
@@ -40,9 +41,10 @@ class PrefixRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # or Serve probes in a busy loop
-        if (routing := pending_request.kwargs.get("routing")) is None:
+        routing = pending_request.kwargs.get("routing")
+        if routing is None:
             return [candidate_replicas]
-        policy = replica_set_of(self._deployment_id.name).policy
+        policy = replica_set_of(ray_internals.deployment_of(self)).policy
         routing.is_sent = False  # again, if a replica has turned it down
         pending_request.future.add_done_callback(partial(_note_sent, policy, routing))
         try:
@@ -58,7 +60,8 @@ class PrefixRouter(RequestRouter):
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: ReplicaResult | None
     ) -> None:
         """Serve calls this once the replica has answered that it takes the request."""
-        if routing := pending_request.kwargs.get("routing"):
+        routing = pending_request.kwargs.get("routing")
+        if routing is not None:
             routing.is_accepted = True
 
 

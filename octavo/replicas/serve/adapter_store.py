@@ -3,15 +3,14 @@
 import io
 import threading
 import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from itertools import count
 from typing import NamedTuple
-
-from ray.experimental import internal_kv
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.replicas.process import wire
+from octavo.replicas.serve.ray_internals import KeyValueStore
 
 _PIECE_BYTES = 2**24  # Ray limits the size of a message
 _MAX_ENTRIES = 1024
@@ -20,6 +19,11 @@ _MAX_ENTRIES = 1024
 class _Entry(NamedTuple):
     adapter: Adapter  # without weights
     pinned: bool
+
+
+class _Use(NamedTuple):
+    time: float
+    num_bytes: int
 
 
 class AdapterStore:
@@ -34,7 +38,7 @@ class AdapterStore:
         self._putting = threading.Lock()
 
     def put(self, name: str, adapter: Adapter, param: str, pinned: bool = False) -> Adapter:
-        """Returns it without its weights. The name changes last, and at once."""
+        """Returns it without its weights. No reader finds the name before the weights."""
         with self._putting:
             self._make_room(name, adapter, param)
             self._touch(adapter)
@@ -45,7 +49,8 @@ class AdapterStore:
 
     def get(self, name: str) -> Adapter | None:
         """Without its weights."""
-        if (entry := self._entry(name)) is None:
+        entry = self._entry(name)
+        if entry is None:
             return None
         self._touch(entry.adapter)
         return entry.adapter
@@ -57,8 +62,13 @@ class AdapterStore:
         self._storage.pop(f"names/{name}", None)
 
     def with_weights(self, adapter: Adapter) -> Adapter:
-        pieces = (self._storage.get(f"frames/{adapter.digest}/{index}") for index in count())
-        frames = io.BytesIO(b"".join(iter(pieces.__next__, None)))
+        frames = io.BytesIO()
+        for index in count():
+            piece = self._storage.get(f"frames/{adapter.digest}/{index}")
+            if piece is None:
+                break
+            frames.write(piece)
+        frames.seek(0)
         whole: Adapter | None = next(wire.read_frames(frames), None)
         if whole is None:
             raise InvalidRequestError("lora", "was unloaded or evicted before the request started")
@@ -70,34 +80,50 @@ class AdapterStore:
             frames.write(frame)
         data = frames.getbuffer()
         starts = list(enumerate(range(0, len(data), _PIECE_BYTES)))
-        for index, start in reversed(starts):  # the first piece says "whole"
+        for index, start in reversed(starts):  # once piece 0 is there, so are all the others
             piece = bytes(data[start : start + _PIECE_BYTES])
             self._storage[f"frames/{adapter.digest}/{index}"] = piece
 
     def _make_room(self, name: str, adapter: Adapter, param: str) -> None:
-        entries = {n: entry for n in self.names("") if n != name and (entry := self._entry(n))}
-        kept = {e.adapter.digest: e.adapter.num_bytes for e in entries.values() if e.pinned}
-        kept[adapter.digest] = adapter.num_bytes
-        spare_bytes = self._max_bytes - sum(kept.values())
-        if spare_bytes < 0 or sum(entry.pinned for entry in entries.values()) >= _MAX_ENTRIES:
+        others = self._entries()
+        others.pop(name, None)
+        pinned = [entry.adapter for entry in others.values() if entry.pinned]
+        kept_bytes = {each.digest: each.num_bytes for each in [*pinned, adapter]}
+        spare_bytes = self._max_bytes - sum(kept_bytes.values())
+        if spare_bytes < 0 or len(pinned) >= _MAX_ENTRIES:
             raise InvalidRequestError(
                 param, "does not fit beside the loaded adapters (max_lora_bytes)"
             )
-        uses = {
-            d: wire.unpack(data)
-            for d in self._keys("uses/")
-            if (data := self._storage.get(f"uses/{d}"))
-        }
-        named = {entry.adapter.digest for entry in entries.values()}
-        ranked = sorted(uses.keys() - kept, key=lambda d: (d in named, uses[d][0]), reverse=True)
-        for place, digest in enumerate(ranked):
-            spare_bytes -= uses[digest][1]
+
+        uses = self._uses()
+        named = {entry.adapter.digest for entry in others.values()}
+        # Weights that have a name are worth keeping more than those without; then, recent ones.
+        best_first = sorted(
+            uses.keys() - kept_bytes,
+            key=lambda digest: (digest in named, uses[digest].time),
+            reverse=True,
+        )
+        for place, digest in enumerate(best_first):
+            spare_bytes -= uses[digest].num_bytes
             if spare_bytes < 0 or place >= _MAX_ENTRIES:
-                for other in (n for n, entry in entries.items() if entry.adapter.digest == digest):
-                    self.remove(other)
-                for piece in self._keys(f"frames/{digest}/"):
-                    self._storage.pop(f"frames/{digest}/{piece}", None)
-                self._storage.pop(f"uses/{digest}", None)
+                self._evict(digest, others)
+
+    def _evict(self, digest: str, entries: dict[str, _Entry]) -> None:
+        for name, entry in entries.items():
+            if entry.adapter.digest == digest:
+                self.remove(name)
+        for piece in self._keys(f"frames/{digest}/"):
+            self._storage.pop(f"frames/{digest}/{piece}", None)
+        self._storage.pop(f"uses/{digest}", None)
+
+    def _entries(self) -> dict[str, _Entry]:
+        """Another gateway may remove a key between its listing and its reading."""
+        entries = {name: self._entry(name) for name in self.names("")}
+        return {name: entry for name, entry in entries.items() if entry is not None}
+
+    def _uses(self) -> dict[str, _Use]:
+        packed = {digest: self._storage.get(f"uses/{digest}") for digest in self._keys("uses/")}
+        return {digest: _Use(*wire.unpack(data)) for digest, data in packed.items() if data}
 
     def _touch(self, adapter: Adapter) -> None:
         self._storage[f"uses/{adapter.digest}"] = wire.pack([time.time(), adapter.num_bytes])
@@ -112,29 +138,5 @@ class AdapterStore:
         )
 
 
-class RayStorage(MutableMapping[str, bytes]):
-    """One deployment's part of Ray's key-value store, which lives on the head node."""
-
-    def __init__(self, application: str, deployment: str) -> None:
-        self._prefix = f"octavo/{application}/{deployment}/adapters/"
-
-    def __getitem__(self, key: str) -> bytes:
-        if (value := internal_kv._internal_kv_get(self._prefix + key)) is None:
-            raise KeyError(key)
-        return bytes(value)
-
-    def __contains__(self, key: object) -> bool:
-        return bool(internal_kv._internal_kv_exists(f"{self._prefix}{key}"))
-
-    def __setitem__(self, key: str, value: bytes) -> None:
-        internal_kv._internal_kv_put(self._prefix + key, value)
-
-    def __delitem__(self, key: str) -> None:
-        internal_kv._internal_kv_del(self._prefix + key)
-
-    def __iter__(self) -> Iterator[str]:
-        keys = internal_kv._internal_kv_list(self._prefix)
-        return (key.decode().removeprefix(self._prefix) for key in keys)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+def shared_storage(application: str, deployment: str) -> MutableMapping[str, bytes]:
+    return KeyValueStore(f"octavo/{application}/{deployment}/adapters/")

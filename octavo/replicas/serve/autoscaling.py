@@ -14,6 +14,9 @@ class ScalingPolicy:
         if not context.total_num_requests:
             return 0, {}
         measured = context.aggregated_metrics or {}
-        needs = [sum(measured.get(name, {}).values()) / t for name, t in self._targets.items()]
         assert context.config is not None
-        return max(*needs, context.total_num_requests / context.config.target_ongoing_requests), {}
+        num_replicas = context.total_num_requests / context.config.target_ongoing_requests
+        for name, target in self._targets.items():
+            total = sum(measured.get(name, {}).values())
+            num_replicas = max(num_replicas, total / target)
+        return num_replicas, {}

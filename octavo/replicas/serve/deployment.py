@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -12,20 +13,22 @@ from ray import serve
 from octavo.calls.lora import load_adapter
 from octavo.calls.progress import Progress
 from octavo.engine.adapters import Adapter
+from octavo.engine.commands import Reply
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.request import Delta, Request
 from octavo.replicas.process import wire
 from octavo.replicas.process.client import EngineClient
-from octavo.replicas.serve.adapter_store import AdapterStore, RayStorage
+from octavo.replicas.serve.adapter_store import AdapterStore, shared_storage
 from octavo.replicas.serve.placement import sharing_host_memory
 from octavo.text.tokenizer import load_tokenizer_without_torch
 
 logger = logging.getLogger("ray.serve")
 
 # Each chunk takes a millisecond from the cores of a CPU engine, so a busy one sends fewer.
-_PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S = 0.01, 0.2
+_PAUSE_PER_STREAM_S = 0.01
+_LONGEST_PAUSE_S = 0.2
 _DELTAS_PER_MESSAGE = 64  # a gateway reads a message in one turn of its loop
 _KEEPALIVES_PER_TIMEOUT = 5
 
@@ -51,7 +54,7 @@ class Replica:
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._store = AdapterStore(
-            RayStorage(context.app_name, context.deployment), config.max_lora_bytes
+            shared_storage(context.app_name, context.deployment), config.max_lora_bytes
         )
         self._fetches: dict[str, asyncio.Task[Adapter]] = {}  # by digest
         self._keepalive_s = silence_timeout_s / _KEEPALIVES_PER_TIMEOUT
@@ -98,6 +101,11 @@ class Replica:
                     pause_s = client.stats.num_running * _PAUSE_PER_STREAM_S
                     await stream.gather(min(pause_s, _LONGEST_PAUSE_S))
 
+    async def control(self, packed: bytes) -> bytes:
+        """From a `Command` to its `Reply`."""
+        reply = await self._client.control(wire.unpack(packed))
+        return wire.pack(Reply([replace(rank, replica=self._name) for rank in reply.ranks]))
+
     async def status(self) -> bytes:
         """The latest `Heartbeat`, and the `Stats` of the latest step."""
         await self.check_health()
@@ -124,9 +132,10 @@ class Replica:
                 yield piece
 
     def _messages(self, gateway: str, request: Request, deltas: list[Delta]) -> Iterator[bytes]:
-        """Without deltas, a keepalive; but only if this gateway has heard of no other request."""
+        """Without deltas, a keepalive. One per gateway is enough, whichever request it is for."""
         now = time.monotonic()
-        if not deltas and now - self._last_sent.get(gateway, 0) < self._keepalive_s:
+        heard_recently = now - self._last_sent.get(gateway, 0) < self._keepalive_s
+        if not deltas and heard_recently:
             return
         self._last_sent[gateway] = now
         # A search cannot resume with only some of its beams delivered.

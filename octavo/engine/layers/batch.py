@@ -4,7 +4,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo.kernels.interface import PagedLayout
+from octavo.kernels.interface import KVCache, PagedLayout
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """Where one layer keeps its KV. Layers of different cache groups may share the same tensors."""
+
+    kv: KVCache
+    group: int  # whose block table it uses
+    cross: "LayerCache | None" = None  # the same, for its cross-attention
 
 
 @dataclass(frozen=True, slots=True)

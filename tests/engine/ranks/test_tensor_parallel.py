@@ -3,8 +3,8 @@ import pytest
 
 from octavo import LLM, EngineError, SamplingParams
 from octavo.engine.loading.weights import Checkpoint
-from tests.engine.test_equivalence import assert_close, generate_all
 from tests.support import oracle
+from tests.support.workloads import assert_close, generate_all
 
 pytestmark = pytest.mark.slow
 

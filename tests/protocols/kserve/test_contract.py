@@ -1,6 +1,5 @@
 """The gRPC service through tritonclient, and the same features over HTTP, on a real engine."""
 
-import asyncio
 import queue
 
 import grpc
@@ -8,17 +7,10 @@ import numpy as np
 import openai
 import pytest
 import tritonclient.grpc as triton
-import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from octavo import LLM, SamplingParams
-from octavo.calls.catalog import Catalog
-from octavo.cluster.config.options import ServeConfig
-from octavo.protocols.kserve.lora_layout import adapter_from_tensors
-from octavo.protocols.kserve.server import start_server
-from octavo.protocols.kserve.service import InferenceService
-from octavo.protocols.kserve.stops import Stops
 from tests.support import oracle, peft_oracle
 from tests.support.local_server import free_port, local_server
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
@@ -217,21 +209,6 @@ def test_an_id_does_not_overtake_its_weights(client, tiny):
             for given in ({"lora_weights": weights, "lora_config": config}, {}):
                 client.async_stream_infer("m", tensors(PROMPT, lora_task_id=task_id, **given))
     assert len({arrays(result)["output_ids"].tobytes() for result in results.queue}) == 1
-
-
-@pytest.mark.parametrize(
-    ("projections", "modules"),
-    [
-        ({"h.{}.attn.c_attn": [1, 2, 6]}, [1, 2, 3]),
-        ({f"model.layers.{{}}.self_attn.{part}_proj": [1, 2, 2] for part in "qkv"}, [0]),
-    ],
-)
-def test_fused_and_separate_modules_suit_either_kind_of_model(projections, modules):
-    a, b = np.array([[1.0, 2.0]]), np.arange(1.0, 7.0)
-    weights = np.array([[*a[0], *part] for part in np.split(b, len(modules))])
-    adapter = adapter_from_tensors(weights, np.array([[m, 0, 1] for m in modules]), projections)
-    updates = [adapter.weights[family.format(0)] for family in projections]
-    np.testing.assert_array_equal(np.vstack([up @ down for down, up in updates]), b[:, None] @ a)
 
 
 def test_adapters_by_name_and_their_routes(client, tiny):
@@ -441,37 +418,3 @@ async def test_ending_a_unary_call(t5, way):
                 t5.async_stream_infer("m", stop_tensors(), request_id=way)
         assert arrays(results.get(timeout=60))["sequence_length"] < ENDLESS
     await eventually(lambda: t5.http.engine.stats, is_idle)
-
-
-@pytest.mark.parametrize("mutual", [False, True])
-async def test_tls(tmp_path, mutual):
-    authority, files = trustme.CA(), {name: str(tmp_path / name) for name in ("ca", "cert", "key")}
-    leaf = authority.issue_cert("127.0.0.1")
-    for name, blob in zip(
-        files, [authority.cert_pem, *leaf.cert_chain_pems, leaf.private_key_pem], strict=True
-    ):
-        blob.write_to_path(files[name])
-    tls = {"grpc_certfile": files["cert"], "grpc_keyfile": files["key"]}
-    tls |= {"grpc_client_ca": files["ca"]} if mutual else {}
-    config = ServeConfig.parse({"model": "m", "grpc_port": free_port(), **tls})
-    server = await start_server(InferenceService(Catalog([]), Stops(print)), config)
-
-    def connects(**options):
-        with triton.InferenceServerClient(f"127.0.0.1:{config.grpc_port}", **options) as client:
-            try:
-                return client.is_server_live()
-            except InferenceServerException:
-                return False
-
-    trusting = {"ssl": True, "root_certificates": files["ca"]}
-    clients = (
-        {},
-        trusting,
-        trusting | {"private_key": files["key"], "certificate_chain": files["cert"]},
-    )
-    assert [await asyncio.to_thread(connects, **each) for each in clients] == [
-        False,
-        not mutual,
-        True,
-    ]
-    await server.stop(0)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+Json = dict[str, Any]
+
 _LOWEST = -9999.0  # JSON has no infinity
 _ITEMS_PER_PIECE = 256
 _BYTES_PER_PIECE = 2**18

@@ -5,22 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import islice
-from typing import Any
 
 from propcache.api import cached_property  # Python 3.11's holds one lock for all instances
 
 from octavo.calls.logprobs import MAX_PENDING_TOKENS, Logprobs, Position, position_as_json
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
-from octavo.protocols.http.formats import JsonArray
+from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.logprob_columns import LogprobColumns, label
 from octavo.protocols.openai.schemas import CompletionBody, GenerationBody
 from octavo.protocols.openai.tools import Toolbox
 from octavo.text.parsers.tool_calls import CallPart
 from octavo.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 @dataclass

@@ -203,6 +203,17 @@ class CompletionBody(PromptBody):
         return settings
 
 
+class GenerateBody(PromptBody):
+    model_config = ConfigDict(
+        json_schema_extra=example(prompt_token_ids=[100, 200], max_tokens=4, logprobs=0)
+    )
+
+    prompt_token_ids: Many[StrictInt] | None = None
+    prompt: str | Many[StrictInt] | None = None
+    return_logits: bool | None = None
+    return_prompt_logits: bool | None = None
+
+
 def as_list(param: str, texts: OneOrManyTexts) -> list[Any]:
     if isinstance(texts, str) or not texts or isinstance(texts[0], int):
         return [texts]

@@ -64,6 +64,20 @@ def is_inside_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
+def http_address() -> tuple[str, int]:
+    """Where the running Serve listens, which the first application on a cluster has decided."""
+    from ray.serve.context import _get_global_client
+
+    options = _get_global_client().http_config
+    return options.host, options.port
+
+
+def delete_application(name: str, wait: bool) -> None:
+    from ray import serve
+
+    serve.delete(name, _blocking=wait)
+
+
 def start_router(handle: "DeploymentHandle") -> None:
     """Serve would start it only at the first call."""
     handle._init()

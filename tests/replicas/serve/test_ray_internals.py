@@ -7,6 +7,7 @@ from octavo.replicas.serve import ray_internals
 PRIVATE = re.compile(
     r"\bray[\w.]*\._\w|\bray\.experimental|internal_kv|\bRAY_[A-Za-z]|__internal|_internal_ref"
     r"|\bhandle\._\w|_by_reference|_deployment_id|ray_remote_args_fn|PlainRayHandler"
+    r"|_get_global_client|\b_blocking="
 )
 
 

@@ -20,13 +20,12 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long")
     arguments = parser.parse_args()
 
-    os.environ["TRITON_INTERPRET"] = str(int(arguments.cpu))  # read when kernels are imported
+    os.environ["TRITON_INTERPRET"] = "1" if arguments.cpu else "0"  # read on import
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from octavo.bench.gpu.session import run_session
 
-    return run_session(
-        "cpu" if arguments.cpu else arguments.device, arguments.only, arguments.minutes * 60
-    )
+    device = "cpu" if arguments.cpu else arguments.device
+    return run_session(device, arguments.only, arguments.minutes * 60)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
@@ -17,7 +17,11 @@ def main() -> int:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", "--prompts", nargs="+", action="extend", help="your own")
     source.add_argument("--num-prompts", "-n", type=_positive, default=8, help="built-in ones")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
 
     import torch
     from rich.console import Console
@@ -34,21 +38,20 @@ def main() -> int:
         sys.exit(f"error: {error}")
 
     tolerance = tolerance_for(rows)
-    headers = ("Prompt", "transformers", "Octavo", "Logprobs differ by", "Verdict")
+    headers = ("Prompt", "transformers", "Octavo", "Logprobs differ by", "Outcome")
     table = Table(*(Column(header, overflow="fold") for header in headers), show_lines=True)
     for row in rows:
-        table.add_row(
-            row.prompt, row.theirs, row.ours, f"{row.difference:.1e}", row.verdict(tolerance)
-        )
+        difference = f"{row.difference:.1e}"
+        table.add_row(row.prompt, row.theirs, row.ours, difference, row.outcome(tolerance))
     Console(markup=False, emoji=False, highlight=False).print(table)
-    mismatches = sum(row.verdict(tolerance) == "MISMATCH" for row in rows)
+    mismatches = [row.outcome(tolerance) for row in rows].count("MISMATCH")
     print(f"Largest logprob difference: {max(row.difference for row in rows):.1e}")
     print(
         f"Against float32: Octavo {max(row.our_error for row in rows):.1e},"
         f" transformers {max(row.their_error for row in rows):.1e}, tolerance {tolerance:.1e}"
     )
     print(f"{mismatches} of {len(rows)} prompts mismatch in {arguments.dtype}.")
-    return int(mismatches > 0)
+    return 1 if mismatches else 0
 
 
 def _positive(text: str) -> int:

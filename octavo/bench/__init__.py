@@ -1,1 +1,1 @@
-"""Benchmarks. The one part of the package that runs transformers' models, as a peer."""
+"""Benchmarks. The one part of the package that runs transformers' models, as a baseline."""

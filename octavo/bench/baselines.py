@@ -1,63 +1,35 @@
-"""Each engine's way to run a list of jobs: new token ids, or the prompt's logprobs."""
+"""transformers as a baseline: `generate` on static batches, and its continuous batching."""
 
 import time
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from octavo.api.llm import LLM
+from octavo.bench.timing import Output, Timed, run_in_batches
 from octavo.bench.workloads import Job
-from octavo.engine.sampling_params import SamplingParams
 
-Output = Sequence[float]
-Timed = tuple[float, list[Output]]  # seconds, without set-up, and one output per job
-
-# The fastest settings found for the peers on a small CPU.
-_GENERATION_BATCH = 16
-_SCORING_BATCH = 4
+# The fastest settings found on a small CPU.
 CPU_CONTINUOUS_BATCHING = {"page_size": 128, "num_blocks": 128, "max_batch_tokens": 256}
 
 
-def run_octavo(llm: LLM, jobs: list[Job]) -> Timed:
-    params = [
-        SamplingParams(
-            temperature=0,
-            max_tokens=job.new_tokens,
-            ignore_eos=True,
-            detokenize=False,
-            prompt_logprobs=None if job.new_tokens else 0,
-        )
-        for job in jobs
-    ]
-    llm.reset_prefix_cache()
-    start = time.perf_counter()
-    outputs = llm.generate([job.prompt for job in jobs], params, use_tqdm=False)
-    return time.perf_counter() - start, [
-        output.prompt_logprobs.arrays.logprobs[1:, 0].tolist()
-        if output.prompt_logprobs
-        else output.outputs[0].token_ids
-        for output in outputs
-    ]
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def load_transformers(model: str, dtype: str) -> Any:
+    silence_transformers()
+    if transformers.AutoConfig.from_pretrained(model).is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM.from_pretrained(model, dtype=dtype)
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
 
 @torch.inference_mode()
 def run_generate(model: Any, jobs: list[Job]) -> Timed:
-    return run_in_batches(partial(_generate if jobs[0].new_tokens else _score, model), jobs)
-
-
-def run_in_batches(run: Callable[[list[Job]], list[Output]], jobs: list[Job]) -> Timed:
-    """Of jobs with similar output lengths."""
-    size = _GENERATION_BATCH if jobs[0].new_tokens else _SCORING_BATCH
-    order = sorted(range(len(jobs)), key=lambda index: jobs[index].new_tokens)
-    outputs: dict[int, Output] = {}
-    start = time.perf_counter()
-    for first in range(0, len(order), size):
-        batch = order[first : first + size]
-        outputs.update(zip(batch, run([jobs[index] for index in batch]), strict=True))
-    return time.perf_counter() - start, [outputs[index] for index in range(len(jobs))]
+    run_batch = _generate if jobs[0].new_tokens else _score
+    return run_in_batches(partial(run_batch, model), jobs)
 
 
 def run_continuous_batching(model: Any, jobs: list[Job], settings: dict[str, Any]) -> Timed:
@@ -73,51 +45,28 @@ def run_continuous_batching(model: Any, jobs: list[Job], settings: dict[str, Any
             result = manager.get_result(timeout=1)
             if result is not None and result.is_finished():
                 outputs[int(result.request_id)] = result.generated_tokens
-            elif (result is not None and result.error) or not manager.is_running():
-                raise RuntimeError(
-                    f"transformers' continuous batching failed: {result and result.error}"
-                )
-        return time.perf_counter() - start, [outputs[index] for index in range(len(jobs))]
-
-
-def load(baseline: str, model: str) -> Callable[[list[Job]], Timed]:
-    """A baseline on the CPU, in float32."""
-    if baseline == "octavo":
-        llm = LLM(model, dtype="float32", device="cpu", skip_tokenizer_init=True)
-        return lambda jobs: run_octavo(llm, jobs)
-    if baseline == "ctranslate2":
-        from octavo.bench.ctranslate import CTranslate2
-
-        return CTranslate2(model).run
-    peer = load_peer(model, "float32")
-    peer.generation_config.eos_token_id = None
-    if baseline == "transformers generate":
-        return lambda jobs: run_generate(peer, jobs)
-    return lambda jobs: run_continuous_batching(peer, jobs, CPU_CONTINUOUS_BATCHING)
-
-
-def load_peer(model: str, dtype: str) -> Any:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    seq2seq = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    return kind.from_pretrained(model, dtype=dtype)
+                continue
+            error = None if result is None else result.error
+            if error or not manager.is_running():
+                raise RuntimeError(f"transformers' continuous batching failed: {error}")
+        seconds = time.perf_counter() - start
+    return Timed(seconds, [outputs[index] for index in range(len(jobs))])
 
 
 def _generate(model: Any, jobs: list[Job]) -> list[Output]:
     longest = max(job.new_tokens for job in jobs)
     inputs = _pad(jobs, "right" if model.config.is_encoder_decoder else "left")
-    generated = model.generate(**inputs, do_sample=False, max_new_tokens=longest, pad_token_id=0)
-    return [
-        row[-longest:][: job.new_tokens] for row, job in zip(generated.tolist(), jobs, strict=True)
-    ]
+    sequences = model.generate(**inputs, do_sample=False, max_new_tokens=longest, pad_token_id=0)
+    rows = sequences[:, -longest:].tolist()
+    return [row[: job.new_tokens] for row, job in zip(rows, jobs, strict=True)]
 
 
 def _score(model: Any, jobs: list[Job]) -> list[Output]:
     inputs = _pad(jobs, "right")
     logprobs = model(**inputs, use_cache=False).logits[:, :-1].log_softmax(dim=-1)
-    chosen = logprobs.gather(2, inputs["input_ids"][:, 1:, None])[..., 0].tolist()
-    return [row[: len(job.prompt) - 1] for row, job in zip(chosen, jobs, strict=True)]
+    next_tokens = inputs["input_ids"][:, 1:, None]  # [jobs, positions, 1]
+    rows = logprobs.gather(2, next_tokens)[..., 0].tolist()
+    return [row[: len(job.prompt) - 1] for row, job in zip(rows, jobs, strict=True)]
 
 
 def _pad(jobs: list[Job], side: str) -> dict[str, torch.Tensor]:

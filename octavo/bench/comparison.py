@@ -1,4 +1,4 @@
-"""Times baselines on one workload, in turns and each in its own process, and compares outputs."""
+"""Times Octavo and its baselines on one workload, in turns, and compares their outputs."""
 
 import multiprocessing
 import resource
@@ -7,24 +7,32 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from octavo.bench.timing import Output, Timed
 from octavo.bench.workloads import WORKLOADS, Job
 
-PEERS = ("ctranslate2", "transformers generate", "transformers batching")
+# By the name that `--peer` takes.
+BASELINES = {
+    "ctranslate2": "ctranslate2",
+    "generate": "transformers generate",
+    "batching": "transformers batching",
+}
 
+# transformers' continuous batching can neither score a prompt nor run an encoder.
+_CANNOT_RUN = {("transformers batching", "choices"), ("transformers batching", "seq2seq")}
 _LOGPROB_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Measurement:
     workload: str
-    contender: str  # its name in `--json`
+    engine: str  # "octavo", or a baseline
     seconds: float  # the median
     ratio: float  # its time over Octavo's
     floor_share: float  # the hardware's least time over its own
@@ -32,54 +40,85 @@ class Measurement:
     num_jobs: int
     peak_bytes: int  # resident, weights and KV cache included
 
+    def to_json(self) -> dict[str, Any]:
+        """Users' scripts know the engine as "contender"."""
+        fields = asdict(self)
+        return {"workload": fields.pop("workload"), "contender": fields.pop("engine"), **fields}
+
+
+class _Run(NamedTuple):
+    seconds: float
+    outputs: list[Output]
+    peak_bytes: int
+
 
 def measure(
-    workload: str, peers: Sequence[str], model: str | None, seed: int, repeats: int
+    workload: str, baselines: Sequence[str], model: str | None, seed: int, repeats: int
 ) -> list[Measurement]:
-    model, jobs = model or WORKLOADS[workload].model, WORKLOADS[workload].jobs(Random(seed))
-    # transformers' continuous batching can neither score a prompt nor run an encoder.
-    unable = "transformers batching" if workload in ("choices", "seq2seq") else None
-    runs: dict[str, list[Any]] = {name: [] for name in ("octavo", *peers) if name != unable}
+    """Octavo's comes first."""
+    model = model or WORKLOADS[workload].model
+    jobs = WORKLOADS[workload].jobs(Random(seed))
+    engines = [name for name in ("octavo", *baselines) if (name, workload) not in _CANNOT_RUN]
+    runs: dict[str, list[_Run]] = {engine: [] for engine in engines}
     with ExitStack() as stack:
-        # A process of its own inherits no threads or memory from another baseline.
-        context = multiprocessing.get_context("spawn")
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in runs}
+        processes = {engine: stack.enter_context(fresh_process()) for engine in runs}
         for _ in range(repeats):
-            for name, pool in pools.items():
-                runs[name].append(pool.submit(_run, name, model, jobs).result())
-        floor = pools["octavo"].submit(_floor, model, jobs).result()
-    seconds = {name: statistics.median(run[0] for run in own) for name, own in runs.items()}
-    return [
-        Measurement(
-            workload,
-            name,
-            seconds[name],
-            seconds[name] / seconds["octavo"],
-            floor / seconds[name],
-            sum(map(_agree, own[0][1], runs["octavo"][0][1])),
-            len(jobs),
-            own[-1][2],
+            for engine, process in processes.items():
+                runs[engine].append(process.submit(_run, engine, model, jobs).result())
+        floor_s = processes["octavo"].submit(_floor, model, jobs).result()
+
+    octavo_s = _median_seconds(runs["octavo"])
+    octavo_outputs = runs["octavo"][0].outputs
+    measurements = []
+    for engine, own_runs in runs.items():
+        seconds = _median_seconds(own_runs)
+        measurement = Measurement(
+            workload=workload,
+            engine=engine,
+            seconds=seconds,
+            ratio=seconds / octavo_s,
+            floor_share=floor_s / seconds,
+            num_agreeing=sum(map(_agree, own_runs[0].outputs, octavo_outputs)),
+            num_jobs=len(jobs),
+            peak_bytes=own_runs[-1].peak_bytes,
         )
-        for name, own in runs.items()
-    ]
+        measurements.append(measurement)
+    return measurements
 
 
-def _agree(a: Sequence[float], b: Sequence[float]) -> bool:
+def fresh_process() -> ProcessPoolExecutor:
+    """One that inherits no threads or memory from an earlier run."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _median_seconds(runs: list[_Run]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
+def _agree(a: Output, b: Output) -> bool:
     return len(a) == len(b) and np.allclose(a, b, rtol=0, atol=_LOGPROB_TOLERANCE)
 
 
-def _run(baseline: str, model: str, jobs: list[Job]) -> tuple[float, list[Sequence[float]], int]:
-    seconds, outputs = _warm(baseline, model, jobs[0].new_tokens > 0)(jobs)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return seconds, outputs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+# The rest runs in the engines' processes. Only they import torch.
+
+
+def _run(engine: str, model: str, jobs: list[Job]) -> _Run:
+    run = _warm_engine(engine, model, generates=jobs[0].new_tokens > 0)
+    timed = run(jobs)
+    return _Run(timed.seconds, timed.outputs, peak_resident_bytes())
 
 
 @cache
-def _warm(baseline: str, model: str, generates: bool) -> Callable[[list[Job]], Any]:
-    from octavo.bench.baselines import load
+def _warm_engine(engine: str, model: str, generates: bool) -> Callable[[list[Job]], Timed]:
+    from octavo.bench.engines import load
 
-    run = load(baseline, model)
-    run([Job(list(range(100, 116)), 4 * generates)])
+    run = load(engine, model)
+    run([Job(list(range(100, 116)), 4 if generates else 0)])
     return run
 
 

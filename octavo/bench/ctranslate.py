@@ -6,14 +6,14 @@ import ctranslate2
 import torch
 import transformers
 
-from octavo.bench.baselines import Output, Timed, run_in_batches
+from octavo.bench.baselines import silence_transformers
+from octavo.bench.timing import Output, Timed, run_in_batches
 from octavo.bench.workloads import Job
 
 
 class CTranslate2:
     def __init__(self, model: str) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        silence_transformers()
         self._translates = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         kind = ctranslate2.Translator if self._translates else ctranslate2.Generator

@@ -1,14 +1,17 @@
 """The least time in which this machine could run some jobs exactly."""
 
-import time
 from collections.abc import Callable
-from os.path import commonprefix
+from itertools import pairwise
 from typing import Any
 
 import torch
 import transformers
 
+from octavo.bench.timing import seconds_of
 from octavo.bench.workloads import Job
+
+# In an encoder-decoder model, the weights that only the prompt passes through.
+_PROMPT_WEIGHTS = ("encoder.", "EncDecAttention.k", "EncDecAttention.v")
 
 
 def floor_seconds(model: str, jobs: list[Job]) -> float:
@@ -17,39 +20,63 @@ def floor_seconds(model: str, jobs: list[Job]) -> float:
     Shared prefixes count once. Attention and everything else count as free.
     """
     config = transformers.AutoConfig.from_pretrained(model)
-    per_input, per_output = _products(config)
-    head = config.vocab_size * config.hidden_size
-    prompts = sorted(job.prompt for job in jobs)
-    shared = sum(len(commonprefix(pair)) for pair in zip(prompts, prompts[1:], strict=False))  # noqa: RUF071, RUF007
-    inputs, outputs = sum(map(len, prompts)) - shared, sum(job.new_tokens for job in jobs)
-    operations = 2 * (inputs * per_input + outputs * per_output + (outputs or inputs) * head)
-    num_bytes = (
-        max(job.new_tokens for job in jobs)
-        * (per_output + head)
-        * (config.dtype or torch.float32).itemsize
+    weights_per_input, weights_per_output = _weights_per_token(config)
+    head_weights = config.vocab_size * config.hidden_size
+
+    num_inputs = count_unshared_tokens([job.prompt for job in jobs])
+    num_outputs = sum(job.new_tokens for job in jobs)
+    num_logit_rows = num_outputs or num_inputs
+    multiplications = (
+        num_inputs * weights_per_input
+        + num_outputs * weights_per_output
+        + num_logit_rows * head_weights
     )
 
-    square, long = torch.randn(2048, 2048), torch.ones(2**28)
-    operations_per_s = 2 * len(square) ** 3 / _best_time(lambda: square @ square)
-    return max(operations / operations_per_s, num_bytes / long.nbytes * _best_time(long.sum))
+    num_steps = max(job.new_tokens for job in jobs)
+    stored_dtype = config.dtype or torch.float32
+    bytes_read = num_steps * (weights_per_output + head_weights) * stored_dtype.itemsize
+    return max(multiplications / _multiplications_per_s(), bytes_read / _bytes_per_s())
 
 
-def _products(config: Any) -> tuple[int, int]:
-    """The weights that a prompt's token meets, and those that a new token meets."""
+def count_unshared_tokens(prompts: list[list[int]]) -> int:
+    """In sorted order, a prompt shares no more with any earlier one than with its neighbour."""
+    num_shared = sum(_common_length(a, b) for a, b in pairwise(sorted(prompts)))
+    return sum(map(len, prompts)) - num_shared
+
+
+def _common_length(a: list[int], b: list[int]) -> int:
+    length = 0
+    while length < min(len(a), len(b)) and a[length] == b[length]:
+        length += 1
+    return length
+
+
+def _weights_per_token(config: Any) -> tuple[int, int]:
+    """How many the layers multiply a prompt's token by, and how many a new token."""
     with torch.device("meta"):
-        parameters = transformers.AutoModel.from_config(config).named_parameters()
-    sizes = {n: p.numel() for n, p in parameters if p.ndim == 2 and any(map(str.isdigit, n))}
-    if not config.is_encoder_decoder:
-        return sum(sizes.values()), sum(sizes.values())
-    once = ("encoder.", "EncDecAttention.k", "EncDecAttention.v")
-    encoding = sum(size for name, size in sizes.items() if any(part in name for part in once))
-    return encoding, sum(sizes.values()) - encoding
+        model = transformers.AutoModel.from_config(config)
+    total = 0
+    prompt_only = 0
+    for name, parameter in model.named_parameters():
+        is_in_a_layer = any(character.isdigit() for character in name)
+        if parameter.ndim == 2 and is_in_a_layer:
+            total += parameter.numel()
+            if any(part in name for part in _PROMPT_WEIGHTS):
+                prompt_only += parameter.numel()
+    if config.is_encoder_decoder:
+        return prompt_only, total - prompt_only
+    return total, total
 
 
-def _best_time(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def _multiplications_per_s() -> float:
+    square = torch.randn(2048, 2048)
+    return len(square) ** 3 / _best_time(lambda: square @ square)
+
+
+def _bytes_per_s() -> float:
+    larger_than_any_cache = torch.ones(2**28)
+    return larger_than_any_cache.nbytes / _best_time(larger_than_any_cache.sum)
+
+
+def _best_time(action: Callable[[], object]) -> float:
+    return min(seconds_of(action) for _ in range(10))

@@ -5,7 +5,7 @@ import json
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from random import Random
 from typing import Any
 
@@ -18,6 +18,7 @@ from octavo.engine.errors import ConfigError, redacted
 PERCENTILES = (50, 90, 99)
 
 _SILENCE_S = 600
+_MAX_ERROR_LENGTH = 300
 _WORDS = "time year people way day man thing woman life child world school state family".split()
 
 
@@ -45,34 +46,40 @@ class LoadResult:
 
     def latencies_ms(self) -> dict[str, list[float]]:
         """A chunk may hold several tokens, so the gaps between chunks and tokens are both given."""
-        good = [trace for trace in self.traces if trace.error is None]
-        times = [[1000 * t for t in trace.chunk_times] for trace in good]
+        first_token = []
+        between_tokens = []
+        between_chunks = []
+        whole_request = []
+        for trace in self._successes():
+            times = [1000 * seconds for seconds in trace.chunk_times]
+            first_token.append(times[0])
+            if trace.num_tokens > 1:
+                between_tokens.append((times[-1] - times[0]) / (trace.num_tokens - 1))
+            between_chunks += [later - earlier for earlier, later in pairwise(times)]
+            whole_request.append(times[-1])
         return {
-            "first_token": [each[0] for each in times],
-            "between_tokens": [
-                (each[-1] - each[0]) / (trace.num_tokens - 1)
-                for each, trace in zip(times, good, strict=True)
-                if trace.num_tokens > 1
-            ],
-            "between_chunks": [b - a for each in times for a, b in pairwise(each)],
-            "whole_request": [each[-1] for each in times],
+            "first_token": first_token,
+            "between_tokens": between_tokens,
+            "between_chunks": between_chunks,
+            "whole_request": whole_request,
         }
 
     def summary(self) -> dict[str, Any]:
-        good = [trace for trace in self.traces if trace.error is None]
+        successes = self._successes()
+        num_tokens = sum(trace.num_tokens for trace in successes)
+        latencies = self.latencies_ms()
         return {
             "requests": len(self.traces),
             "errors": dict(Counter(trace.error for trace in self.traces if trace.error)),
             "seconds": self.seconds,
-            "requests_per_second": len(good) / self.seconds,
-            "output_tokens": (num_tokens := sum(trace.num_tokens for trace in good)),
+            "requests_per_second": len(successes) / self.seconds,
+            "output_tokens": num_tokens,
             "output_tokens_per_second": num_tokens / self.seconds,
-            "latency_ms": {
-                name: {f"p{p}": float(np.percentile(values, p)) for p in PERCENTILES}
-                for name, values in self.latencies_ms().items()
-                if values
-            },
+            "latency_ms": {name: _percentiles(ms) for name, ms in latencies.items() if ms},
         }
+
+    def _successes(self) -> list[Trace]:
+        return [trace for trace in self.traces if trace.error is None]
 
 
 async def run_load(
@@ -80,13 +87,13 @@ async def run_load(
 ) -> LoadResult:
     """Requests arrive all at once, or as a Poisson process of `rate` a second."""
     base = target.url.rstrip("/").removesuffix("/v1") + "/v1"
-    route = f"{base}/{'chat/' * target.chat}completions"
-    seats, rng = asyncio.Semaphore(concurrency or len(jobs)), Random(0)
-    arrivals = np.cumsum([0, *(rng.expovariate(rate) if rate else 0 for _ in jobs[1:])])
+    route = f"{base}/chat/completions" if target.chat else f"{base}/completions"
+    in_flight = asyncio.Semaphore(concurrency or len(jobs))
+    arrivals = _arrival_times(len(jobs), rate)
 
     async def send(job: Job, arrival: float) -> Trace:
         await asyncio.sleep(arrival)
-        async with seats:
+        async with in_flight:
             return await _trace(session, route, _body(job, model, target.chat))
 
     async with aiohttp.ClientSession(
@@ -101,43 +108,75 @@ async def run_load(
         return LoadResult(time.perf_counter() - start, traces)
 
 
+def _percentiles(values: list[float]) -> dict[str, float]:
+    return {f"p{p}": float(np.percentile(values, p)) for p in PERCENTILES}
+
+
+def _arrival_times(num_requests: int, rate: float | None) -> list[float]:
+    if not rate:
+        return [0.0] * num_requests
+    rng = Random(0)
+    gaps = [rng.expovariate(rate) for _ in range(num_requests - 1)]
+    return list(accumulate(gaps, initial=0.0))
+
+
 async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
     try:
         async with session.get(f"{base}/models", raise_for_status=True) as response:
-            return str((await response.json())["data"][0]["id"])
+            listing = await response.json()
+            return str(listing["data"][0]["id"])
     except (aiohttp.ClientError, LookupError, TimeoutError, TypeError, ValueError) as error:
         raise ConfigError(redacted(f"cannot list the models at {base}: {error}", base)) from None
 
 
 def _body(job: Job, model: str, chat: bool) -> dict[str, Any]:
-    text = " ".join(_WORDS[token_id % len(_WORDS)] for token_id in job.prompt)
-    prompt = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": job.prompt}
-    scoring = {} if job.new_tokens or chat else {"echo": True, "logprobs": 0}
-    settings = {"max_tokens": max(job.new_tokens, 1), "temperature": 0, "ignore_eos": True}
-    streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    return {"model": model, **prompt, **scoring, **settings, **streaming}
+    body: dict[str, Any] = {
+        "model": model,
+        "max_tokens": max(job.new_tokens, 1),
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if chat:
+        text = " ".join(_WORDS[token_id % len(_WORDS)] for token_id in job.prompt)
+        body["messages"] = [{"role": "user", "content": text}]
+    else:
+        body["prompt"] = job.prompt
+        if not job.new_tokens:
+            body |= {"echo": True, "logprobs": 0}
+    return body
 
 
 async def _trace(session: aiohttp.ClientSession, route: str, body: dict[str, Any]) -> Trace:
-    trace, start = Trace(), time.perf_counter()
+    start = time.perf_counter()
     try:
         async with session.post(route, json=body) as response:
             if response.status != 200:
-                return Trace(error=f"{response.status}: {(await response.text())[:300]}")
-            async for line in response.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    chunk = json.loads(data)
-                    if "error" in chunk:
-                        return Trace(error=str(chunk["error"])[:300])
-                    if any(map(_has_output, chunk.get("choices") or ())):
-                        trace.chunk_times.append(time.perf_counter() - start)
-                    trace.num_tokens = (chunk.get("usage") or {}).get(
-                        "completion_tokens"
-                    ) or trace.num_tokens
+                text = await response.text()
+                return Trace(error=f"{response.status}: {text[:_MAX_ERROR_LENGTH]}")
+            return await _read_stream(response, start)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        return Trace(error=f"{type(error).__name__}: {error}"[:300])
-    trace.num_tokens = trace.num_tokens or len(trace.chunk_times)
-    return trace if trace.chunk_times else Trace(error="the reply was not a stream of tokens")
+        return Trace(error=f"{type(error).__name__}: {error}"[:_MAX_ERROR_LENGTH])
+
+
+async def _read_stream(response: aiohttp.ClientResponse, start: float) -> Trace:
+    chunk_times = []
+    num_tokens = 0
+    async for line in response.content:
+        data = line.removeprefix(b"data:").strip()
+        if not line.startswith(b"data:") or data == b"[DONE]":
+            continue
+        chunk = json.loads(data)
+        if "error" in chunk:
+            return Trace(error=str(chunk["error"])[:_MAX_ERROR_LENGTH])
+        if any(map(_has_output, chunk.get("choices") or ())):
+            chunk_times.append(time.perf_counter() - start)
+        usage = chunk.get("usage") or {}
+        num_tokens = usage.get("completion_tokens") or num_tokens
+    if not chunk_times:
+        return Trace(error="the reply was not a stream of tokens")
+    return Trace(chunk_times, num_tokens or len(chunk_times))  # not every server reports usage
 
 
 def _has_output(choice: dict[str, Any]) -> bool:

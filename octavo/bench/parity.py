@@ -1,19 +1,20 @@
 """Compares Octavo's greedy completions and logprobs with transformers'.
 
-The judge is transformers in float32, reading Octavo's own tokens. In half precision both engines
-round, so Octavo may be off by twice as much as transformers is in that same dtype.
+The reference is transformers in float32, reading Octavo's own tokens. In half precision both
+engines round, so Octavo may be off by twice as much as transformers is in that same dtype.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
 from octavo.api.llm import LLM
-from octavo.bench.baselines import load_peer
+from octavo.bench.baselines import load_transformers
 from octavo.calls.outputs import RequestOutput
 from octavo.engine.errors import EngineError
 from octavo.engine.sampling_params import SamplingParams
@@ -40,11 +41,18 @@ class Comparison:
     shortfall: float  # how far below float32's best token one of Octavo's choices ever was
     same_tokens: bool
 
-    def verdict(self, tolerance: float) -> str:
+    def outcome(self, tolerance: float) -> str:
         # Each of two tokens may be off by the tolerance, in opposite directions.
         if not (self.our_error <= tolerance and self.shortfall <= 2 * tolerance):
             return "MISMATCH"
         return "same" if self.same_tokens else "near tie"
+
+
+class _Scores(NamedTuple):
+    """transformers' view of one of Octavo's outputs."""
+
+    logprobs: Tensor  # [positions, 1 + alternatives], of the tokens that Octavo scored
+    shortfalls: Tensor  # [positions], from the actual token's logprob up to the best one
 
 
 def tolerance_for(comparisons: list[Comparison]) -> float:
@@ -57,8 +65,12 @@ def sample_prompts(count: int, for_encoder: bool) -> list[str]:
     def sentence() -> str:
         return f"{rng.choice(_SUBJECTS)} {rng.choice(_DEEDS)} {rng.choice(_TIMES)}."
 
-    texts = [" ".join(sentence() for _ in range(1 + i % 4)) for i in range(count)]
-    return [_TASKS[i % len(_TASKS)] * for_encoder + text for i, text in enumerate(texts)]
+    prompts = []
+    for index in range(count):
+        task = _TASKS[index % len(_TASKS)] if for_encoder else ""
+        sentences = [sentence() for _ in range(1 + index % 4)]
+        prompts.append(task + " ".join(sentences))
+    return prompts
 
 
 def compare(
@@ -74,75 +86,75 @@ def compare(
             logprobs=_ALTERNATIVES,
             prompt_logprobs=_ALTERNATIVES,
         )
-        outputs, tokenizer = llm.generate(prompts, params, use_tqdm=False), llm.get_tokenizer()
-    if errors := [output.error for output in outputs if output.error]:
-        raise EngineError(errors[0])
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        tokenizer = llm.get_tokenizer()
+    for output in outputs:
+        if output.error:
+            raise EngineError(output.error)
 
-    peer = load_peer(model, dtype).to(device)
-    completions = [_complete(peer, output, max_tokens) for output in outputs]
-    theirs = [_judge(peer, output) for output in outputs]
-    truths = theirs
+    baseline = load_transformers(model, dtype).to(device)
+    completions = [_complete(baseline, output, max_tokens) for output in outputs]
+    in_dtype = [_score(baseline, output) for output in outputs]
+    in_float32 = in_dtype
     if dtype != "float32":
-        del peer
-        peer = load_peer(model, "float32").to(device)
-        truths = [_judge(peer, output) for output in outputs]
+        del baseline
+        baseline = load_transformers(model, "float32").to(device)
+        in_float32 = [_score(baseline, output) for output in outputs]
+    return list(map(partial(_compare_one, tokenizer), outputs, completions, in_dtype, in_float32))
 
-    comparisons = []
-    for output, completion, (rounded, _), (exact, shortfalls) in zip(
-        outputs, completions, theirs, truths, strict=True
-    ):
-        token_ids, ours = (
-            output.outputs[0].token_ids,
-            torch.from_numpy(_our_scores(output).logprobs),
-        )
-        comparisons.append(
-            Comparison(
-                prompt=output.prompt or "",
-                ours=tokenizer.decode(token_ids, skip_special_tokens=True),
-                theirs=tokenizer.decode(completion, skip_special_tokens=True),
-                difference=(ours - rounded).abs().max().item(),
-                our_error=(ours - exact).abs().max().item(),
-                # An overflow in transformers must not widen the tolerance.
-                their_error=(rounded - exact).abs().nan_to_num(0, posinf=0).max().item(),
-                shortfall=shortfalls[-len(token_ids) :].max().item(),
-                same_tokens=token_ids == completion,
-            )
-        )
-    return comparisons
+
+def _compare_one(
+    tokenizer: Any, output: RequestOutput, completion: list[int], theirs: _Scores, exact: _Scores
+) -> Comparison:
+    token_ids = output.outputs[0].token_ids
+    ours = torch.from_numpy(_our_scores(output).logprobs)
+    # An overflow in transformers must not widen the tolerance.
+    their_errors = (theirs.logprobs - exact.logprobs).abs().nan_to_num(0, posinf=0)
+    return Comparison(
+        prompt=output.prompt or "",
+        ours=tokenizer.decode(token_ids, skip_special_tokens=True),
+        theirs=tokenizer.decode(completion, skip_special_tokens=True),
+        difference=(ours - theirs.logprobs).abs().max().item(),
+        our_error=(ours - exact.logprobs).abs().max().item(),
+        their_error=their_errors.max().item(),
+        shortfall=exact.shortfalls[-len(token_ids) :].max().item(),
+        same_tokens=token_ids == completion,
+    )
 
 
 def _our_scores(output: RequestOutput) -> TokenScores:
     """For every token but the first."""
-    prompt, new = output.prompt_logprobs, output.outputs[0].logprobs
+    prompt = output.prompt_logprobs
+    new = output.outputs[0].logprobs
     assert prompt is not None
     assert new is not None
     return TokenScores.join([prompt.arrays.view(1, len(prompt), _ALTERNATIVES), new.arrays])
 
 
 @torch.inference_mode()
-def _complete(peer: Any, output: RequestOutput, max_tokens: int) -> list[int]:
-    stored = peer.generation_config  # its penalties and beams are not part of plain greedy
+def _complete(baseline: Any, output: RequestOutput, max_tokens: int) -> list[int]:
+    stored = baseline.generation_config  # its penalties and beams are not part of plain greedy
     special = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-    peer.generation_config = transformers.GenerationConfig(
+    baseline.generation_config = transformers.GenerationConfig(
         **{name: getattr(stored, name) for name in special}
     )
-    inputs = torch.tensor([output.prompt_token_ids], device=peer.device)
-    tokens = peer.generate(
+    inputs = torch.tensor([output.prompt_token_ids], device=baseline.device)
+    tokens = baseline.generate(
         inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_tokens
     )
-    return list(tokens[0, len(output.decoder_prompt_token_ids or inputs[0]) :].tolist())
+    prompt = output.decoder_prompt_token_ids or output.prompt_token_ids
+    return list(tokens[0, len(prompt) :].tolist())
 
 
 @torch.inference_mode()
-def _judge(peer: Any, output: RequestOutput) -> tuple[Tensor, Tensor]:
-    """The logprobs of the tokens that Octavo scored, and each actual one's gap to the best."""
+def _score(baseline: Any, output: RequestOutput) -> _Scores:
     prompt = output.decoder_prompt_token_ids or output.prompt_token_ids
-    token_ids = torch.tensor([prompt + output.outputs[0].token_ids], device=peer.device)
+    token_ids = torch.tensor([prompt + output.outputs[0].token_ids], device=baseline.device)
     if output.decoder_prompt_token_ids:
-        source = torch.tensor([output.prompt_token_ids], device=peer.device)
-        logits = peer(source, decoder_input_ids=token_ids[:, :-1]).logits
+        source = torch.tensor([output.prompt_token_ids], device=baseline.device)
+        logits = baseline(source, decoder_input_ids=token_ids[:, :-1]).logits
     else:
-        logits = peer(token_ids[:, :-1]).logits
+        logits = baseline(token_ids[:, :-1]).logits
     logprobs = logits[0].float().log_softmax(dim=-1).cpu()  # [positions, vocab]
     scored = logprobs.gather(1, torch.from_numpy(_our_scores(output).token_ids).long())
-    return scored, logprobs.amax(dim=-1) - scored[:, 0]
+    return _Scores(scored, logprobs.amax(dim=-1) - scored[:, 0])

@@ -16,9 +16,8 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def plot_latencies(figure: Any, latencies_ms: dict[str, list[float]]) -> None:
-    for axes, (name, values) in zip(
-        figure.subplots(1, len(latencies_ms), sharey=True), latencies_ms.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(latencies_ms), sharey=True)
+    for axes, (name, values) in zip(panels, latencies_ms.items(), strict=True):
         if values:
             axes.ecdf(values)
         axes.set(title=name.replace("_", " ").capitalize(), xlabel="ms", xlim=(0, None))
@@ -29,18 +28,18 @@ def plot_latencies(figure: Any, latencies_ms: dict[str, list[float]]) -> None:
 def plot_speeds(figure: Any, results: list[Measurement]) -> None:
     axes = figure.subplots()
     workloads = list(dict.fromkeys(result.workload for result in results))
-    baselines = list(dict.fromkeys(result.contender for result in results))
-    width = 0.84 / len(baselines)
-    for place, baseline in enumerate(baselines):
-        own = [result for result in results if result.contender == baseline]
-        offset = (place - (len(baselines) - 1) / 2) * width
+    engines = list(dict.fromkeys(result.engine for result in results))
+    width = 0.84 / len(engines)
+    for place, engine in enumerate(engines):
+        own = [result for result in results if result.engine == engine]
+        offset = (place - (len(engines) - 1) / 2) * width
         places = [workloads.index(result.workload) + offset for result in own]
-        bars = axes.bar(places, [100 / result.ratio for result in own], width, label=baseline)
+        bars = axes.bar(places, [100 / result.ratio for result in own], width, label=engine)
         axes.bar_label(bars, [f"{result.seconds:.3g}" for result in own], fontsize=7)
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set_ylabel("Speed, % of Octavo's (labels: seconds)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(baselines), frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
 
 
 def save(figure: Any, path: Path) -> None:

@@ -6,10 +6,11 @@ whose prefix cache is empty. A seed always gives the same jobs.
 
 import math
 from collections.abc import Callable
+from itertools import count
 from random import Random
 from typing import NamedTuple
 
-_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _T5_EOS = 1
 
 
@@ -22,10 +23,23 @@ class Workload(NamedTuple):
     model: str
     jobs: Callable[[Random], list[Job]]
 
+    def take(self, num_jobs: int, seed: int) -> list[Job]:
+        """Jobs beyond the workload's own come from further seeds: a repeat would hit the cache."""
+        jobs: list[Job] = []
+        seeds = count(seed)
+        while len(jobs) < num_jobs:
+            jobs += self.jobs(Random(next(seeds)))
+        return jobs[:num_jobs]
+
+
+def random_tokens(rng: Random, length: int) -> list[int]:
+    """Ids that are ordinary tokens in every common vocabulary."""
+    return [rng.randrange(100, 30_000) for _ in range(length)]
+
 
 def _single(rng: Random) -> list[Job]:
     """One conversation: decode latency."""
-    return [Job(_tokens(rng, 32), 128)]
+    return [Job(random_tokens(rng, 32), 128)]
 
 
 def _mixed(rng: Random) -> list[Job]:
@@ -35,15 +49,20 @@ def _mixed(rng: Random) -> list[Job]:
 
 def _shared_prefix(rng: Random) -> list[Job]:
     """Four long system prompts, interleaved: prefix reuse within one batch."""
-    systems = [_tokens(rng, 500) for _ in range(4)]
-    return [Job(system + _tokens(rng, rng.randint(8, 24)), 16) for system in systems * 8]
+    systems = [random_tokens(rng, 500) for _ in range(4)]
+    return [Job(system + random_tokens(rng, rng.randint(8, 24)), 16) for system in systems * 8]
 
 
 def _choices(rng: Random) -> list[Job]:
     """Few-shot multiple choice, as evaluation harnesses send it: scoring."""
-    shots = _tokens(rng, 400)
-    questions = [shots + _tokens(rng, rng.randint(24, 48)) for _ in range(8)]
-    return [Job(q + _tokens(rng, rng.randint(2, 8)), 0) for q in questions for _ in range(4)]
+    shots = random_tokens(rng, 400)
+    questions = [shots + random_tokens(rng, rng.randint(24, 48)) for _ in range(8)]
+    jobs = []
+    for question in questions:
+        for _ in range(4):
+            answer = random_tokens(rng, rng.randint(2, 8))
+            jobs.append(Job(question + answer, 0))
+    return jobs
 
 
 def _seq2seq(rng: Random) -> list[Job]:
@@ -52,11 +71,8 @@ def _seq2seq(rng: Random) -> list[Job]:
 
 
 def _uneven(rng: Random, ending: list[int]) -> Job:
-    return Job(_tokens(rng, _log_uniform(rng, 16, 256)) + ending, _log_uniform(rng, 8, 128))
-
-
-def _tokens(rng: Random, count: int) -> list[int]:
-    return [rng.randrange(100, 30_000) for _ in range(count)]
+    prompt = random_tokens(rng, _log_uniform(rng, 16, 256))
+    return Job(prompt + ending, _log_uniform(rng, 8, 128))
 
 
 def _log_uniform(rng: Random, low: int, high: int) -> int:
@@ -64,9 +80,9 @@ def _log_uniform(rng: Random, low: int, high: int) -> int:
 
 
 WORKLOADS = {
-    "single": Workload(_DECODER, _single),
-    "mixed": Workload(_DECODER, _mixed),
-    "shared_prefix": Workload(_DECODER, _shared_prefix),
-    "choices": Workload(_DECODER, _choices),
+    "single": Workload(DECODER, _single),
+    "mixed": Workload(DECODER, _mixed),
+    "shared_prefix": Workload(DECODER, _shared_prefix),
+    "choices": Workload(DECODER, _choices),
     "seq2seq": Workload("google-t5/t5-small", _seq2seq),
 }

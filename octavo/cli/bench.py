@@ -1,37 +1,37 @@
 """`octavo bench`."""
 
-import json
-from dataclasses import asdict
-from importlib.util import find_spec
+import inspect
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from random import Random
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 from typer import Option
 
+from octavo.bench.suites import SUITES, load_suite
 from octavo.bench.workloads import WORKLOADS
-from octavo.cli.progress import console, stage
-from octavo.engine.errors import ConfigError
-
-if TYPE_CHECKING:
-    from octavo.bench.comparison import Measurement
+from octavo.cli.options import given_flags
 
 
 def _server(help: str, **options: Any) -> Any:
     return Option(help=help, rich_help_panel="Server", **options)
 
 
+def _suite(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Suites")
+
+
 def bench(
+    context: typer.Context,
     workload: Annotated[
         list[str] | None,
         Option(help=f"One of {', '.join(WORKLOADS)}. May be repeated. Default: all."),
     ] = None,
     model: Annotated[str | None, Option(help="Instead of the workload's own model.")] = None,
-    peers: Annotated[bool, Option(help="Also run the other engines.")] = True,
+    peers: Annotated[bool, Option(help="Also run the baselines.")] = True,
     peer: Annotated[
-        list[str] | None, Option(help="Only ctranslate2, generate or batching. May be repeated.")
+        list[str] | None,
+        Option(help="Only this baseline: ctranslate2, generate or batching. May be repeated."),
     ] = None,
     repeats: Annotated[int, Option(min=1, help="Runs of each; the median is reported.")] = 1,
     seed: Annotated[int, Option(help="Picks the workloads' prompts and lengths.")] = 0,
@@ -45,85 +45,55 @@ def bench(
     concurrency: Annotated[int | None, _server("Most requests at a time.", min=1)] = None,
     chat: Annotated[bool, _server("Send words to the chat route, not token ids.")] = False,
     api_key: Annotated[str | None, _server("Its bearer token.", envvar="OCTAVO_API_KEY")] = None,
+    suite: Annotated[
+        str | None,
+        _suite(f"Measure one part of Octavo instead, with its own defaults: {', '.join(SUITES)}."),
+    ] = None,
+    only: Annotated[str | None, _suite("For stalls: the calls whose name contains this.")] = None,
 ) -> None:
-    """Time Octavo beside other engines on this machine's CPU, or put load on a server."""
-    if unknown := [name for name in workload or () if name not in WORKLOADS]:
-        raise typer.BadParameter(
-            f"no workload is called {unknown[0]!r}; there are {', '.join(WORKLOADS)}"
-        )
+    """Time Octavo beside other engines on this CPU, put load on a server, or run a suite."""
+    if suite is not None:
+        _run_suite(suite, context)
+        return
+    if only is not None:
+        raise typer.BadParameter("--only needs --suite")
+    for name in workload or ():
+        if name not in WORKLOADS:
+            known = ", ".join(WORKLOADS)
+            raise typer.BadParameter(f"no workload is called {name!r}; there are {known}")
+
     if url is not None:
         from octavo.bench.load import Target
-        from octavo.cli.bench_server import bench_server, jobs_of
+        from octavo.cli.bench_server import bench_server
 
         name, *others = workload or ["mixed"]
         if others or repeats > 1:
             raise typer.BadParameter("--url runs one workload, once")
-        jobs = jobs_of(WORKLOADS[name], seed, requests)
+        chosen = WORKLOADS[name]
+        jobs = chosen.jobs(Random(seed)) if requests is None else chosen.take(requests, seed)
         bench_server(Target(url, model, api_key, chat), jobs, rate, concurrency, plot, as_json)
         return
+
+    from octavo.cli.bench_engines import bench_engines, choose_baselines
+
     if requests or rate or concurrency or chat:
         raise typer.BadParameter("--requests, --rate, --concurrency and --chat need --url")
-    _compare(
-        workload or list(WORKLOADS),
-        _peers(peer) if peers else [],
-        model,
-        seed,
-        repeats,
-        plot,
-        as_json,
-    )
+    baselines = choose_baselines(peer) if peers else []
+    bench_engines(workload or list(WORKLOADS), baselines, model, seed, repeats, plot, as_json)
 
 
-def _peers(wanted: list[str] | None) -> list[str]:
-    from octavo.bench.comparison import PEERS
-
-    by_word = {name.split()[-1]: name for name in PEERS}
-    for word in set(wanted or ()) - by_word.keys():
-        raise typer.BadParameter(f"no peer is called {word!r}; there are {', '.join(by_word)}")
-    if "ctranslate2" in (wanted or by_word) and not find_spec("ctranslate2"):
-        if wanted:
-            raise ConfigError("ctranslate2 is not installed: pip install 'octavo[bench]'")
-        console.print("Leaving out ctranslate2. To include it: pip install 'octavo[bench]'")
-        del by_word["ctranslate2"]
-    return [by_word[word] for word in wanted or by_word]
-
-
-def _compare(
-    workloads: list[str],
-    peers: list[str],
-    model: str | None,
-    seed: int,
-    repeats: int,
-    plot: Path | None,
-    as_json: bool,
-) -> None:
-    from octavo.bench import plots
-    from octavo.bench.comparison import measure
-
-    figure, results = plot and plots.new_figure(8, 3.6), []
-    for name in workloads:
-        with stage(f"Running {name}"):
-            results += measure(name, peers, model, seed, repeats)
-    if as_json:
-        print(json.dumps(list(map(asdict, results))))
-    else:
-        Console().print(_table(results))
-    if plot:
-        plots.plot_speeds(figure, results)
-        plots.save(figure, plot)
-
-
-def _table(results: list["Measurement"]) -> Table:
-    table = Table("Workload", "Engine", "Seconds", "Lead", "Of floor", "Agree", "Peak GB")
-    for result in results:
-        ours = result.contender == "octavo"
-        table.add_row(
-            result.workload if ours else "",
-            result.contender,
-            f"{result.seconds:.2f}",
-            "" if ours else f"{result.ratio:.1f}x",
-            f"{result.floor_share:.0%}",
-            "" if ours else f"{result.num_agreeing}/{result.num_jobs}",
-            f"{result.peak_bytes / 1e9:.2f}",
-        )
-    return table
+def _run_suite(name: str, context: typer.Context) -> None:
+    """A suite takes the flags that its function has parameters for."""
+    if name not in SUITES:
+        raise typer.BadParameter(f"no suite is called {name!r}; there are {', '.join(SUITES)}")
+    suite = load_suite(name)
+    flags = given_flags(context)
+    del flags["suite"]
+    flags.pop("api_key", None)  # it may come from the environment, and is meant for --url
+    accepted = inspect.signature(suite).parameters
+    for option in context.command.params:
+        if option.name in flags and option.name not in accepted:
+            takes = ", ".join(f"--{parameter}" for parameter in accepted)
+            raise typer.BadParameter(f"--suite {name} takes {takes}, but not {option.opts[0]}")
+    for line in suite(**flags):
+        print(line, flush=True)

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-from itertools import count, islice
 from pathlib import Path
-from random import Random
 from typing import Any
 
 from rich.console import Console
@@ -12,18 +10,9 @@ from rich.table import Table
 
 from octavo.bench import plots
 from octavo.bench.load import PERCENTILES, Target, run_load
-from octavo.bench.workloads import Job, Workload
+from octavo.bench.workloads import Job
 from octavo.cli.progress import stage
 from octavo.engine.errors import EngineError
-
-
-def jobs_of(workload: Workload, seed: int, num_requests: int | None) -> list[Job]:
-    """More than the workload has come from further seeds: a repeat would only hit the cache."""
-    if num_requests is None:
-        return workload.jobs(Random(seed))
-    return list(
-        islice((job for s in count(seed) for job in workload.jobs(Random(s))), num_requests)
-    )
 
 
 def bench_server(
@@ -34,7 +23,7 @@ def bench_server(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    figure = plot and plots.new_figure(12, 3)
+    figure = plots.new_figure(12, 3) if plot else None  # first, since matplotlib may be missing
     with stage(f"Sending {len(jobs)} requests to {target.url}"):
         result = asyncio.run(run_load(target, jobs, rate, concurrency))
     summary = result.summary()
@@ -45,10 +34,10 @@ def bench_server(
     if plot:
         plots.plot_latencies(figure, result.latencies_ms())
         plots.save(figure, plot)
-    if errors := summary["errors"]:
-        raise EngineError(
-            f"{sum(errors.values())} requests failed, most with {max(errors, key=errors.get)}"
-        )
+    errors = summary["errors"]
+    if errors:
+        commonest = max(errors, key=errors.get)
+        raise EngineError(f"{sum(errors.values())} requests failed, most with {commonest}")
 
 
 def _show(summary: dict[str, Any]) -> None:

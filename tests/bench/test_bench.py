@@ -5,7 +5,8 @@ import sys
 import pytest
 import transformers
 
-from octavo.bench import baselines
+from octavo.bench import engines
+from octavo.bench.floor import count_unshared_tokens
 from octavo.bench.workloads import Job
 from tests.support.tiny_models import random_prompts
 
@@ -13,14 +14,20 @@ from tests.support.tiny_models import random_prompts
 @pytest.mark.parametrize(
     ("model", "new_tokens"), [("llama", [9, 2, 5]), ("llama", [0, 0, 0]), ("t5", [9, 2, 5])]
 )
-def test_baselines_do_the_same_work(tiny, model, new_tokens):
+def test_octavo_and_its_baseline_do_the_same_work(tiny, model, new_tokens):
     jobs = list(map(Job, random_prompts(5, 30, 12), new_tokens))
-    _, ours = baselines.load("octavo", tiny(model))(jobs)
-    _, theirs = baselines.load("transformers generate", tiny(model))(jobs)
+    _, ours = engines.load("octavo", tiny(model))(jobs)
+    _, theirs = engines.load("transformers generate", tiny(model))(jobs)
     assert [len(output) for output in ours] == [
         job.new_tokens or len(job.prompt) - 1 for job in jobs
     ]
     assert ours == [pytest.approx(output, abs=1e-4) for output in theirs]
+
+
+def test_the_floor_counts_each_distinct_prefix_once():
+    prompts = [[1, 2, 3], [4], [1, 2], [1, 5, 3], [1, 2, 3], [1, 2, 4, 4]]
+    prefixes = {tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))}
+    assert count_unshared_tokens(prompts) == len(prefixes)
 
 
 @pytest.mark.slow
@@ -49,6 +56,8 @@ def test_the_command_compares_all_baselines(tmp_path):
         ("transformers generate", 1),
         ("transformers batching", 1),
     ]
+    keys = "workload contender seconds ratio floor_share num_agreeing num_jobs peak_bytes"
+    assert list(rows[0]) == keys.split()
     assert rows[1]["ratio"] == pytest.approx(rows[1]["seconds"] / rows[0]["seconds"])
     assert 0 < rows[0]["floor_share"] < 1
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

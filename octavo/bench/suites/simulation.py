@@ -1,13 +1,10 @@
-#!/usr/bin/env python
-"""Drive the real routing policy with simulated replicas, on chats with skewed system prompts.
+"""The real routing policy over simulated replicas, on chats with skewed system prompts.
 
-A replica prefills 10,000 tokens a second in order of arrival, and decodes 50 a second for each
-request. Its cache is the engine's own block pool, and its Bloom filter arrives half a second late.
+A replica prefills in order of arrival, and decodes each request at a fixed rate. Its cache is the
+engine's own block pool, and its Bloom filter arrives late.
 """
 
-import argparse
 import heapq
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,133 +19,150 @@ from octavo.engine.cache.pool import BlockPool
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
 
-BLOCK_SIZE = 16
-CACHE_BLOCKS = 4096
-CHATS_PER_SECOND = 0.4  # for each replica
-PARAMS = SamplingParams()
-ROOT_KEY = root_key(Request("", [], PARAMS, 0))
+_NUM_REPLICAS = 256
+_SIMULATED_S = 90
+_BLOCK_SIZE = 16
+_CACHE_BLOCKS = 4096
+_PREFILL_TOKENS_PER_S = 10_000
+_DECODE_TOKENS_PER_S = 50
+_CHATS_PER_S = 0.4  # for each replica
+_MEAN_TYPING_S = 3  # between a reply and the user's next message
+_HEARTBEAT_DELAY_S = 0.5
+_PARAMS = SamplingParams()
+_ROOT_KEY = root_key(Request("", [], _PARAMS, seed=0))
 
-Process = Iterator[float]  # yields the time at which it wants to go on
+_Process = Iterator[float]  # yields the time at which it wants to go on
+
+
+def simulate(seed: int = 0) -> Iterator[str]:
+    results = Simulation(_NUM_REPLICAS, "prefix", seed).run(_SIMULATED_S)
+    for name, value in results.items():
+        yield f"{name}: {value:.3f}"
 
 
 @dataclass
-class Replica:
-    cache: BlockPool = field(default_factory=lambda: BlockPool(CACHE_BLOCKS))
+class _Replica:
+    cache: BlockPool = field(default_factory=lambda: BlockPool(_CACHE_BLOCKS))
     num_steps: int = 0
     prefill_ends_at: float = 0
     busy_seconds: float = 0  # summed over its requests
     num_computed: int = 0
 
 
-def use(cache: BlockPool, keys: list[bytes]) -> int:
-    """Look a prefix up and cache it. Returns the tokens that were found."""
+class Simulation:
+    def __init__(self, num_replicas: int, strategy: Strategy, seed: int) -> None:
+        self._now = 0.0
+        self._rng = Random(seed)
+        self._token_rng = np.random.default_rng(seed)
+        self._replicas = {str(index): _Replica() for index in range(num_replicas)}
+        self._pooled_cache = BlockPool(_CACHE_BLOCKS * num_replicas)  # the ideal to compare with
+        self._policy = RoutingPolicy(strategy)
+        self._policy.set_replicas(self._replicas)
+        self._prompt_tokens = 0
+        self._hit_tokens = 0
+        self._pooled_hit_tokens = 0
+
+    def run(self, seconds: float) -> dict[str, float]:
+        systems = [self._tokens(500, 2000) for _ in range(200)]
+        zipf_weights = [rank**-1.1 for rank in range(1, len(systems) + 1)]
+        num_chats = int(_CHATS_PER_S * len(self._replicas) * seconds)
+        chosen = self._rng.choices(systems, zipf_weights, k=num_chats)
+        chats = [(self._rng.uniform(0, seconds), self._chat(system)) for system in chosen]
+        heartbeats = [(self._rng.random(), self._heartbeats(name)) for name in self._replicas]
+        self._run_processes(chats + heartbeats, seconds)
+
+        busy = [replica.busy_seconds for replica in self._replicas.values()]
+        computed = [replica.num_computed for replica in self._replicas.values()]
+        return {
+            "hit_rate": self._hit_tokens / self._prompt_tokens,
+            "share_of_pooled_hit_rate": self._hit_tokens / self._pooled_hit_tokens,
+            "most_requests_over_mean": max(busy) / float(np.mean(busy)),
+            "most_tokens_over_mean": max(computed) / float(np.mean(computed)),
+            "decision_ms": self._decision_ms(systems[0]),
+        }
+
+    def _run_processes(self, starts: list[tuple[float, _Process]], until: float) -> None:
+        tiebreak = count()
+        queue = [(start, next(tiebreak), process) for start, process in starts]
+        heapq.heapify(queue)
+        while self._now < until:
+            self._now, _, process = heapq.heappop(queue)
+            resume_at = next(process, None)
+            if resume_at is not None:
+                heapq.heappush(queue, (resume_at, next(tiebreak), process))
+
+    def _chat(self, system: list[int]) -> _Process:
+        history = list(system)
+        keys: list[bytes] = []
+        for _ in range(self._rng.randint(1, 8)):
+            history += self._tokens(50, 300)
+            yield from self._reply(history, keys)
+            yield self._now + self._rng.expovariate(1 / _MEAN_TYPING_S)
+
+    def _reply(self, history: list[int], keys: list[bytes]) -> _Process:
+        """One request. Extends `history` and its block `keys` with the reply."""
+        arrived_at = self._now
+        routing = self._route(history)
+        replica = self._replicas[str(routing.replica)]
+
+        extend_keys(keys, _ROOT_KEY, history, _BLOCK_SIZE)
+        num_hit = _look_up_and_store(replica.cache, keys)
+        self._prompt_tokens += len(history)
+        self._hit_tokens += num_hit
+        self._pooled_hit_tokens += _look_up_and_store(self._pooled_cache, keys)
+        num_missed = len(history) - num_hit
+        replica.num_steps += 1
+        replica.num_computed += num_missed
+        prefill_starts_at = max(replica.prefill_ends_at, self._now)
+        replica.prefill_ends_at = prefill_starts_at + num_missed / _PREFILL_TOKENS_PER_S
+        yield replica.prefill_ends_at
+
+        self._policy.prompt_done(routing, replica.num_steps)
+        reply = self._tokens(100, 400)
+        history += reply
+        yield self._now + len(reply) / _DECODE_TOKENS_PER_S
+
+        self._policy.end(routing)
+        extend_keys(keys, _ROOT_KEY, history, _BLOCK_SIZE)
+        _look_up_and_store(replica.cache, keys)
+        _look_up_and_store(self._pooled_cache, keys)
+        replica.num_computed += len(reply)
+        replica.busy_seconds += self._now - arrived_at
+
+    def _heartbeats(self, name: str) -> _Process:
+        replica = self._replicas[name]
+        while True:
+            bloom_filter = replica.cache.bloom_filter.packed()
+            num_steps = replica.num_steps
+            yield self._now + _HEARTBEAT_DELAY_S
+            self._policy.set_bloom_filter(name, bloom_filter, num_steps)
+            yield self._now + _HEARTBEAT_DELAY_S
+
+    def _route(self, prompt: list[int]) -> RoutingInfo:
+        routing = RoutingInfo(Request("", prompt, _PARAMS, seed=0), _BLOCK_SIZE)
+        self._policy.dispatch(routing, self._policy.rank(routing)[0])
+        return routing
+
+    def _decision_ms(self, system: list[int]) -> float:
+        """The median for 4,000 tokens: hashing, ranking and recording."""
+        times = []
+        for _ in range(200):
+            prompt = (system + self._tokens(4000, 4000))[:4000]
+            start = time.perf_counter()
+            self._policy.end(self._route(prompt))
+            times.append(time.perf_counter() - start)
+        return 1000 * float(np.median(times))
+
+    def _tokens(self, least: int, most: int) -> list[int]:
+        length = self._rng.randint(least, most)
+        return list(self._token_rng.integers(50_000, size=length).tolist())
+
+
+def _look_up_and_store(cache: BlockPool, keys: list[bytes]) -> int:
+    """Returns the number of tokens that were already cached."""
     hits = cache.acquire_prefix(keys)
     fresh = cache.allocate(len(keys) - len(hits))
     for key, block in zip(keys[len(hits) :], fresh, strict=True):
         cache.publish(key, block)
     cache.release(hits + fresh)
-    return len(hits) * BLOCK_SIZE
-
-
-class Simulation:
-    def __init__(self, num_replicas: int, strategy: Strategy, seed: int) -> None:
-        self.now = 0.0
-        self.rng = Random(seed)
-        self.arrays = np.random.default_rng(seed)
-        self.replicas = {str(index): Replica() for index in range(num_replicas)}
-        self.pooled = BlockPool(CACHE_BLOCKS * num_replicas)
-        self.policy = RoutingPolicy(strategy)
-        self.policy.set_replicas(self.replicas)
-        self.num_prompt = self.num_hit = self.num_pooled_hit = 0
-
-    def run(self, seconds: float) -> dict[str, float]:
-        systems = [self.tokens(500, 2000) for _ in range(200)]
-        weights = [rank**-1.1 for rank in range(1, len(systems) + 1)]  # Zipf
-        num_chats = int(CHATS_PER_SECOND * len(self.replicas) * seconds)
-        processes = [
-            self.chat(system) for system in self.rng.choices(systems, weights, k=num_chats)
-        ]
-        order = count()
-        queue = [(self.rng.uniform(0, seconds), next(order), each) for each in processes]
-        queue += [(self.rng.random(), next(order), self.reports(name)) for name in self.replicas]
-        heapq.heapify(queue)
-        while self.now < seconds:
-            self.now, _, process = heapq.heappop(queue)
-            if (when := next(process, None)) is not None:
-                heapq.heappush(queue, (when, next(order), process))
-
-        busy = [replica.busy_seconds for replica in self.replicas.values()]
-        computed = [replica.num_computed for replica in self.replicas.values()]
-        return {
-            "hit_rate": self.num_hit / self.num_prompt,
-            "share_of_pooled_hit_rate": self.num_hit / self.num_pooled_hit,
-            "most_requests_over_mean": max(busy) / float(np.mean(busy)),
-            "most_tokens_over_mean": max(computed) / float(np.mean(computed)),
-            "decision_ms": self.decision_ms(systems[0]),
-        }
-
-    def chat(self, system: list[int]) -> Process:
-        history, keys = list(system), list[bytes]()
-        for _ in range(self.rng.randint(1, 8)):
-            history += self.tokens(50, 300)
-            routing = self.route(history)
-            replica = self.replicas[str(routing.replica)]
-            extend_keys(keys, ROOT_KEY, history, BLOCK_SIZE)
-            num_hit, started = use(replica.cache, keys), self.now
-            self.num_prompt += len(history)
-            self.num_hit += num_hit
-            self.num_pooled_hit += use(self.pooled, keys)
-            replica.num_steps += 1
-            replica.num_computed += len(history) - num_hit
-            prefill_s = (len(history) - num_hit) / 10_000
-            replica.prefill_ends_at = max(replica.prefill_ends_at, self.now) + prefill_s
-            yield replica.prefill_ends_at
-
-            self.policy.prompt_done(routing, replica.num_steps)
-            history += (reply := self.tokens(100, 400))
-            yield self.now + len(reply) / 50
-
-            self.policy.end(routing)
-            extend_keys(keys, ROOT_KEY, history, BLOCK_SIZE)
-            use(replica.cache, keys)
-            use(self.pooled, keys)
-            replica.num_computed += len(reply)
-            replica.busy_seconds += self.now - started
-            yield self.now + self.rng.expovariate(1 / 3)  # the user reads and types
-
-    def reports(self, name: str) -> Process:
-        replica = self.replicas[name]
-        while True:
-            bloom_filter, num_steps = replica.cache.bloom_filter.packed(), replica.num_steps
-            yield self.now + 0.5
-            self.policy.set_bloom_filter(name, bloom_filter, num_steps)
-            yield self.now + 0.5
-
-    def route(self, prompt: list[int]) -> RoutingInfo:
-        routing = RoutingInfo(Request("", prompt, PARAMS, 0), BLOCK_SIZE)
-        self.policy.dispatch(routing, self.policy.rank(routing)[0])
-        return routing
-
-    def decision_ms(self, system: list[int]) -> float:
-        """The median for 4,000 tokens: hashing, ranking and recording."""
-        times = []
-        for _ in range(200):
-            prompt = (system + self.tokens(4000, 4000))[:4000]
-            start = time.perf_counter()
-            self.policy.end(self.route(prompt))
-            times.append(time.perf_counter() - start)
-        return float(np.median(times)) * 1e3
-
-    def tokens(self, least: int, most: int) -> list[int]:
-        return list(self.arrays.integers(50_000, size=self.rng.randint(least, most)).tolist())
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=90, help="of simulated time")
-    parser.add_argument("--routing", default="prefix", help="or least_loaded, or round_robin")
-    parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
-    results = Simulation(given.replicas, given.routing, given.seed).run(given.seconds)
-    print(json.dumps({name: round(value, 3) for name, value in results.items()}))
+    return len(hits) * _BLOCK_SIZE

@@ -1,0 +1,79 @@
+"""Suites that start Ray are not run here; their clients are, against a server without it."""
+
+import inspect
+import re
+from random import Random
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from octavo.bench import server
+from octavo.bench.suites import SUITES, batch, engine, load_suite, soak
+from octavo.bench.workloads import WORKLOADS
+from octavo.cli.main import app
+from octavo.engine.errors import EngineError
+from tests.support.local_server import local_server
+
+
+def bench(*arguments):
+    environment = {"OCTAVO_API_KEY": "for another server", "COLUMNS": "300"}
+    return CliRunner().invoke(app, ["bench", *arguments], env=environment, catch_exceptions=False)
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_a_suite_needs_no_flag_and_has_one_for_each_parameter(name):
+    flags = {option.name for option in typer.main.get_command(app).commands["bench"].params}
+    for parameter in inspect.signature(load_suite(name)).parameters.values():
+        assert parameter.name in flags
+        assert parameter.default is not parameter.empty
+
+
+def test_the_command_prints_a_suites_report(monkeypatch):
+    monkeypatch.setattr(engine, "_BACKLOGS", [(3, 64), (1000, 128)])
+    result = bench("--suite", "scheduler", "--repeats", "1")
+    assert re.sub(r"\d+\.\d\d", "T", result.stdout).splitlines() == [
+        "3 waiting, 64 cached blocks: T ms a step",
+        "1,000 waiting, 128 cached blocks: T ms a step",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--suite nothing", "no suite is called 'nothing'"),
+        ("--suite scheduler --json", "--suite scheduler takes --repeats, but not --json"),
+        ("--only text", "--only needs --suite"),
+    ],
+)
+def test_a_flag_without_effect_is_refused(arguments, message):
+    result = bench(*arguments.split())
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_more_jobs_than_a_workload_has_are_new_ones():
+    mixed = WORKLOADS["mixed"]
+    jobs = mixed.take(100, seed=3)
+    assert jobs[:48] == mixed.jobs(Random(3))
+    assert len({tuple(job.prompt) for job in jobs}) == len(jobs) == 100
+
+
+def test_a_command_that_fails_is_an_error_and_no_figure(tmp_path):
+    """Both refuse a folder without a model before they start Ray."""
+    with pytest.raises(EngineError, match="serve exited with status 1"):
+        server.serving(str(tmp_path)).__enter__()
+    with pytest.raises(EngineError, match="batch exited with status 1"):
+        next(batch.scale(str(tmp_path), requests=1))
+
+
+async def test_the_soak_tells_right_replies_from_wrong_ones(tiny, monkeypatch):
+    with local_server(tiny("llama")) as client:
+        url = f"http://127.0.0.1:{client.base_url.port}"
+        kinds = await soak.send_requests(url, range(40), concurrency=4)
+        assert kinds.total() == 40
+        assert kinds.keys() == {"whole", "stream", "choice", "invalid", "abandoned"}
+
+        monkeypatch.setattr(soak, "_INVALID_FIELDS", [{"temperature": 1}])
+        with pytest.raises(EngineError, match="wrong reply: 200"):
+            await soak.send_requests(url, range(40), concurrency=1)

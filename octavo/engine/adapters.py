@@ -21,7 +21,9 @@ def projection_name(module: str) -> str:
 def split_layer(projection: str) -> tuple[str, int]:
     """`h.3.mlp.c_fc` is layer 3 of the family `h.{}.mlp.c_fc`."""
     match = _LAYER.search(projection)
-    return _LAYER.sub(".{}.", projection, count=1), int(match[1]) if match else 0
+    if match is None:
+        return projection, 0
+    return _LAYER.sub(".{}.", projection, count=1), int(match[1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,16 +44,14 @@ class Adapter:
         weights: dict[str, list[np.ndarray]] = {}
         shapes: dict[str, list[int]] = {}
         for name in sorted(pairs):
-            a, b = weights[name] = [np.ascontiguousarray(x, np.float32) for x in pairs[name]]
-            if not (a.ndim == b.ndim == 2 and 0 < len(a) == b.shape[1]):
-                raise InvalidRequestError(param, f"has shapes {a.shape} and {b.shape} for {name}")
-            if not (np.isfinite(a).all() and np.isfinite(b).all()):
-                raise InvalidRequestError(param, f"has values that are not finite in {name}")
+            a, b = _checked_pair(name, pairs[name], param)
+            weights[name] = [a, b]
             family, layer = split_layer(name)
-            shape = shapes.setdefault(family, [0, a.shape[1], len(b)])
-            if shape[1:] != [a.shape[1], len(b)]:
+            widths = [a.shape[1], b.shape[0]]
+            num_layers, *family_widths = shapes.get(family, [0, *widths])
+            if widths != family_widths:
                 raise InvalidRequestError(param, f"has another shape for {name} than for its like")
-            shape[0] = max(shape[0], layer + 1)
+            shapes[family] = [max(num_layers, layer + 1), *widths]
             for part in (f"{name} {a.shape} {b.shape}".encode(), a.data, b.data):
                 hasher.update(part)
         num_bytes = sum(a.nbytes + b.nbytes for a, b in weights.values())
@@ -59,12 +59,23 @@ class Adapter:
         return Adapter(hasher.hexdigest(), num_bytes, rank, shapes, weights)
 
     def without_weights(self) -> "Adapter":
-        """Enough for whoever has seen them before."""
+        """For a receiver that already has the weights under this digest."""
         return replace(self, weights=None)
 
 
+def _checked_pair(
+    name: str, pair: tuple[np.ndarray, np.ndarray], param: str
+) -> tuple[np.ndarray, np.ndarray]:
+    a, b = (np.ascontiguousarray(matrix, np.float32) for matrix in pair)
+    if not (a.ndim == b.ndim == 2 and 0 < len(a) == b.shape[1]):
+        raise InvalidRequestError(param, f"has shapes {a.shape} and {b.shape} for {name}")
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        raise InvalidRequestError(param, f"has values that are not finite in {name}")
+    return a, b
+
+
 class AdapterCache:
-    """Least recently used first out. Two caches that see the same adapters hold the same ones."""
+    """An LRU cache. Two that are used in the same order hold the same adapters."""
 
     def __init__(self, max_bytes: int) -> None:
         self._spare_bytes = max_bytes
@@ -74,11 +85,12 @@ class AdapterCache:
         return adapter.digest in self._adapters
 
     def use(self, adapter: Adapter) -> Adapter:
-        """Returns it as it was first given."""
+        """Returns the stored adapter, which may have the weights that `adapter` lacks."""
         if adapter not in self:
             self._spare_bytes -= adapter.num_bytes
             while self._spare_bytes < 0 and self._adapters:
-                self._spare_bytes += self._adapters.popitem(last=False)[1].num_bytes
+                _, evicted = self._adapters.popitem(last=False)
+                self._spare_bytes += evicted.num_bytes
             self._adapters[adapter.digest] = adapter
         self._adapters.move_to_end(adapter.digest)
         return self._adapters[adapter.digest]

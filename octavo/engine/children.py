@@ -9,7 +9,7 @@ from typing import Any
 def start_module(
     module: str, argument: object, env: dict[str, str] | None = None, **options: Any
 ) -> subprocess.Popen[Any]:
-    """It imports from where this process does, and never from the current folder alone."""
+    """The child gets this process's import path. -P keeps the current folder from shadowing it."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, str(argument)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {}),

@@ -57,7 +57,7 @@ class EngineConfig:
     max_logprobs: int = _option(20, "Most alternatives a request may ask for at one position.")
     max_logits_bytes: int = _option(2**29, "Most bytes of logits that one request may return.")
     prompt_lookup_tokens: int = _option(
-        0, "Guess up to this many tokens a step from earlier text. The output stays the same."
+        0, "Draft up to this many tokens a step from earlier text. The output stays the same."
     )
     enable_lora: bool = _option(True, "Let requests use LoRA adapters.")
     max_loras: int = _option(8, "Most adapters in one batch.")
@@ -66,7 +66,7 @@ class EngineConfig:
     stall_timeout_s: float = _option(
         120.0, "An engine or rank that makes no progress for this long counts as lost."
     )
-    seed: int | None = _option(None, "Seeds the seeds of requests that bring none.")
+    seed: int | None = _option(None, "From it, requests without a seed draw theirs.")
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -83,10 +83,12 @@ class EngineConfig:
         self.device = str(self.device)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
-
         for option in fields(self):
             if option.type in (bool, bool | None):
-                self._settle_flag(option.name, option.default)
+                self._normalize_flag(option.name, option.default)
+        self._check_values()
+
+    def _check_values(self) -> None:
         if self.seed is not None and not isinstance(self.seed, int):
             raise ConfigError(f"seed must be an integer, got {self.seed!r}")
         self._check_choice("dtype", DTYPES)
@@ -105,19 +107,15 @@ class EngineConfig:
             self._check_count(name, minimum=1)
         for name in ("max_logprobs", "max_logits_bytes", "max_lora_bytes", "prompt_lookup_tokens"):
             self._check_count(name, minimum=0)
-        if (
-            not isinstance(self.stall_timeout_s, int | float)
-            or not 2 <= self.stall_timeout_s <= 1e6
-        ):
-            raise ConfigError(
-                f"stall_timeout_s must be from 2 to 1e6, got {self.stall_timeout_s!r}"
-            )
+        timeout_s = self.stall_timeout_s
+        if not isinstance(timeout_s, int | float) or not 2 <= timeout_s <= 1e6:
+            raise ConfigError(f"stall_timeout_s must be from 2 to 1e6, got {timeout_s!r}")
         for name in ("gpu_memory_utilization", "cpu_memory_utilization"):
             share = getattr(self, name)
             if not isinstance(share, int | float) or not 0 < share <= 1:
                 raise ConfigError(f"{name} must be above 0 and at most 1, got {share!r}")
 
-    def _settle_flag(self, name: str, default: object) -> None:
+    def _normalize_flag(self, name: str, default: object) -> None:
         """Python would take the text "false" for true. As in vLLM, None means the default."""
         value = getattr(self, name)
         if value not in (True, False, None):
@@ -125,7 +123,8 @@ class EngineConfig:
         setattr(self, name, default if value is None else bool(value))
 
     def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
-        if (value := getattr(self, name)) not in choices:
+        value = getattr(self, name)
+        if value not in choices:
             raise ConfigError(f"{name} {value!r} is not supported; use one of {', '.join(choices)}")
 
     def _check_count(self, name: str, minimum: int) -> None:

@@ -44,7 +44,7 @@ class EngineError(RuntimeError):
 
 
 class EngineLostError(EngineError):
-    """The engine failed, froze or was closed: with this request if `accepted`, else before it."""
+    """The engine failed, froze or was closed. `accepted` says if it had taken this request."""
 
     def __init__(self, reason: str, accepted: bool = True) -> None:
         super().__init__(reason, accepted)
@@ -73,6 +73,7 @@ def for_each(build: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
 
 @contextmanager
 def about_entry(index: int, num_entries: int) -> Iterator[None]:
+    """Marks a refusal with `index`, unless the call has only one entry."""
     try:
         yield
     except InvalidRequestError as error:

@@ -27,7 +27,7 @@ class Request:
     resumed: dict[int, list[int]] | None = None
     adapter: Adapter | None = None
     prompt_table: np.ndarray | None = None  # [rows, hidden] float32; id vocab_size + i is row i
-    draft_token_ids: list[int] = field(default_factory=list)  # the caller's guess at the output
+    draft_token_ids: list[int] = field(default_factory=list)  # the caller's draft of the output
     stop_word_ids: list[list[int]] = field(default_factory=list)
     # For beams: the text of each token that can be part of a stop string.
     stop_pieces: dict[int, bytes] = field(default_factory=dict)
@@ -56,19 +56,17 @@ class Delta:
     prompt_scores: TokenScores | None = None  # row 0 means nothing: no position predicts token 0
     prompt_logits: np.ndarray | None = None  # row i predicts token i + 1
     num_cached_tokens: int = 0
-    num_drafted: int = 0  # guessed tokens that were run, and how many of them were right
-    num_accepted: int = 0
+    num_drafted: int = 0  # draft tokens that were verified
+    num_accepted: int = 0  # of those
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     error: str | None = None  # ends the whole request
-    error_param: str | None = None  # the field at fault, if the request itself is
+    error_param: str | None = None  # the field at fault, if the request was invalid
     text: str = ""  # added outside the engine, which knows only tokens
 
     def failure(self) -> Exception | None:
         if self.error is None:
             return None
-        return (
-            InvalidRequestError(self.error_param, self.error)
-            if self.error_param
-            else EngineError(self.error)
-        )
+        if self.error_param:
+            return InvalidRequestError(self.error_param, self.error)
+        return EngineError(self.error)

@@ -44,7 +44,7 @@ _FLAGS = (
     "skip_special_tokens",
     "include_stop_str_in_output",
 )
-# With the values at which they do nothing.
+# Fields of one kind of decoding, each with the values at which it has no effect.
 _ONLY_FOR_BEAMS: dict[str, tuple[Any, ...]] = {"length_penalty": (1,), "early_stopping": (False,)}
 ONLY_FOR_SAMPLING: dict[str, tuple[Any, ...]] = {
     "temperature": (0, 1),
@@ -94,27 +94,13 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         """Check every field, and copy it into plain Python values."""
-        for name, bounds in _FLOAT_RANGES.items():
-            setattr(self, name, _number(name, getattr(self, name), *bounds))
-        for name, limits in (_INTEGER_RANGES | _OPTIONAL_INTEGER_RANGES).items():
-            if name in _INTEGER_RANGES or getattr(self, name) is not None:
-                setattr(self, name, _integer(name, getattr(self, name), *limits))
-        for name in _FLAGS:
-            if getattr(self, name) not in (True, False):
-                raise _refusal(name, "true or false", getattr(self, name))
-            setattr(self, name, bool(getattr(self, name)))
-
+        self._normalize_scalars()
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
         stop_ids = () if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = as_token_ids("stop_token_ids", stop_ids)
         if self.logit_bias is not None:
-            if not isinstance(self.logit_bias, Mapping):
-                raise _refusal("logit_bias", "a mapping of token id to bias", self.logit_bias)
-            biases = (_number("logit_bias", bias, -100, 100) for bias in self.logit_bias.values())
-            self.logit_bias = dict(
-                zip(as_token_ids("logit_bias", self.logit_bias), biases, strict=True)
-            )
+            self.logit_bias = _biases(self.logit_bias)
         if self.logprobs_mode not in get_args(LogprobsMode):
             raise _refusal("logprobs_mode", " or ".join(get_args(LogprobsMode)), self.logprobs_mode)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -122,8 +108,24 @@ class SamplingParams:
         self._check_beams()
         if self.structured_outputs is not None:
             self.structured_outputs = checked_structure(self.structured_outputs)
-            for name in filter(vars(self).get, ("min_tokens", "ignore_eos")):
-                raise InvalidRequestError(name, "is not supported with structured output")
+            for name in ("min_tokens", "ignore_eos"):
+                if getattr(self, name):
+                    raise InvalidRequestError(name, "is not supported with structured output")
+
+    def _normalize_scalars(self) -> None:
+        for name, bounds in _FLOAT_RANGES.items():
+            setattr(self, name, _number(name, getattr(self, name), *bounds))
+        for name, limits in _INTEGER_RANGES.items():
+            setattr(self, name, _integer(name, getattr(self, name), *limits))
+        for name, limits in _OPTIONAL_INTEGER_RANGES.items():
+            value = getattr(self, name)
+            if value is not None:
+                setattr(self, name, _integer(name, value, *limits))
+        for name in _FLAGS:
+            value = getattr(self, name)
+            if value not in (True, False):
+                raise _refusal(name, "true or false", value)
+            setattr(self, name, bool(value))
 
     def _check_beams(self) -> None:
         if self.early_stopping not in (True, False, "never"):
@@ -146,13 +148,14 @@ def as_token_ids(param: str, values: Any) -> list[int]:
     if not isinstance(values, Iterable) or isinstance(values, str | bytes):
         raise _refusal(param, "a list of token ids", values)
     ids = list(values)
-    if set(map(type, ids)) <= {int}:
+    if set(map(type, ids)) <= {int}:  # the usual case, without a Python call per token
         return ids
     return [_integer(param, value, 0, _MAX_COUNT) for value in ids]
 
 
 def _number(param: str, value: Any, low: float, high: float) -> float:
-    if not isinstance(value, Real) or value < low or not value <= min(high, 1e300):
+    finite_high = min(high, 1e300)
+    if not isinstance(value, Real) or value < low or not value <= finite_high:  # NaN fails the last
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise _refusal(param, f"a finite number {bounds}", value)
     return float(value)
@@ -164,10 +167,19 @@ def _integer(param: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
+def _biases(given: Any) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise _refusal("logit_bias", "a mapping of token id to bias", given)
+    token_ids = as_token_ids("logit_bias", given)
+    biases = [_number("logit_bias", bias, -100, 100) for bias in given.values()]
+    return dict(zip(token_ids, biases, strict=True))
+
+
 def _phrases(param: str, value: Any) -> list[str]:
     if value is None:
         return []
-    phrases = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    is_several = isinstance(value, Iterable) and not isinstance(value, str)
+    phrases = list(value) if is_several else [value]
     if len(phrases) > MAX_PHRASES:
         raise InvalidRequestError(param, f"has {len(phrases)} entries; the limit is {MAX_PHRASES}")
     for phrase in phrases:

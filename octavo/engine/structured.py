@@ -32,8 +32,8 @@ class Guide(Protocol):
     def error(self) -> str:
         """If set, no token is allowed any more."""
 
-    def masks(self, guesses: list[int]) -> np.ndarray:
-        """A bit per token: for the next position, and after each guess while it is allowed."""
+    def masks(self, draft: list[int], /) -> np.ndarray:
+        """Bitmasks of allowed tokens: for the next position, then after each valid draft token."""
 
     def advance(self, token_id: int) -> None: ...
 
@@ -51,7 +51,8 @@ def checked_structure(given: Any) -> dict[str, str]:
         raise InvalidRequestError(_PARAM, f"must have one of {', '.join(kinds)}, got {found}")
     [(kind, source)] = chosen
     if kind == "json_object":
-        kind, source = "json", {"type": "object"}
+        kind = "json"
+        source = {"type": "object"}
     if kind in ("json", "choice"):
         source = _as_json(kind, source)
     if not isinstance(source, str):
@@ -64,12 +65,15 @@ def checked_structure(given: Any) -> dict[str, str]:
 
 
 def check_nesting(param: str, value: Any) -> None:
+    """Level by level, since recursion would overflow on the very input that this refuses."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [each for each in level if isinstance(each, Mapping | list | tuple)]
         if not containers:
             return
-        level = [x for c in containers for x in (c.values() if isinstance(c, Mapping) else c)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, Mapping) else container)
     raise InvalidRequestError(param, f"is nested more than {MAX_NESTING} levels deep")
 
 
@@ -84,7 +88,7 @@ def _as_json(kind: str, source: Any) -> str:
     check_nesting(_PARAM, value)
     if kind == "json" and not isinstance(value, Mapping):
         raise InvalidRequestError(_PARAM, "needs an object as its JSON schema")
-    is_list = isinstance(value, list | tuple)
-    if kind == "choice" and not (is_list and set(map(type, value)) == {str}):
+    is_list_of_strings = isinstance(value, list | tuple) and set(map(type, value)) == {str}
+    if kind == "choice" and not is_list_of_strings:
         raise InvalidRequestError(_PARAM, "needs a list of strings as its choice")
     return text

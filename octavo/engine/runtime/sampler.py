@@ -28,9 +28,9 @@ _SETTINGS = np.dtype(
         ("log_min_p", np.float32),
         ("seed", np.uint64),
         ("logprobs", np.int32),
-        ("processed", np.bool_),
-        ("edited", np.bool_),
-        ("candidates", np.int32),
+        ("processed", np.bool_),  # it reports the logprobs that it sampled from
+        ("edited", np.bool_),  # it has a bias, ban or penalty
+        ("candidates", np.int32),  # for a beam, the best tokens to report
     ]
 )
 
@@ -52,11 +52,14 @@ class Sampler:
 
     def set_row(self, setup: RowSetup) -> None:
         params = setup.request.params
-        if edited := has_edits(setup):
+        edited = has_edits(setup)
+        if edited:
             self._edits[setup.row] = RowEdits(setup)
-        temperature = 0 if setup.num_candidates else params.temperature
+        temperature = 0.0
+        if params.temperature and not setup.num_candidates:
+            temperature = min(max(params.temperature, 1e-30), 1e30)  # within float32's range
         self._settings[setup.row] = (
-            temperature and min(max(temperature, 1e-30), 1e30),
+            temperature,
             min(params.top_k, self._vocab_size) if params.top_k > 0 else self._vocab_size,
             params.top_p,
             math.log(params.min_p) if params.min_p else -math.inf,
@@ -73,30 +76,31 @@ class Sampler:
         """Consumes [spans, vocab] float32 logits. `lengths` are the new tokens' positions."""
         settings = self._settings[rows]
         reporting = settings["logprobs"] != _NO_LOGPROBS
-        changed = settings["edited"] | settings["processed"]
-        reported = self._rows_of(logits, reporting, copy=bool(changed.any()))
+        overwritten = settings["edited"] | settings["processed"]
+        reported = self._rows_of(logits, reporting, copy=bool(overwritten.any()))
 
         candidates = self._edit(logits, settings, rows, lengths, masks)
         peaks, token_ids = logits.max(dim=-1)  # a NaN counts as the maximum
 
-        if (random := settings["temperature"] > 0).any():
-            indices = self._upload(np.flatnonzero(random))
-            # The peak goes first, so that no temperature can overflow.
+        random = settings["temperature"] > 0
+        if random.any():
+            indices = self._indices_of(random)
+            # Subtract the peak before dividing, so that no temperature can overflow.
             scores = self._rows_of(logits, random) - peaks[indices, None]
-            token_ids[indices] = self._draw(
-                scores, token_ids[indices], settings[random], lengths[random]
-            )
+            best = token_ids[indices]
+            token_ids[indices] = self._draw(scores, best, settings[random], lengths[random])
             if settings["processed"].any():
                 logits[indices] = scores
 
         if not reporting.any():
             return Sampled(token_ids, peaks.isfinite(), None, candidates)
-        if (processed := settings["processed"][reporting]).any():
-            reported = self._rows_of(logits, reporting).where(
-                self._upload(processed)[:, None], reported
-            )
-        chosen, top_k = self._rows_of(token_ids, reporting), int(settings["logprobs"].max())
-        scored = score_tokens(self._kernels, reported, chosen, top_k)
+        processed = settings["processed"][reporting]
+        if processed.any():
+            wants_processed = self._upload(processed)[:, None]
+            reported = torch.where(wants_processed, self._rows_of(logits, reporting), reported)
+        chosen = self._rows_of(token_ids, reporting)
+        num_alternatives = int(settings["logprobs"].max())
+        scored = score_tokens(self._kernels, reported, chosen, num_alternatives)
         return Sampled(token_ids, peaks.isfinite(), scored, candidates)
 
     def _edit(
@@ -107,47 +111,66 @@ class Sampler:
         lengths: np.ndarray,
         masks: list[np.ndarray],
     ) -> list[Tensor]:
-        """Returns the beams' candidates. As in transformers, their edits follow the softmax."""
-        searching, count = settings["candidates"] > 0, int(settings["candidates"].max())
-        edits_beams = bool(settings["edited"][searching].any())
-        raw = self._rows_of(logits, searching, copy=edits_beams)
+        """Edits `logits` in place, and returns the beams' candidates.
+
+        As in transformers, a beam's edits come after the softmax.
+        """
+        beams = settings["candidates"] > 0
+        num_candidates = int(settings["candidates"].max())
+        edits_beams = bool(settings["edited"][beams].any())
+        raw = self._rows_of(logits, beams, copy=edits_beams)
         if edits_beams:
-            logits[self._upload(np.flatnonzero(searching))] = all_logprobs(self._kernels, raw)
-        if edited := np.flatnonzero(settings["edited"]).tolist():
+            logits[self._indices_of(beams)] = all_logprobs(self._kernels, raw)
+        edited = np.flatnonzero(settings["edited"]).tolist()
+        if edited:
             targets = [Target(i, self._edits[rows[i]], int(lengths[i])) for i in edited]
             edit_logits(logits, targets, self._history, masks)
+        if not num_candidates:
+            return []
         if edits_beams:
-            return best_edited_candidates(
-                self._kernels, self._rows_of(logits, searching), raw, count
-            )
-        return best_candidates(self._kernels, raw, count) if count else []
+            scores = self._rows_of(logits, beams)
+            return best_edited_candidates(self._kernels, scores, raw, num_candidates)
+        return best_candidates(self._kernels, raw, num_candidates)
 
     def _draw(
         self, scores: Tensor, best: Tensor, settings: np.ndarray, positions: np.ndarray
     ) -> Tensor:
-        """Leaves `scores` as processed logprobs need them. Ties with the last token kept stay."""
+        """Samples from [spans, vocab] `scores`, and leaves them as processed logprobs need them."""
         if (settings["temperature"] != 1).any():
             scores /= self._upload(settings["temperature"])[:, None]
-        top_k, top_p = settings["top_k"], settings["top_p"]
-        truncated = (top_k < self._vocab_size) | (top_p < 1)
-        floors = self._upload(settings["log_min_p"])
-        if truncated.any():
-            indices = self._upload(np.flatnonzero(truncated))
-            limits = self._upload(top_k[truncated]), self._upload(top_p[truncated])
-            cutoffs = self._kernels.cutoffs(self._rows_of(scores, truncated), *limits)
-            floors[indices] = torch.maximum(floors[indices], cutoffs)
+        floors = self._floors(scores, settings)
         if settings["processed"].any():
             scores.masked_fill_(scores < floors[:, None], -torch.inf)
         seeds = self._upload(settings["seed"].astype(np.int64))
         drawn = self._kernels.gumbel_argmax(scores, floors, seeds, self._upload(positions))
         # top_k=1 is a common way to ask for greedy, so it must break ties as greedy does.
-        return torch.where(self._upload(top_k == 1), best, drawn) if (top_k == 1).any() else drawn
+        greedy = settings["top_k"] == 1
+        if greedy.any():
+            return torch.where(self._upload(greedy), best, drawn)
+        return drawn
+
+    def _floors(self, scores: Tensor, settings: np.ndarray) -> Tensor:
+        """[spans]: the lowest score that top-k, top-p and min-p keep. Ties with it are kept too."""
+        floors = self._upload(settings["log_min_p"])
+        truncated = (settings["top_k"] < self._vocab_size) | (settings["top_p"] < 1)
+        if truncated.any():
+            indices = self._indices_of(truncated)
+            top_k = self._upload(settings["top_k"][truncated])
+            top_p = self._upload(settings["top_p"][truncated])
+            cutoffs = self._kernels.cutoffs(self._rows_of(scores, truncated), top_k, top_p)
+            floors[indices] = torch.maximum(floors[indices], cutoffs)
+        return floors
 
     def _rows_of(self, tensor: Tensor, wanted: np.ndarray, copy: bool = False) -> Tensor:
-        """Logits are large, so all or none of them are a view unless `copy` is set."""
+        """Logits are large, so when every row is wanted they are copied only if `copy` is set."""
         if not wanted.any():
             return tensor[:0]
-        return tensor if wanted.all() and not copy else tensor[self._upload(np.flatnonzero(wanted))]
+        if wanted.all() and not copy:
+            return tensor
+        return tensor[self._indices_of(wanted)]
+
+    def _indices_of(self, mask: np.ndarray) -> Tensor:
+        return self._upload(np.flatnonzero(mask))
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self._history.device)

@@ -19,14 +19,15 @@ class DeviceScores(NamedTuple):
 def score_tokens(kernels: Kernels, logits: Tensor, token_ids: Tensor, top_k: int) -> DeviceScores:
     """Score one token in each row. Tied tokens share a rank.
 
-    A virtual token's id is -1 here, and stays so. It gets a logprob of 0.
+    A virtual token of a prompt table has the id -1, and gets a logprob of 0.
     """
     ids = token_ids.long()[:, None]
     if top_k:
         ids = torch.cat([ids, kernels.top_tokens(logits, top_k)], dim=1)
     chosen = logits.gather(1, ids.clamp(min=0))
     survey = kernels.survey(logits, chosen[:, 0])
-    return DeviceScores(ids.int(), survey.logprobs(chosen).where(ids >= 0, 0), survey.num_above + 1)
+    logprobs = survey.logprobs(chosen).where(ids >= 0, 0)  # [rows, 1 + top_k]
+    return DeviceScores(ids.int(), logprobs, ranks=survey.num_above + 1)
 
 
 def all_logprobs(kernels: Kernels, logits: Tensor) -> Tensor:
@@ -34,11 +35,12 @@ def all_logprobs(kernels: Kernels, logits: Tensor) -> Tensor:
 
 
 def best_candidates(kernels: Kernels, logits: Tensor, count: int) -> list[Tensor]:
-    """The fields of `Candidates`."""
+    """The fields of `Candidates`, each [beams, count]. Without edits, scores are logprobs."""
     token_ids = kernels.top_tokens(logits, count)
     best = logits.gather(1, token_ids)
     logprobs = kernels.survey(logits, best[:, 0]).logprobs(best)
-    return [token_ids, logprobs, logprobs, torch.searchsorted(-best, -best) + 1]
+    ranks = torch.searchsorted(-best, -best) + 1  # tied tokens share the first one's
+    return [token_ids, logprobs, logprobs, ranks]
 
 
 def best_edited_candidates(

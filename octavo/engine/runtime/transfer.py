@@ -25,7 +25,8 @@ def upload_indices(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
 
 def download(tensors: Iterable[Tensor]) -> Callable[[], list[np.ndarray]]:
     """Start copying. The result waits for these copies alone, not for work launched later."""
-    copies, on_gpu = [], False
+    copies = []
+    on_gpu = False
     for tensor in tensors:  # one at a time: an iterator's tensors need not all fit on the device
         copies.append(tensor.to("cpu", non_blocking=True))
         on_gpu = tensor.is_cuda

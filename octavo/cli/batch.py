@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -14,16 +13,19 @@ import typer
 from typer import Argument, Option
 
 from octavo.cli.batch_progress import showing_progress, summary, summary_json
-from octavo.cli.options import MODEL_HELP, given_flags, with_engine_flags
+from octavo.cli.options import MODEL_HELP, flags_among, given_flags, with_engine_flags
 from octavo.cli.progress import console, stage
 from octavo.cli.signals import stop_on_signals
 from octavo.engine.errors import ConfigError, EngineError, redacted
+from octavo.replicas.serve import ray_internals
 
 if TYPE_CHECKING:
     from octavo.batch.config import BatchConfig
     from octavo.batch.job import Job
 
-ROW_ERRORS, INTERRUPTED = 3, 130
+# Exit statuses.
+ROW_ERRORS = 3
+INTERRUPTED = 130
 
 
 def _sampling(help: str, *names: str) -> Any:
@@ -83,12 +85,13 @@ def batch(
     if not wait and address is None:
         raise typer.BadParameter("--no-wait needs --address")
     plan = _plan(config, options, given_flags(context))
-    raise typer.Exit(
-        _run(plan, as_json) if address is None else _submit(plan, address, wait, as_json)
-    )
+    if address is None:
+        raise typer.Exit(_run(plan, as_json))
+    raise typer.Exit(_submit(plan, address, wait, as_json))
 
 
 def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "BatchConfig":
+    """The file, or a submitted job's options, with the flags that were given laid over."""
     from octavo.batch.config import BatchConfig
     from octavo.batch.settings import SETTINGS
     from octavo.cluster.config.options import ENGINE_KEYS
@@ -98,10 +101,12 @@ def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "Bat
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a mapping of keys to values")
     for section, keys in {"engine": ENGINE_KEYS, "sampling": SETTINGS}.items():
-        given = {name: flags.pop(name) for name in flags.keys() & keys}
-        if isinstance(stored := content.get(section) or {}, dict):
+        given = flags_among(flags, keys)
+        stored = content.get(section) or {}
+        if isinstance(stored, dict):  # anything else is refused below
             content[section] = stored | given
-    content |= {name: flags[name] for name in flags.keys() & BatchConfig.model_fields}
+        flags = {name: value for name, value in flags.items() if name not in given}
+    content |= flags_among(flags, BatchConfig.model_fields)
     for key, flag in {"input": "INPUT", "output": "OUTPUT", "model": "--model"}.items():
         if path is None and key not in content:
             raise typer.BadParameter(f"{flag} is missing")
@@ -121,7 +126,8 @@ def _run(plan: "BatchConfig", as_json: bool) -> int:
     except KeyboardInterrupt:
         console.print("Stopped. The same command resumes.")
         return INTERRUPTED
-    print((summary_json if as_json else summary)(job.tally, str(job.destination.place)), flush=True)
+    describe = summary_json if as_json else summary
+    print(describe(job.tally, str(job.destination.place)), flush=True)
     return ROW_ERRORS if job.tally.errors else 0
 
 
@@ -147,7 +153,7 @@ def _complete(job: "Job", plan: "BatchConfig") -> None:
 @contextmanager
 def _ray(plan: "BatchConfig") -> Iterator[None]:
     """The cluster of the Ray job that this is, or else a private one."""
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+    if ray_internals.is_inside_job():
         import ray
 
         ray.init(log_to_driver=False, logging_level=logging.ERROR)
@@ -172,7 +178,7 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
 def _submit(plan: "BatchConfig", address: str, wait: bool, as_json: bool) -> int:
     from octavo.batch.submission import Submission
 
-    job = Submission(address, plan, ["--json"] * as_json)
+    job = Submission(address, plan, ["--json"] if as_json else [])
     console.print(f"Submitted job {job.id}. It goes on if you leave.")
     for verb in ("logs --follow", "stop"):
         console.print(f"  ray job {verb} --address {redacted(address, address)} {job.id}")
@@ -185,5 +191,6 @@ def _submit(plan: "BatchConfig", address: str, wait: bool, as_json: bool) -> int
         console.print(f"Job {job.id} is still running.")
         return INTERRUPTED
     if as_json:
-        print(*re.findall(r'^{"output": .*', job.log(), re.MULTILINE)[-1:])
+        summaries = re.findall(r'^{"output": .*', job.log(), re.MULTILINE)
+        print(summaries[-1] if summaries else "")
     return status

@@ -21,18 +21,20 @@ _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens")
 @contextmanager
 def showing_progress(tally: "Tally") -> Iterator[Callable[[], None]]:
     """Call what this yields when `tally` has changed. A log gets a line now and then."""
-    done_before, next_line = tally.done, 0.0
+    done_before = tally.done
+    next_line_at = 0.0
     columns = SpinnerColumn(), BarColumn(), TextColumn("{task.description}")
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=tally.rows)
 
         def show() -> None:
-            nonlocal next_line
+            nonlocal next_line_at
             status = _status(tally, done_before)
             bar.update(task, completed=tally.done, description=status)
-            if not console.is_terminal and time.monotonic() >= next_line:
+            if not console.is_terminal and time.monotonic() >= next_line_at:
                 console.print(status)
-                next_line = time.monotonic() + _LOG_PERIOD_S * bool(tally.seconds)
+                if tally.seconds:  # the first results get a line at once
+                    next_line_at = time.monotonic() + _LOG_PERIOD_S
 
         show()
         yield show

@@ -1,6 +1,7 @@
 """The documents of a file, for `octavo perplexity`."""
 
 import reprlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from octavo.cli.options import TEXT_COLUMNS
@@ -22,25 +23,11 @@ def read_documents(
 ) -> list[Document]:
     file = File.at(path)
     if file.suffix in TABLE_SUFFIXES or lines:
-        columns = (column_key(column),) if column else TEXT_COLUMNS
-        documents = []
-        for record in read_records(file, columns, encoding):
-            if record.problem:
-                raise ConfigError(f"{path}, line {record.line}: {record.problem}")
-            name = _find_column(path, record, columns)
-            columns = (column_key(name),)  # the first row settles it
-            source = None
-            if source_column:
-                source = _text(
-                    path, record, _find_column(path, record, (column_key(source_column),))
-                )
-            documents.append(Document(record.line, _text(path, record, name), source))
+        documents = list(_from_records(file, path, column, source_column, encoding))
     elif column or source_column:
         raise ConfigError(f"{path} is read as plain text; only JSONL, CSV and Parquet have columns")
     else:
-        rows = read_text(file, encoding).split("\n")
-        used = [index for index, row in enumerate(rows) if row.strip()] or [0]
-        documents = [Document(used[0] + 1, "\n".join(rows[used[0] : used[-1] + 1]), None)]
+        documents = [_whole_file(read_text(file, encoding))]
 
     filled = [document for document in documents if document.text.strip()]
     if not filled:
@@ -48,6 +35,31 @@ def read_documents(
     if len(filled) < len(documents):
         console.print(f"Skipped {len(documents) - len(filled)} row(s) with no text.")
     return filled
+
+
+def _from_records(
+    file: File, path: str, column: str | None, source_column: str | None, encoding: str | None
+) -> Iterator[Document]:
+    columns = (column_key(column),) if column else TEXT_COLUMNS
+    for record in read_records(file, columns, encoding):
+        if record.problem:
+            raise ConfigError(f"{path}, line {record.line}: {record.problem}")
+        text_name = _find_column(path, record, columns)
+        columns = (column_key(text_name),)  # later rows must use the first one's column
+        source = None
+        if source_column:
+            source_name = _find_column(path, record, (column_key(source_column),))
+            source = _text(path, record, source_name)
+        yield Document(record.line, _text(path, record, text_name), source)
+
+
+def _whole_file(text: str) -> Document:
+    """Without the blank lines around it."""
+    lines = text.split("\n")
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    first = min(filled, default=0)
+    last = max(filled, default=0)
+    return Document(first + 1, "\n".join(lines[first : last + 1]), None)
 
 
 def _find_column(path: str, record: Record, columns: tuple[str, ...]) -> str:

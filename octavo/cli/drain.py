@@ -23,4 +23,5 @@ def drain(
         raise ConfigError(f"the cluster runs no application called {name!r}")
     with stage("Draining"):
         time_left_s = drain_gateways(name)
-        wait_until_sent(http_address()[1], time_left_s)
+        _, port = http_address()
+        wait_until_sent(port, time_left_s)

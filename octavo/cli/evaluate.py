@@ -26,7 +26,9 @@ def evaluate(context: typer.Context) -> None:
     import octavo.harness  # noqa: F401  (registers the backend)
 
     arguments = list(context.args)
-    sys.argv = ["octavo eval", *arguments, *["--model", "octavo"] * _lacks_backend(arguments)]
+    if _lacks_backend(arguments):
+        arguments += ["--model", "octavo"]
+    sys.argv = ["octavo eval", *arguments]
     cli_evaluate()
 
 
@@ -38,8 +40,10 @@ def _lacks_backend(arguments: list[str]) -> bool:
     for flags in (("--model", "-M"), ("--model_args", "-a"), ("--config", "-C")):
         parser.add_argument(*flags, nargs="?")
     given, _ = parser.parse_known_args(arguments)
-    if given.model or not given.config:
-        return bool(given.model_args) and not given.model
+    if given.model:
+        return False
+    if not given.config:
+        return bool(given.model_args)
     try:
         return "model" not in yaml.safe_load(Path(given.config).read_bytes())
     except (OSError, TypeError, yaml.YAMLError):

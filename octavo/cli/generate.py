@@ -39,7 +39,8 @@ def generate(
     **engine: Any,
 ) -> None:
     """Generate for one prompt, without Ray."""
-    if not as_json and (logprobs, prompt_logprobs) != (None, None):
+    wants_logprobs = logprobs is not None or prompt_logprobs is not None
+    if wants_logprobs and not as_json:
         raise typer.BadParameter("--logprobs and --prompt-logprobs need --json")
     params = SamplingParams(
         max_tokens=max_tokens,
@@ -59,7 +60,7 @@ def generate(
     with stage(f"Loading {model}"):
         from octavo.engine.loading.files import ModelFiles
 
-        ModelFiles(model, engine["revision"]).config()  # a wrong name need not wait for torch
+        ModelFiles(model, engine["revision"]).folder()  # reports a wrong name before torch loads
         from octavo.api.llm import LLM
 
         llm = LLM(model, **engine)
@@ -69,9 +70,10 @@ def generate(
         [output] = llm.generate(prompt, params, use_tqdm=False)
     if output.error is not None:
         raise EngineError(output.error)
-    print(
-        json.dumps(_as_json(output)) if as_json else "\n---\n".join(o.text for o in output.outputs)
-    )
+    if as_json:
+        print(json.dumps(_as_json(output)))
+    else:
+        print("\n---\n".join(sample.text for sample in output.outputs))
 
 
 def _as_json(output: "RequestOutput | CompletionOutput") -> dict[str, Any]:

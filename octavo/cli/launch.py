@@ -27,16 +27,19 @@ def launch(plan: "ServeFile", address: str | None) -> None:
     try:
         with ExitStack() as stack:
             if address is None:
-                logs, has_chat = _start_private_ray(plan, stack)
+                _check_listeners(plan)
+                resources, has_chat = _prepare_machine(plan.applications[0].args)
+                logs = _start_private_ray(resources, stack)
             else:
-                logs, has_chat = stack.enter_context(_connected(address, plan)), False
+                has_chat = False  # unknown, since only the cluster needs to see the model
+                logs = stack.enter_context(_connected(address, plan))
             stop_on_signals()  # Ray has put in a handler of its own
             _start(plan, logs)
             with suppress(KeyboardInterrupt):
                 _announce(plan, logs, has_chat)
                 while True:
                     signal.pause()
-            stop_on_signals()  # the second one does not wait
+            stop_on_signals()  # a second signal cuts the drain short
             _drain(plan, is_private=address is None)
     except KeyboardInterrupt:
         pass
@@ -67,28 +70,38 @@ def _warn_if_exposed(plan: "ServeFile") -> None:
     from octavo.cluster.local.machine import is_loopback
 
     config = plan.applications[0].args
-    hosts = [plan.http_options.host, *[config.grpc_host] * bool(config.grpc_port)]
-    if config.key is None and (exposed := [host for host in hosts if not is_loopback(host)]):
+    if config.key is not None:
+        return
+    hosts = [plan.http_options.host]
+    if config.grpc_port:
+        hosts.append(config.grpc_host)
+    exposed = [host for host in hosts if not is_loopback(host)]
+    if exposed:
         console.print(
             f"warning: there is no API key, so anyone who can reach {exposed[0]} can use this"
             " server. Set OCTAVO_API_KEY or --api-key."
         )
 
 
-def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
-    """Returns the folder of the logs, and whether the first model can chat."""
-    from octavo.cluster.local.embedded_ray import embedded_ray
-    from octavo.cluster.local.machine import check_port, divide
+def _check_listeners(plan: "ServeFile") -> None:
+    from octavo.cluster.local.machine import check_port
     from octavo.protocols.tls import check_tls
 
     config = plan.applications[0].args
-    check_port(plan.http_options.host, plan.http_options.port)
-    check_tls("HTTP", plan.http_options.ssl_certfile, plan.http_options.ssl_keyfile)
+    http = plan.http_options
+    check_port(http.host, http.port)
+    check_tls("HTTP", http.ssl_certfile, http.ssl_keyfile)
     if config.grpc_port is not None:
-        if config.grpc_port == plan.http_options.port:
+        if config.grpc_port == http.port:
             raise ConfigError(f"HTTP and gRPC cannot share port {config.grpc_port}")
         check_port(config.grpc_host, config.grpc_port, "--grpc-port")
         check_tls("gRPC", config.grpc_certfile, config.grpc_keyfile, config.grpc_client_ca)
+
+
+def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], bool]:
+    """Returns Ray's resources, and whether the first model can chat."""
+    from octavo.cluster.local.machine import divide
+
     with stage(f"Fetching {', '.join(model.model for model in config.models)}"):
         import torch
 
@@ -97,13 +110,20 @@ def _start_private_ray(plan: "ServeFile", stack: ExitStack) -> tuple[str, bool]:
         _check_memory(config)
     if not any(model.enable_lora_routes for model in config.models):
         os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
+    return resources, can_chat[0]
+
+
+def _start_private_ray(resources: dict[str, int], stack: ExitStack) -> str:
+    """Returns the folder of its logs."""
+    from octavo.cluster.local.embedded_ray import embedded_ray
+
     with stage("Starting Ray"):
-        return stack.enter_context(embedded_ray(**resources)), can_chat[0]
+        return stack.enter_context(embedded_ray(**resources))
 
 
 @contextmanager
 def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
-    """On leaving, takes the application off the cluster, and leaves the rest as it was."""
+    """Yields where the logs are. On leaving, deletes the application and nothing else."""
     from ray import serve
 
     connect(address)
@@ -160,23 +180,25 @@ def _start(plan: "ServeFile", logs: str) -> None:
 
     from octavo.cluster.application import build_app
 
-    [application], http = plan.applications, plan.http_options
+    [application] = plan.applications
+    http = plan.http_options
+    num_replicas = sum(model.min_replicas for model in application.args.models)
     logging.getLogger("ray.serve").disabled = True  # in this process, it only narrates
-    with stage(
-        f"Loading {sum(model.min_replicas for model in application.args.models)} replica(s)"
-    ):
+    with stage(f"Loading {num_replicas} replica(s)"):
         try:
             serve.start(plan.proxy_location, http_options=http.model_dump(exclude_none=True))
-            _check_listener(http.host, http.port)
+            _check_serve_address(http.host, http.port)
             serve.run(build_app(application.args.model_dump()), name=application.name)
         except RuntimeError as error:
             # Serve reports a replica's whole traceback, which ends with the reason.
             reasons = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", str(error), re.MULTILINE)
-            raise ConfigError(f"{reasons[-1] if reasons else error} (logs are in {logs})") from None
+            reason = reasons[-1] if reasons else error
+            raise ConfigError(f"{reason} (logs are in {logs})") from None
 
 
 def _announce(plan: "ServeFile", logs: str, has_chat: bool) -> None:
-    config, url = plan.applications[0].args, plan.http_options.url
+    config = plan.applications[0].args
+    url = plan.http_options.url
     print(f"Octavo is ready at {url}\n\n{_example(config, url, has_chat)}\n", flush=True)
     if config.grpc_port is not None:
         console.print(f"gRPC is on port {config.grpc_port}.")
@@ -195,7 +217,7 @@ def _drain(plan: "ServeFile", is_private: bool) -> None:
             ignore_signals()
 
 
-def _check_listener(host: str, port: int) -> None:
+def _check_serve_address(host: str, port: int) -> None:
     """A Serve that was already running keeps its own address."""
     actual_host, actual_port = http_address()
     if (actual_host, actual_port) != (host, port):
@@ -212,7 +234,8 @@ def _example(config: "ServeConfig", url: str, has_chat: bool) -> str:
         body["messages"] = [{"role": "user", "content": "Hello!"}]
     else:
         body["prompt"] = [1, 2, 3] if model.engine_config().skip_tokenizer_init else "Hello"
-    route = f"{url}/v1/{'chat/' * has_chat}completions"
+    route = f"{url}/v1/chat/completions" if has_chat else f"{url}/v1/completions"
     command = f"curl {shlex.quote(route)} -H 'Content-Type: application/json'"
-    command += ' -H "Authorization: Bearer $OCTAVO_API_KEY"' * bool(config.key)
+    if config.key:
+        command += ' -H "Authorization: Bearer $OCTAVO_API_KEY"'
     return f"  {command} \\\n    -d {shlex.quote(json.dumps(body))}"

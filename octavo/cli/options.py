@@ -1,7 +1,7 @@
 """Engine flags, made from `EngineConfig` so that the two cannot drift apart."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -16,8 +16,16 @@ TEXT_COLUMNS = ("text", "target", "content", "document", "prompt")
 
 def given_flags(context: typer.Context) -> dict[str, Any]:
     """Those on the command line, which override a file; defaults do not."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    return {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
+    flags = {}
+    for name, value in context.params.items():
+        source = context.get_parameter_source(name)
+        if source is not None and source.name != "DEFAULT":
+            flags[name] = value
+    return flags
+
+
+def flags_among(flags: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name in names}
 
 
 def with_engine_flags(command: Command) -> Command:

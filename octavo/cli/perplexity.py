@@ -2,7 +2,7 @@
 
 import json
 import math
-import unicodedata
+import re
 from bisect import bisect
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _BITS = (2, 5, 10, 15)  # of surprise, at which the colour changes
 _COLOURS = ("green", "default", "yellow", "dark_orange", "bold red")
 _PREVIEW_LENGTH = 60
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
 
 
 @with_engine_flags
@@ -80,7 +81,10 @@ def perplexity(
 
     corpus = Perplexity.of_corpus(results)
     if as_json:
-        rows = [{"line": d.line, **r.to_json()} for d, r in zip(documents, results, strict=True)]
+        rows = [
+            {"line": document.line, **result.to_json()}
+            for document, result in zip(documents, results, strict=True)
+        ]
         print(json.dumps(corpus.to_json() | {"documents": rows}))
     else:
         console = Console(markup=False, highlight=False)
@@ -118,7 +122,8 @@ def _coloured(result: "Perplexity", tokenizer: "Tokenizer") -> Text:
     """The tokens of one character share a colour, for their surprises added up."""
     from octavo.text.detokenizer import Detokenizer
 
-    detokenizer, text = Detokenizer(tokenizer, [], skip_special=False), Text()
+    detokenizer = Detokenizer(tokenizer, [], skip_special=False)
+    text = Text()
     num_unscored = len(result.token_ids) - result.num_tokens
     for token_id in result.token_ids[:num_unscored]:
         text.append(_printable(detokenizer.push(token_id)), "dim")
@@ -126,7 +131,8 @@ def _coloured(result: "Perplexity", tokenizer: "Tokenizer") -> Text:
     scored = zip(result.token_ids[num_unscored:], result.token_logprobs.tolist(), strict=True)
     for token_id, logprob in scored:
         bits -= logprob / math.log(2)
-        if piece := detokenizer.push(token_id):
+        piece = detokenizer.push(token_id)
+        if piece:
             text.append(_printable(piece), _COLOURS[bisect(_BITS, bits)])
             bits = 0.0
     return text.append(detokenizer.flush())
@@ -140,6 +146,4 @@ def _legend() -> Text:
 
 def _printable(text: str) -> str:
     """A document's control characters must not reach the terminal."""
-    return "".join(
-        repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
-    )
+    return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

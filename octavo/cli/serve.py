@@ -8,13 +8,16 @@ import typer
 from typer import Argument, Option
 
 from octavo.cli.launch import launch
-from octavo.cli.options import MODEL_HELP, given_flags, with_engine_flags
+from octavo.cli.options import MODEL_HELP, flags_among, given_flags, with_engine_flags
 from octavo.engine.errors import ConfigError
 
 if TYPE_CHECKING:
+    from octavo.cluster.config.options import ModelConfig
     from octavo.cluster.config.serve_file import ServeFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_FLAGS_FOR_ONE_MODEL = ("lora_modules", "model", "served_model_name")
 
 
 def _grpc(help: str) -> Any:
@@ -74,7 +77,7 @@ def serve(
 
 def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
     """The file, or one that serves the default model, with the flags that were given laid over."""
-    from octavo.cluster.config.options import ENGINE_KEYS, ModelConfig, ServeConfig
+    from octavo.cluster.config.options import ServeConfig
     from octavo.cluster.config.serve_file import (
         IMPORT_PATH,
         HttpOptions,
@@ -84,40 +87,45 @@ def _plan(path: Path | None, flags: dict[str, Any]) -> "ServeFile":
 
     default = {"applications": [{"import_path": IMPORT_PATH, "args": {"model": DEFAULT_MODEL}}]}
     plan = read_serve_file(path) if path else ServeFile.parse(default)
-    listener = {name: flags[name] for name in flags.keys() & HttpOptions.model_fields}
-    plan.http_options = HttpOptions.parse(plan.http_options.model_dump() | listener)
+    http_flags = flags_among(flags, HttpOptions.model_fields)
+    plan.http_options = HttpOptions.parse(plan.http_options.model_dump() | http_flags)
 
-    models = plan.applications[0].args.models
-    own = {name: flags[name] for name in flags.keys() & ModelConfig.model_fields}
-    engine = {name: flags[name] for name in flags.keys() & ENGINE_KEYS}
-    if len(models) > 1 and (naming := own.keys() & {"model", "served_model_name", "lora_modules"}):
-        raise ConfigError(f"{min(naming)} cannot be given: {path} has several models")
-    if "replicas" in own:
-        own["autoscaling"] = None
-    if "lora_modules" in own:
-        own["lora_modules"] = dict(map(_name_and_path, own["lora_modules"]))
-    shared = {name: flags[name] for name in flags.keys() & ServeConfig.model_fields}
-    if "allowed_origins" in flags:
-        shared["allowed_origins"] = [o for flag in flags["allowed_origins"] for o in _origins(flag)]
-    if "host" in flags:
-        shared["grpc_host"] = flags["host"]
-    changed = [
-        ModelConfig.parse(model.model_dump() | own | {"engine": model.engine | engine})
-        for model in models
-    ]
     [application] = plan.applications
-    application.args = ServeConfig.parse(
-        application.args.model_dump() | shared | {"models": changed}
-    )
+    models = application.args.models
+    for name in _FLAGS_FOR_ONE_MODEL:
+        if name in flags and len(models) > 1:
+            raise ConfigError(f"{name} cannot be given: {path} has several models")
+    overrides = flags_among(flags, ServeConfig.model_fields)
+    if "allowed_origins" in flags:
+        overrides["allowed_origins"] = _origins(flags["allowed_origins"])
+    if "host" in flags:
+        overrides["grpc_host"] = flags["host"]
+    overrides["models"] = [_with_flags(model, flags) for model in models]
+    application.args = ServeConfig.parse(application.args.model_dump() | overrides)
     return plan
 
 
-def _origins(flag: str) -> list[Any]:
-    """One origin, or a JSON list of them as vLLM takes it."""
-    try:
-        return list(json.loads(flag)) if flag.startswith("[") else [flag]
-    except ValueError as error:
-        raise ConfigError(f"--allowed-origins is not a JSON list: {error}") from None
+def _with_flags(model: "ModelConfig", flags: dict[str, Any]) -> "ModelConfig":
+    from octavo.cluster.config.options import ENGINE_KEYS, ModelConfig
+
+    overrides = flags_among(flags, ModelConfig.model_fields)
+    if "replicas" in flags:
+        overrides["autoscaling"] = None
+    if "lora_modules" in flags:
+        overrides["lora_modules"] = dict(map(_name_and_path, flags["lora_modules"]))
+    overrides["engine"] = model.engine | flags_among(flags, ENGINE_KEYS)
+    return ModelConfig.parse(model.model_dump() | overrides)
+
+
+def _origins(values: list[str]) -> list[Any]:
+    """Each value is one origin, or a JSON list of them as vLLM takes it."""
+    origins = []
+    for value in values:
+        try:
+            origins += json.loads(value) if value.startswith("[") else [value]
+        except ValueError as error:
+            raise ConfigError(f"--allowed-origins is not a JSON list: {error}") from None
+    return origins
 
 
 def _name_and_path(flag: str) -> tuple[str, str]:

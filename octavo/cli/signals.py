@@ -24,5 +24,6 @@ def ignore_signals() -> None:
 
 def _handle_with(handler: Callable[[int, FrameType | None], None]) -> None:
     for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, handler)

@@ -15,7 +15,9 @@ def check_port(host: str, port: int, flag: str = "--port") -> None:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        reason = error.strerror
+        if error.errno and error.errno > 0:  # a failed lookup's is negative
+            reason = os.strerror(error.errno)  # without the address that `create_server` adds
         raise ConfigError(
             f"cannot listen on {host}:{port}: {reason}. Choose another {flag} or --host."
         ) from None
@@ -31,26 +33,31 @@ def is_loopback(host: str) -> bool:
 def count_cores() -> int:
     """As torch counts them: a second thread on a core does not speed up arithmetic."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(filter(None, [allowed, psutil.cpu_count(logical=False)]), default=1)
+    physical = psutil.cpu_count(logical=False)
+    known = [count for count in (allowed, physical) if count]
+    return min(known, default=1)
 
 
 def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]:
     """Settle each model's device and cores in `config`, and return Ray's resources."""
     ranks = {model.name: model.engine_config().tensor_parallel_size for model in config.models}
     most_ranks = sum(model.max_replicas * ranks[model.name] for model in config.models)
-    num_replicas = needed = 0
+    cores_per_rank = max(1, num_cores // most_ranks)
+    num_cpus = 0
+    gpu_replicas = 0
+    gpus_needed = 0
     for model in config.models:
         if model.engine.get("device", "auto") == "auto":
             model.engine["device"] = "cuda" if num_gpus else "cpu"
-        cores = max(1, num_cores // most_ranks) * ranks[model.name]
-        model.cpus_per_replica = model.cpus_per_replica or cores
+        model.cpus_per_replica = model.cpus_per_replica or cores_per_rank * ranks[model.name]
+        num_cpus += model.cpus_per_replica * model.max_replicas
         if model.engine["device"] != "cpu":
-            num_replicas += max(model.min_replicas, 1)
-            needed += max(model.min_replicas, 1) * ranks[model.name]
-    if needed > num_gpus:
+            num_replicas = max(model.min_replicas, 1)  # one that scales to zero must still start
+            gpu_replicas += num_replicas
+            gpus_needed += num_replicas * ranks[model.name]
+    if gpus_needed > num_gpus:
         raise ConfigError(
-            f"{num_replicas} replica(s) need {needed} GPU(s), but {num_gpus} are visible. Use fewer"
-            " --replicas, or --device cpu."
+            f"{gpu_replicas} replica(s) need {gpus_needed} GPU(s), but {num_gpus} are visible. Use"
+            " fewer --replicas, or --device cpu."
         )
-    num_cpus = sum((model.cpus_per_replica or 1) * model.max_replicas for model in config.models)
-    return {"num_cpus": num_cpus, "num_gpus": num_gpus if needed else 0}
+    return {"num_cpus": num_cpus, "num_gpus": num_gpus if gpus_needed else 0}

@@ -10,7 +10,7 @@ from ray.serve.exceptions import RayServeException
 
 _POLL_S = 0.05
 _QUIET_POLLS = 10  # a proxy with more to send refills an empty socket well within these
-_LISTENING = "0A"
+_LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 
 def drain_gateways(application: str) -> float:
@@ -24,11 +24,12 @@ def drain_gateways(application: str) -> float:
         results = asyncio.run(drain_all())  # the blocking form waits on threads, deaf to signals
     except (RayError, RayServeException):  # a gateway that is gone has no calls
         return 0
-    return max((result for result in results if isinstance(result, float)), default=0)
+    times_left_s = [result for result in results if isinstance(result, float)]
+    return max(times_left_s, default=0)
 
 
 def wait_until_sent(port: int, timeout_s: float) -> None:
-    """Serve's proxy holds what slow clients have not read yet, and would take it along."""
+    """Serve's proxy holds what slow clients have not read yet, and stopping Ray would lose it."""
     deadline = time.monotonic() + timeout_s
     num_quiet = 0
     while num_quiet < _QUIET_POLLS:

@@ -1,31 +1,92 @@
+import gc
 import os
+import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.ray_starts import RayStarts
+
 # These are read on import, so they are set before any test module is collected.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray that is not quiet
+os.environ["HF_DATASETS_OFFLINE"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# These start first, so that no worker is left alone with a long group at the end.
+_LONGEST_GROUPS = ["ray", "test_harness", "openai", "test_families", "test_equivalence"]
+# Serve's tests come before Ray Data's, whose idle workers may have loaded torch.
+_ORDER_ON_SHARED_RAY = ["test_cluster", "test_scaling", "test_lost_replicas", "test_on_ray"]
+
+_running_rays = []
+_ray_cleanup = ExitStack()
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers are below this process
+        config.pluginmanager.register(RayStarts())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lives to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file stays on one worker, for its fixtures. Ray's tests take longest, so they go first."""
-    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+    items.sort(key=_position)
     for item in items:
-        group = "ray" if item.get_closest_marker("ray") else _group_of(item.path)
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
 
 
-def _group_of(path):
-    shares_an_engine = path.parent.name in ("batch", "openai")
-    return path.parent.name if shares_an_engine else path.stem
+def _group_of(item):
+    """A group stays on one worker, for its fixtures."""
+    if item.get_closest_marker("ray"):
+        return "ray"
+    shares_an_engine = item.path.parent.name in ("batch", "openai")
+    return item.path.parent.name if shares_an_engine else item.path.stem
+
+
+def _position(item):
+    return _index(_LONGEST_GROUPS, _group_of(item)), _index(_ORDER_ON_SHARED_RAY, item.path.stem)
+
+
+def _index(names, name):
+    return names.index(name) if name in names else len(names)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    """The shared Ray ends with its last test: it takes CPU when idle, and changes `os.environ`."""
+    try:
+        return (yield)
+    finally:
+        if nextitem is None or "shared_ray" not in nextitem.fixturenames:
+            _running_rays.clear()
+            _ray_cleanup.close()
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    """One Ray for the files in `_ORDER_ON_SHARED_RAY`. Each removes what it adds."""
+    from tests.support.ray_nodes import running_ray
+
+    if not _running_rays:
+        _running_rays.append(_ray_cleanup.enter_context(running_ray()))
+    return _running_rays[0]
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +98,16 @@ def tiny(tmp_path_factory):
     return lambda name: (
         str(root / name) if (root / name).exists() else save_tiny_model(name, root / name)
     )
+
+
+@pytest.fixture(scope="session")
+def long_llama(tiny, tmp_path_factory):
+    """The tiny Llama, with positions for streams that outlast a test."""
+    from tests.support.tiny_models import edit_config
+
+    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("long") / "llama")
+    edit_config(folder, max_position_embeddings=100_000)
+    return str(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """lm-evaluation-harness's own `hf` backend is the oracle, sample by sample."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -9,44 +8,47 @@ import pytest
 
 from octavo import ConfigError
 from tests.support.harness_tasks import write_tasks
+from tests.support.jsonl import read_rows
+from tests.support.local_server import local_server
 from tests.support.names import GPT2, T5
-from tests.support.serving import serving
 
-pytestmark = [pytest.mark.slow, pytest.mark.ray]
+pytestmark = pytest.mark.slow
 
 MAX_LENGTH = 384  # the longest rolling document needs three windows
-OFFLINE_DATA = {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+TASKS = ["choose", "answer", "rolling"]
 
 
 @pytest.fixture(scope="module")
-def evaluate(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
-    tasks = write_tasks(folder, num_docs=3)
+    assert write_tasks(folder, num_docs=3) == TASKS
+    return folder
 
-    def run(*command):
-        """Each task's responses, in the order of its documents."""
-        output = tmp_path_factory.mktemp("results")
-        options = ["--tasks", ",".join(tasks), "--include_path", folder, "--output_path", output]
-        subprocess.run(
-            [sys.executable, "-m", *command, *options, "--log_samples"],
-            env=os.environ | OFFLINE_DATA | {"HF_DATASETS_CACHE": str(folder / "cache")},
-            check=True,
-        )
-        files = {task: next(output.rglob(f"samples_{task}_*.jsonl")) for task in tasks}
-        return {
-            task: [json.loads(line)["filtered_resps"] for line in file.read_text().splitlines()]
-            for task, file in files.items()
-        }
 
-    return run
+def evaluate(folder, backend, model_args):
+    """Each task's responses, in the order of its documents."""
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    import octavo.harness  # noqa: F401  (registers the backend)
+
+    # Indexing the harness's own tasks would take longer than running these.
+    tasks = TaskManager(include_path=folder, include_defaults=False)
+    results = simple_evaluate(
+        backend, model_args, TASKS, device="cpu", task_manager=tasks, bootstrap_iters=0
+    )
+    return {task: responses(results["samples"][task]) for task in TASKS}
+
+
+def responses(samples):
+    """With numbers and flags as text, which is how the command line logs them."""
+    from lm_eval.utils import sanitize_list
+
+    return [sanitize_list(sample["filtered_resps"]) for sample in samples]
 
 
 def model_args(model):
-    return "--model_args", f"pretrained={model},dtype=float32,max_length={MAX_LENGTH}"
-
-
-def with_hf(evaluate, model):
-    return evaluate("lm_eval", "--model", "hf", "--device", "cpu", *model_args(model))
+    return f"pretrained={model},dtype=float32,max_length={MAX_LENGTH}"
 
 
 def assert_same_samples(actual, expected):
@@ -60,26 +62,32 @@ def assert_same_samples(actual, expected):
 
 
 @pytest.fixture(scope="module")
-def expected_of_gpt2(evaluate):
-    return with_hf(evaluate, GPT2)
+def expected_of_gpt2(folder):
+    return evaluate(folder, "hf", model_args(GPT2))
 
 
-def test_octavo_eval(evaluate, expected_of_gpt2):
-    assert_same_samples(evaluate("octavo", "eval", *model_args(GPT2)), expected_of_gpt2)
+def test_octavo_eval(folder, expected_of_gpt2, tmp_path):
+    command = [sys.executable, "-m", "octavo", "eval", "--model_args", model_args(GPT2)]
+    command += ["--tasks", ",".join(TASKS), "--include_path", folder]
+    subprocess.run([*command, "--output_path", tmp_path, "--log_samples"], check=True)
+
+    logs = {task: next(tmp_path.rglob(f"samples_{task}_*.jsonl")) for task in TASKS}
+    actual = {task: responses(read_rows(log)) for task, log in logs.items()}
+    assert_same_samples(actual, expected_of_gpt2)
+    [results] = tmp_path.rglob("results_*.json")
+    assert json.loads(results.read_text())["config"]["model"] == "octavo"
 
 
-def test_octavo_eval_on_t5(evaluate):
-    actual = evaluate("octavo", "eval", "--model", "octavo", *model_args(T5))
-    assert_same_samples(actual, with_hf(evaluate, T5))
+def test_the_backend_on_t5(folder):
+    actual = evaluate(folder, "octavo", model_args(T5))
+    assert_same_samples(actual, evaluate(folder, "hf", model_args(T5)))
 
 
-def test_the_stock_harness_against_a_server(evaluate, expected_of_gpt2):
-    with serving(GPT2) as (client, _, _):
+def test_the_stock_harness_against_a_server(folder, expected_of_gpt2):
+    with local_server(GPT2, num_kv_blocks=256) as client:
+        arguments = f"model=m,tokenizer={GPT2},base_url={client.base_url}completions"
         # This backend takes 2 off max_length for its rolling windows.
-        arguments = (
-            f"model={GPT2},base_url={client.base_url}completions,max_length={MAX_LENGTH + 2}"
-        )
-        actual = evaluate("lm_eval", "--model", "local-completions", "--model_args", arguments)
+        actual = evaluate(folder, "local-completions", f"{arguments},max_length={MAX_LENGTH + 2}")
     assert_same_samples(actual, expected_of_gpt2)
 
 
@@ -91,11 +99,13 @@ def test_an_unsupported_generation_setting_is_refused(tiny):
 
 
 @pytest.mark.parametrize("add_bos_token", [None, True, False])
-def test_bos_is_added_as_hf_adds_it(add_bos_token):
+def test_bos_is_added_as_hf_adds_it(tiny, add_bos_token):
     from lm_eval.models.huggingface import HFLM
 
     from octavo.harness import OctavoLM
 
-    ours, theirs = (lm(GPT2, device="cpu", add_bos_token=add_bos_token) for lm in (OctavoLM, HFLM))
+    options = {"tokenizer": GPT2, "device": "cpu", "add_bos_token": add_bos_token}
+    ours = OctavoLM(tiny("gpt2"), **options)
+    theirs = HFLM(tiny("gpt2"), **options)
     for text in ("The cat", "<|endoftext|>The cat"):
         assert ours.tok_encode(text) == theirs.tok_encode(text)

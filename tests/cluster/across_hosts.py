@@ -14,7 +14,7 @@ from ray import serve
 from octavo.cluster.application import build_app
 from octavo.cluster.config.options import ModelConfig
 from tests.support.hosts import ADDRESS, HEAD, hosts
-from tests.support.ray_nodes import metric, start_serve
+from tests.support.ray_nodes import ENGINE, metric, start_serve
 from tests.support.streams import health, run_streams
 from tests.support.waiting import eventually
 
@@ -22,7 +22,7 @@ MODEL = ModelConfig(
     model=os.environ["MODEL"],
     served_model_name="m",
     replicas=2,
-    engine={"device": "cpu", "dtype": "float32", "num_kv_blocks": 1024},
+    engine={"device": "cpu", "dtype": "float32", "max_model_len": 2048, "num_kv_blocks": 1024},
 )
 STREAMS = {"count": 16, "max_tokens": int(os.environ["MAX_TOKENS"])}
 
@@ -49,7 +49,7 @@ def undisturbed(port):
 
 def engine_of(worker):
     processes = psutil.Process(worker.ray.pid).children(recursive=True)
-    [engine] = [p for p in processes if "octavo.replicas.process.main" in p.cmdline()]
+    [engine] = [p for p in processes if ENGINE in p.cmdline()]
     return engine
 
 

@@ -1,6 +1,7 @@
 """The shipped Serve YAML on a real Ray: one gpt2 replica with a small pool, and its counters."""
 
 import asyncio
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,11 +13,11 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from octavo.cluster.application import build_app
-from octavo.cluster.local.embedded_ray import embedded_ray
 from octavo.cluster.local.shutdown import drain_gateways
 from octavo.replicas.process import wire
-from tests.support.local_server import client_for, free_port
+from tests.support.local_server import client_for
 from tests.support.names import CAT, GPT2
+from tests.support.ray_nodes import ENGINE, processes
 from tests.support.waiting import eventually, is_idle
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
@@ -25,7 +26,7 @@ LONG = {"model": "m", "prompt": CAT, "max_tokens": 1000, "extra_body": {"ignore_
 
 
 @pytest.fixture(scope="module")
-def port():
+def port(shared_ray):
     schema = ServeDeploySchema(
         **yaml.safe_load((Path(__file__).parents[2] / "configs/cpu.yaml").read_text())
     )
@@ -44,12 +45,8 @@ def port():
         "drain_timeout_s": 1,
         "engine": engine,
     }
-    port = free_port()
-    with embedded_ray(num_cpus=2, num_gpus=0):
-        serve.start(http_options={"host": "127.0.0.1", "port": port})
-        serve.run(build_app(args), name="octavo")
+    with shared_ray.application(args) as port:
         yield port
-        serve.shutdown()
 
 
 @pytest.fixture
@@ -128,23 +125,26 @@ async def test_a_disconnect_stops_the_work_and_spares_a_neighbour(client, phase,
 
 
 def test_only_the_engine_loads_torch(port):
-    loaded = {
-        " ".join(process.cmdline())
-        for process in psutil.Process().children(recursive=True)
-        if process.status() != psutil.STATUS_ZOMBIE
-        and any("libtorch" in m.path for m in process.memory_maps())
-    }
+    rays_own = [child for child in psutil.Process().children() if "/ray/" in str(child.cmdline())]
+    loaded = [
+        process
+        for child in rays_own
+        for process in [child, *child.children(recursive=True)]
+        if has_loaded_torch(process)
+    ]
     assert loaded
-    assert all("engine_process" in command for command in loaded)
+    assert loaded == processes(ENGINE)
+
+
+def has_loaded_torch(process):
+    with suppress(FileNotFoundError, ProcessLookupError):  # an idle worker may have ended
+        return "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+    return False
 
 
 async def test_with_no_replica_left_a_stream_ends_at_its_deadline_and_one_returns(client):
     stream = await client.completions.create(**LONG, stream=True)
-    [engine] = [
-        p
-        for p in psutil.Process().children(recursive=True)
-        if "octavo.replicas.process.main" in p.cmdline() and p.ppid() != psutil.Process().pid
-    ]
+    [engine] = processes(ENGINE)
     engine.kill()
     with pytest.raises(openai.APIError, match="no replica became available within 2 s"):
         [chunk async for chunk in stream]

@@ -1,20 +1,25 @@
-"""Two tensor-parallel groups of gpt2 on a real Ray with logical GPUs, and things that die."""
+"""Two tensor-parallel replicas on a real Ray with logical GPUs, and things that die.
+
+The tests run in this order, so that as few replicas as possible have to start.
+"""
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
+from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import openai
+import psutil
 import pytest
+import ray
 import tritonclient.grpc as triton
 from ray import serve
 
-from octavo.cluster.application import build_app
-from octavo.cluster.config.options import ModelConfig
+from octavo.engine.commands import ResetCache
 from tests.support import peft_oracle, streams
 from tests.support.local_server import client_for, free_port
-from tests.support.names import GPT2
-from tests.support.ray_nodes import SMALL, metric, processes, ray_nodes, start_serve
+from tests.support.ray_nodes import ENGINE, metric, processes, suspended
 from tests.support.serving import is_alive
 from tests.support.tiny_models import random_prompts
 from tests.support.triton_client import infer
@@ -22,101 +27,184 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
-ENGINE, WORKER = "octavo.replicas.process.main", "octavo.engine.ranks.workers"
+WORKER = "octavo.engine.ranks.workers"
 NUM_STREAMS = 32
-SILENCE_TIMEOUT_S = ModelConfig(model=GPT2).silence_timeout_s
+SILENCE_TIMEOUT_S = 5
 GRPC_PORT = free_port()
 
-run_streams = partial(streams.run_streams, count=NUM_STREAMS, max_tokens=20)
+# Long enough that the streams which began last are far from their end when a fault comes.
+run_streams = partial(streams.run_streams, count=NUM_STREAMS, max_tokens=200)
+
+
+class Replica(NamedTuple):
+    actor: psutil.Process
+    engine: psutil.Process
+    worker_rank: psutil.Process
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with ray_nodes() as nodes:
-        port = start_serve()
-        worker = nodes.add_node(num_cpus=4, num_gpus=4, **SMALL)
-        nodes.wait_for_nodes()
-        engine = {"tensor_parallel_size": 2, "num_kv_blocks": 256, "stall_timeout_s": 20}
-        args = {"model": GPT2, "served_model_name": "m", "replicas": 2, "engine": engine}
-        serve.run(build_app(args | {"grpc_port": GRPC_PORT}), name="octavo")
-        yield nodes, worker, port
+def add_node(shared_ray):
+    """The nodes stay until the application is deleted."""
+    with ExitStack() as nodes:
+        yield lambda gpus: nodes.enter_context(shared_ray.node(num_cpus=gpus, num_gpus=gpus))
+
+
+@pytest.fixture(scope="module")
+def first_node(add_node):
+    return add_node(gpus=4)
+
+
+@pytest.fixture(scope="module")
+def port(shared_ray, first_node, long_llama):
+    args = {
+        "model": long_llama,
+        "served_model_name": "m",
+        "replicas": 2,
+        "silence_timeout_s": SILENCE_TIMEOUT_S,
+        "grpc_port": GRPC_PORT,
+        "engine": {
+            "tensor_parallel_size": 2,
+            "max_model_len": 1024,
+            "num_kv_blocks": 1024,
+            "stall_timeout_s": 10,
+        },
+    }
+    with shared_ray.application(args) as port:
+        yield port
 
 
 @pytest.fixture
-async def port(cluster):
-    """Once both replicas are up and trusted."""
-    port = cluster[2]
-    await eventually(lambda: metric(port, "replicas") == len(processes(ENGINE)) == 2, bool, 0.2)
-    return port
+async def replicas(port):
+    """Oldest first, once both are up and trusted."""
+    await eventually(lambda: metric(port, "replicas") == len(processes(ENGINE)) == 2, bool, 0.5)
+    return [Replica(engine.parent(), engine, *engine.children()) for engine in processes(ENGINE)]
 
 
 @pytest.fixture(scope="module")
-def undisturbed(cluster):
-    return asyncio.run(run_streams(cluster[2]))
+def undisturbed(port):
+    return asyncio.run(run_streams(port))
 
 
 @pytest.fixture(scope="module", autouse=True)
-def adapted(cluster):
+def adapted(port, long_llama):
     """An adapter that is sent once, before any replica is lost."""
-    peer = peft_oracle.with_lora(GPT2, std=0.02)
+    peer = peft_oracle.with_lora(long_llama)
     weights, config = peft_oracle.as_nvidia_tensors(peer)
     with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as client:
         infer(client, [1], 1, lora_task_id=7, lora_weights=weights, lora_config=config)
     return peer
 
 
-def test_groups_get_disjoint_gpus(cluster):
+async def assert_streams_survive(fault, replica, port, undisturbed):
+    before = metric(port, "failovers_total")
+    assert await run_streams(port, fault) == undisturbed
+    assert 0 < metric(port, "failovers_total") - before < NUM_STREAMS
+    await eventually(lambda: list(filter(is_alive, replica)), lambda alive: not alive, 0.1)
+
+
+async def score_at_once(port, replicas, prefix, count):
+    """Each replica's cached tokens, per request. None is answered until all are routed."""
+
+    async def score(index):
+        return await client.completions.with_raw_response.create(
+            model="m", prompt=[*prefix, index], max_tokens=0, echo=True, logprobs=0
+        )
+
+    async def num_routed():
+        return sum([await actor.get_num_ongoing_requests.remote() for actor in actors])
+
+    actors = [
+        ray.get_actor(**actor)
+        for actor in ray.util.list_named_actors(all_namespaces=True)
+        if actor["name"].startswith("SERVE_REPLICA::octavo#m-")
+    ]
+    async with client_for(port, openai.AsyncOpenAI) as client:
+        with suspended([replica.engine for replica in replicas]):
+            responses = asyncio.gather(*map(score, range(count)))
+            await eventually(num_routed, lambda now: now == count, 0.05)
+        cached = defaultdict(list)
+        for response in await responses:
+            details = response.parse().usage.prompt_tokens_details
+            cached[response.headers["x-octavo-replica"]].append(details.cached_tokens)
+    return cached
+
+
+def test_groups_get_disjoint_gpus(port):
     devices = [engine.environ()["CUDA_VISIBLE_DEVICES"].split(",") for engine in processes(ENGINE)]
     assert [len(each) for each in devices] == [2, 2]
     assert sorted(devices[0] + devices[1]) == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize("fault", ["engine", "rank", "frozen rank", "replica"])
-async def test_streams_survive(undisturbed, port, fault):
-    engine = processes(ENGINE)[0]
-    [rank], replica = engine.children(), engine.parent()
-    disturb = {"engine": engine.kill, "rank": rank.kill, "frozen rank": rank.suspend}
-    before = metric(port, "failovers_total")
+async def test_reset_cache_reaches_both_ranks_of_both_replicas(port, replicas):
+    async def least_cached():
+        cached = await score_at_once(port, replicas, prefix, 32)
+        return {replica: min(counts) for replica, counts in cached.items()}
 
-    assert await run_streams(port, disturb.get(fault, replica.kill)) == undisturbed
-    assert 0 < metric(port, "failovers_total") - before < NUM_STREAMS
-    await eventually(lambda: [p for p in (engine, rank, replica) if is_alive(p)], lambda x: not x)
+    [prefix] = random_prompts(128, seed=1)
+    cold = await least_cached()
+    assert list(cold.values()) == [0, 0]
+    assert await least_cached() == dict.fromkeys(cold, 128)
 
+    gateway = await asyncio.to_thread(serve.get_app_handle, "octavo")
+    reply = await gateway.control.remote("m", ResetCache())
 
-async def test_scorers_that_share_a_prefix_use_both_replicas_the_new_one_too(port):
-    async def score(client, index):
-        response = await client.completions.with_raw_response.create(
-            model="m", prompt=[*shared, index], max_tokens=0, echo=True, logprobs=0
-        )
-        return response.headers["x-octavo-replica"]
-
-    [shared] = random_prompts(512)
-    async with client_for(port, openai.AsyncOpenAI) as client:
-        counts = Counter(await asyncio.gather(*(score(client, index) for index in range(64))))
-    assert len(counts) == 2
-    assert min(counts.values()) >= 16
+    reached = {(info.replica, info.rank) for info in reply.ranks}
+    assert reached == {(name, rank) for name in cold for rank in (0, 1)}
+    expected = [(0, replica.engine.pid) for replica in replicas]
+    expected += [(1, replica.worker_rank.pid) for replica in replicas]
+    assert sorted((info.rank, info.pid) for info in reply.ranks) == sorted(expected)
+    assert await least_cached() == cold
+    assert all(is_alive(process) for replica in replicas for process in replica)
 
 
-async def test_a_replica_that_never_took_a_request_costs_it_no_failover(undisturbed, port):
+@pytest.mark.parametrize("fault", ["engine", "rank", "frozen rank"])
+async def test_streams_survive(undisturbed, port, replicas, fault):
+    oldest = replicas[0]
+    faults = {
+        "engine": oldest.engine.kill,
+        "rank": oldest.worker_rank.kill,
+        "frozen rank": oldest.worker_rank.suspend,
+    }
+    await assert_streams_survive(faults[fault], oldest, port, undisturbed)
+
+
+async def test_scorers_that_share_a_prefix_use_both_replicas_the_new_one_too(port, replicas):
+    [prefix] = random_prompts(512)
+    cached = await score_at_once(port, replicas, prefix, 64)
+    assert len(cached) == 2
+    assert min(map(len, cached.values())) >= 16
+
+
+async def test_a_replica_that_never_took_a_request_costs_it_no_failover(
+    undisturbed, port, replicas
+):
     """As on a lost host with many replicas, where each retry could meet another of them."""
-    replicas = [engine.parent() for engine in processes(ENGINE)]
     before = metric(port, "failovers_total")
     await run_streams(port, max_tokens=1)  # Serve does not probe a replica that has just answered
-    for replica in replicas:
-        replica.suspend()
-        asyncio.get_running_loop().call_later(1.5 * SILENCE_TIMEOUT_S, replica.resume)
+    with suspended([replica.actor for replica in replicas]):
+        running = asyncio.create_task(run_streams(port))
+        await asyncio.sleep(1.5 * SILENCE_TIMEOUT_S)
 
-    assert await run_streams(port) == undisturbed
+    assert await running == undisturbed
     assert metric(port, "failovers_total") == before
 
 
-async def test_streams_survive_their_node(cluster, undisturbed, port):
-    nodes, worker, _ = cluster
+async def test_streams_survive_their_replica(undisturbed, port, replicas):
+    await assert_streams_survive(replicas[0].actor.kill, replicas[0], port, undisturbed)
+
+
+async def test_streams_survive_their_node(shared_ray, first_node, add_node, undisturbed, port):
+    """Every replica is lost, so the streams wait for one on a node that comes later."""
+
+    def replace_the_node():
+        shared_ray.kill(first_node)
+        add_node(gpus=2)
+
     doomed = processes(ENGINE) + processes(WORKER)
-    nodes.add_node(num_cpus=2, num_gpus=2, **SMALL)
     before = metric(port, "failovers_total")
-    assert await run_streams(port, lambda: nodes.remove_node(worker, False)) == undisturbed
+    assert await run_streams(port, replace_the_node) == undisturbed
     assert metric(port, "failovers_total") > before
+    assert doomed
     assert list(filter(is_alive, doomed)) == []
 
 

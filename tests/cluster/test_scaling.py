@@ -1,22 +1,25 @@
-"""`octavo serve --config --address` on a real Ray: two gateways, two models, autoscaling."""
+"""`octavo serve --config --address` on a real Ray: two gateways, three models, autoscaling."""
 
 import asyncio
 import json
 import re
-import time
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
+import tritonclient.grpc as triton
 import yaml
 from ray import serve
 
 from octavo.cluster.application import build_app
 from octavo.cluster.config.serve_file import IMPORT_PATH
-from tests.support.local_server import client_for
-from tests.support.ray_nodes import SMALL, metric, metrics_text, ray_nodes, start_serve
-from tests.support.serving import serving
+from tests.support.local_server import client_for, free_port
+from tests.support.ray_nodes import ENGINE, metric, metrics_text, processes, suspended
+from tests.support.serving import is_alive, serving
+from tests.support.triton_client import arrays, stop_tensors, tensors
+from tests.support.triton_client import streaming as grpc_stream
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
@@ -24,34 +27,43 @@ pytestmark = [pytest.mark.slow, pytest.mark.ray]
 SERVES_OWN_DRAIN_S = 20
 SECRET = "a private prompt"
 ENDLESS = {"max_tokens": 60_000, "stream": True, "extra_body": {"ignore_eos": True}}
+ENGINE_OPTIONS = {
+    "device": "cpu",
+    "max_model_len": 100_000,
+    "max_num_seqs": 4,
+    "num_kv_blocks": 50_000,
+    "stall_timeout_s": 600,  # the tests suspend engines
+}
+GRPC_PORT = free_port()
 
 
 @pytest.fixture(scope="module")
-def args(tiny):
-    scaling = {"max_replicas": 2, "upscale_delay_s": 0, "downscale_delay_s": 2}
-    engine = {"max_model_len": 100_000, "max_num_seqs": 4, "num_kv_blocks": 50_000, "device": "cpu"}
-    models = [
-        {"model": tiny("t5"), "served_model_name": "m", "engine": engine, "autoscaling": scaling},
-        {"model": tiny("gpt2"), "served_model_name": "other", "autoscaling": scaling},
-    ]
-    return {"gateways": 2, "models": [model | {"max_queued_requests": 16} for model in models]}
+def models(tiny, long_llama):
+    def model(name, folder, max_replicas):
+        scaling = {"max_replicas": max_replicas, "upscale_delay_s": 0, "downscale_delay_s": 2}
+        return {
+            "model": folder,
+            "served_model_name": name,
+            "engine": ENGINE_OPTIONS,
+            "autoscaling": scaling,
+            "max_queued_requests": 16,
+        }
+
+    return {
+        "m": model("m", tiny("t5"), max_replicas=2),
+        "crowded": model("crowded", tiny("t5"), max_replicas=1),
+        "other": model("other", long_llama, max_replicas=1),
+    }
 
 
 @pytest.fixture(scope="module")
-def cluster(args, tmp_path_factory):
+def port(shared_ray, models, tmp_path_factory):
+    args = {"gateways": 2, "grpc_port": GRPC_PORT, "models": list(models.values())}
     path = tmp_path_factory.mktemp("config") / "serve.yaml"
     path.write_text(yaml.dump({"applications": [{"import_path": IMPORT_PATH, "args": args}]}))
-    with ray_nodes() as nodes:
-        port = start_serve()
-        nodes.add_node(num_cpus=4, **SMALL)
-        with serving("--config", path, "--address", nodes.address, port=port):
-            yield nodes, port
-        assert serve.status().applications == {}
-
-
-@pytest.fixture
-def port(cluster):
-    return cluster[1]
+    with serving("--config", path, "--address", shared_ray.address, port=shared_ray.port):
+        yield shared_ray.port
+    assert serve.status().applications == {}
 
 
 @pytest.fixture
@@ -60,14 +72,9 @@ async def client(port):
         yield client
 
 
-def all_logs(nodes):
-    paths = Path(nodes.head_node.get_logs_dir_path()).rglob("*.*")
-    return "".join(path.read_text(errors="replace") for path in paths)
-
-
 async def replicas(port, count, model="m"):
     await eventually(
-        lambda: metric(port, "replicas", model_name=model), lambda now: now == count, 0.2
+        lambda: metric(port, "replicas", model_name=model), lambda now: now == count, 0.5
     )
 
 
@@ -76,8 +83,8 @@ async def ask(client, model="m"):
     return reply.choices[0].text
 
 
-def start_streams(client, count):
-    calls = (client.completions.create(model="m", prompt="a", **ENDLESS) for _ in range(count))
+def start_streams(client, count, model="m"):
+    calls = (client.completions.create(model=model, prompt="a", **ENDLESS) for _ in range(count))
     return list(map(asyncio.create_task, calls))
 
 
@@ -93,55 +100,67 @@ async def hang_up(calls):
 
 
 @asynccontextmanager
-async def streaming(client):
+async def streaming(client, model="m"):
     """Yields the replica of a stream, which must neither fail nor end inside the block."""
 
     async def read():
         async for _ in stream.response.aiter_bytes():  # parsing would take a whole core
             await asyncio.sleep(0.2)
 
-    async with await client.completions.create(model="m", prompt=SECRET, **ENDLESS) as stream:
+    async with await client.completions.create(model=model, prompt=SECRET, **ENDLESS) as stream:
         reader = asyncio.create_task(read())
         yield stream.response.headers["x-octavo-replica"]
         assert not reader.done()
         reader.cancel()
 
 
-async def test_from_zero_to_two_and_back_with_no_failed_request(client, port):
-    assert [model.id async for model in client.models.list()] == ["m", "other"]
+async def test_from_zero_to_two_and_back_with_no_failure_while_a_burst_is_refused(client, port):
+    """The burst goes to another model, while a replica outlasts Serve's own drain period.
+
+    The engines are suspended during each wait, since an endless stream takes a whole core.
+    """
+    assert [model.id async for model in client.models.list()] == ["m", "crowded", "other"]
     assert await client.get(f"http://127.0.0.1:{port}/health", cast_to=object) == {"status": "ok"}
     assert metric(port, "replicas") == 0
 
     expected = await ask(client)
     await replicas(port, 1)
     async with streaming(client) as first:
-        crowd = start_streams(client, 6)
-        await replicas(port, 2)
+        with suspended(processes(ENGINE)):
+            crowd = start_streams(client, 6)
+            await replicas(port, 2)
         async with streaming(client) as second:
             assert first != second
             assert await hang_up(crowd) == []
-            await replicas(port, 1)  # one of the two streams is now on a draining replica
-            until = time.monotonic() + SERVES_OWN_DRAIN_S + 2
-            while time.monotonic() < until:
+            engines = processes(ENGINE)
+            with suspended(engines):
+                await replicas(port, 1)  # one of the two streams is now on a draining replica
+            for _ in range(4):
                 assert await ask(client) == expected
-                await asyncio.sleep(1)
+            with suspended(engines):
+                outlasting = asyncio.sleep(SERVES_OWN_DRAIN_S + 2)
+                _, refusals = await asyncio.gather(outlasting, send_a_burst(client, port))
+            for _ in range(4):
+                assert await ask(client) == expected
+            assert all(map(is_alive, engines))
     await replicas(port, 0)
     assert (metric(port, "failovers_total"), metric(port, "requests_failed_total")) == (0, 0)
 
-
-async def test_a_burst_is_refused_in_part_and_leaves_nothing_behind(client, port):
-    calls = start_streams(client, 60)
-    await eventually(lambda: sum(call.done() for call in calls), lambda done: done >= 44)
-    await eventually(lambda: metric(port, "num_requests_running"), bool, 0.2)
-    refusals = await hang_up(calls)
-
     assert {refusal.status_code for refusal in refusals} == {429}
     assert all(1 <= int(refusal.response.headers["retry-after"]) <= 60 for refusal in refusals)
-    await replicas(port, 0)
+    await replicas(port, 0, "crowded")  # so the burst left nothing behind
     assert metric(port, "requests_rejected_total") == len(refusals)
 
 
-async def test_another_model_its_metrics_and_its_logs(cluster, client, port):
+async def send_a_burst(client, port):
+    """To a model without replicas. Hangs up once one runs, and returns the refusals."""
+    calls = start_streams(client, 60, "crowded")
+    await eventually(lambda: sum(call.done() for call in calls), lambda done: done >= 44, 0.1)
+    await eventually(lambda: metric(port, "num_requests_running", model_name="crowded"), bool, 0.5)
+    return await hang_up(calls)
+
+
+async def test_another_model_its_metrics_and_its_logs(shared_ray, client, port):
     replies = [
         await client.completions.create(
             model="other", prompt=SECRET * 2, max_tokens=3, extra_body={"ignore_eos": True}
@@ -160,32 +179,69 @@ async def test_another_model_its_metrics_and_its_logs(cluster, client, port):
         await eventually(
             lambda: {name: metric(port, name, model_name="other") for name in expected},
             lambda now: now == expected,
+            0.2,
         )
     text = metrics_text(port)
     assert len(set(re.findall(r'gateway="(\w+)"', text))) == 2
     dashboard = json.loads((Path(__file__).parents[2] / "configs/grafana.json").read_text())
     assert set(re.findall(r"octavo:\w+", str(dashboard))) <= set(re.findall(r"octavo:\w+", text))
 
-    logs = all_logs(cluster[0])
+    logs = shared_ray.logs()
     assert all(f"request {reply.id}-0 finished" in logs for reply in replies)
     assert SECRET not in logs
     with pytest.raises(openai.BadRequestError, match="must be given"):
         await client.completions.create(model=None, prompt="a")
 
 
-async def test_a_rolling_update_drains(args, client, port):
-    [model] = args["models"][:1]
-    updated = {"models": [model | {"engine": model["engine"] | {"max_model_len": 99_000}}]}
+def num_gateways_with_grpc_clients():
+    pids = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if "Gateway" in str(process.cmdline()):
+                connections = process.net_connections()
+                if any(each.raddr and each.laddr.port == GRPC_PORT for each in connections):
+                    pids.add(process.pid)
+    return len(pids)
+
+
+def test_a_grpc_stop_sent_to_one_gateway_ends_a_call_on_another(port):
+    def connect():
+        own_connection = [("grpc.use_local_subchannel_pool", 1)]
+        client = triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}", channel_args=own_connection)
+        assert clients.enter_context(client).is_server_live()
+        return client
+
+    with ExitStack() as clients:
+        caller = connect()
+        for _ in range(50):  # the kernel deals each connection to either gateway
+            stopper = connect()
+            if num_gateways_with_grpc_clients() == 2:
+                break
+        else:
+            pytest.fail("every connection went to the same gateway")
+
+        with grpc_stream(caller) as results:
+            inputs = tensors([1], ENDLESS["max_tokens"], streaming=True)
+            caller.async_stream_infer("other", inputs, request_id="long")
+            first = results.get()
+            stopper.infer("other", stop_tensors(), request_id="long")
+
+    replies = filter(None, map(arrays, [first, *results.queue]))
+    assert 0 < sum(reply["sequence_length"].item() for reply in replies) < ENDLESS["max_tokens"]
+
+
+async def test_a_rolling_update_drains(models, client):
+    updated = models["other"] | {"engine": ENGINE_OPTIONS | {"max_model_len": 99_000}}
 
     async def limit():
-        assert await ask(client) == expected
+        assert await ask(client, "other") == expected
         return [model.max_model_len async for model in client.models.list()]
 
-    expected = await ask(client)
-    async with streaming(client):
+    expected = await ask(client, "other")
+    async with streaming(client, "other"):
         serve.run_many(
-            [serve.RunTarget(build_app(updated), "octavo")],
+            [serve.RunTarget(build_app({"models": [updated]}), "octavo")],
             wait_for_ingress_deployment_creation=False,
             wait_for_applications_running=False,
         )
-        await eventually(limit, lambda now: now == [99_000], 0.2)
+        await eventually(limit, lambda now: now == [99_000], 0.5)

@@ -31,8 +31,12 @@ def write_tasks(folder, num_docs, shots=5):
     for name, rows in splits.items():
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     files = {name: str(folder / f"{name}.jsonl") for name in splits}
+    cache = {"cache_dir": str(folder / "cache")}
     questions = {
-        "dataset_kwargs": {"data_files": {name: files[name] for name in ("train", "test")}},
+        "dataset_kwargs": {
+            "data_files": {name: files[name] for name in ("train", "test")},
+            **cache,
+        },
         "doc_to_text": "text",
         "fewshot_split": "train",
         "fewshot_config": {"sampler": "first_n"},  # the same shots each time, as in MMLU
@@ -55,7 +59,7 @@ def write_tasks(folder, num_docs, shots=5):
             "metric_list": [{"metric": "exact_match"}],
         },
         "rolling": {
-            "dataset_kwargs": {"data_files": {"test": files["long"]}},
+            "dataset_kwargs": {"data_files": {"test": files["long"]}, **cache},
             "output_type": "loglikelihood_rolling",
             "doc_to_text": "",
             "doc_to_target": "text",

@@ -12,6 +12,8 @@ from tests.support.ray_starts import RayStarts
 # These are read on import, so they are set before any test module is collected.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray that is not quiet
+# Ray's workers and their engines would run at nice 15, and starve beside the other test worker.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if not torch.cuda.is_available():

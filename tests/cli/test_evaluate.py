@@ -8,3 +8,4 @@ def test_octavo_is_the_backend_unless_another_is_named(tmp_path):
         assert _lacks_backend(arguments)
     for arguments in (["ls", "tasks"], ["-M", "hf", "-a", "x=y"], ["--config", str(named)], ["-h"]):
         assert not _lacks_backend(arguments)
+    assert not _lacks_backend(["--model", "octavo", "--model_args", "pretrained=m"])

@@ -22,6 +22,7 @@ from tests.support import application, oracle
 from tests.support.examples import examples, run
 from tests.support.local_server import client_for, free_port
 from tests.support.names import SMOL
+from tests.support.ray_nodes import ENGINE
 from tests.support.serving import SERVE, is_alive, serving
 from tests.support.streams import health, run_streams
 from tests.support.tiny_models import random_prompts
@@ -29,7 +30,6 @@ from tests.support.triton_client import arrays, infer, stream, streaming, tensor
 from tests.support.waiting import eventually
 
 GRPC_PORT = free_port()
-ENGINE = "octavo.replicas.process.main"
 SERVES_QUEUE_CACHE_S = 10  # after which its router asks the replicas again
 
 
@@ -37,6 +37,19 @@ SERVES_QUEUE_CACHE_S = 10  # after which its router asks the replicas again
 def cluster():
     with serving("--replicas", "2", "--grpc-port", str(GRPC_PORT)) as cluster:
         yield cluster
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+async def test_a_call_with_many_prompts_after_idleness(cluster):
+    """The first test of this server, so that the others' oracle loads during the wait."""
+    cluster[0].completions.create(model=SMOL, prompt=["a", "b"], max_tokens=1)
+    loading = asyncio.to_thread(oracle.load, SMOL, "float32")
+    await asyncio.gather(asyncio.sleep(SERVES_QUEUE_CACHE_S + 2), loading)
+    async with client_for(cluster[0].base_url.port, openai.AsyncOpenAI) as client:
+        complete = partial(client.completions.create, model=SMOL, max_tokens=1, timeout=60)
+        replies = await asyncio.gather(complete(prompt=["a"] * 64), complete(prompt="b"))
+    assert [len(reply.choices) for reply in replies] == [64, 1]
 
 
 @pytest.mark.slow
@@ -65,6 +78,19 @@ def test_streamed_chat_with_logprobs(cluster):
     )
     actual = [entry.logprob for choice in choices for entry in choice.logprobs.content]
     assert actual == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_prompts_are_scored_as_the_evaluation_harness_asks(cluster):
+    prompts = random_prompts(20, 7, seed=1)
+    reply = cluster[0].completions.create(
+        model=SMOL, prompt=prompts, temperature=0, max_tokens=1, logprobs=1, echo=True
+    )
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        logprobs = oracle.logits(SMOL, prompt).log_softmax(-1)
+        expected = logprobs[range(len(prompt) - 1), prompt[1:]].tolist()
+        assert choice.logprobs.token_logprobs[1:-1] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.slow
@@ -131,16 +157,6 @@ def test_every_connection_is_on_loopback(cluster):
     ]
     assert peers
     assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
-
-
-@pytest.mark.slow
-@pytest.mark.ray
-async def test_a_call_with_many_prompts_after_idleness(cluster):
-    await asyncio.sleep(SERVES_QUEUE_CACHE_S + 2)
-    async with client_for(cluster[0].base_url.port, openai.AsyncOpenAI) as client:
-        complete = partial(client.completions.create, model=SMOL, max_tokens=1, timeout=60)
-        replies = await asyncio.gather(complete(prompt=["a"] * 64), complete(prompt="b"))
-    assert [len(reply.choices) for reply in replies] == [64, 1]
 
 
 @pytest.mark.slow
@@ -216,8 +232,14 @@ def test_the_printed_example_works_and_a_second_ctrl_c_leaves_nothing(tiny, tmp_
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["./no/such/model"], "'./no/such/model' was not found"),
-        (["--device", "cuda", "--replicas", "99"], "99 replica(s) need 99 GPU(s)"),
+        pytest.param(
+            ["./no/such/model"], "'./no/such/model' was not found", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            ["--device", "cuda", "--replicas", "99"],
+            "99 replica(s) need 99 GPU(s)",
+            marks=pytest.mark.slow,
+        ),
         (["--dtype", "bfloat32"], "float32, float16, bfloat16"),
         (["--ssl-certfile", "a", "--ssl-keyfile", "b"], "cannot use a, b for TLS"),
         (["--port", "{taken}"], "Address already in use"),

@@ -39,8 +39,12 @@ GRPC_PORT = free_port()
 
 @pytest.fixture(scope="module")
 def models(tiny, long_llama):
-    def model(name, folder, max_replicas):
-        scaling = {"max_replicas": max_replicas, "upscale_delay_s": 0, "downscale_delay_s": 2}
+    def model(name, folder, max_replicas, downscale_delay_s=2):
+        scaling = {
+            "max_replicas": max_replicas,
+            "upscale_delay_s": 0,
+            "downscale_delay_s": downscale_delay_s,
+        }
         return {
             "model": folder,
             "served_model_name": name,
@@ -52,7 +56,7 @@ def models(tiny, long_llama):
     return {
         "m": model("m", tiny("t5"), max_replicas=2),
         "crowded": model("crowded", tiny("t5"), max_replicas=1),
-        "other": model("other", long_llama, max_replicas=1),
+        "other": model("other", long_llama, max_replicas=1, downscale_delay_s=600),
     }
 
 
@@ -238,6 +242,8 @@ async def test_a_rolling_update_drains(models, client):
         return [model.max_model_len async for model in client.models.list()]
 
     expected = await ask(client, "other")
+    [old_engine] = processes(ENGINE)
+    old_engine.nice(19)  # or the endless stream would take a core from the update
     async with streaming(client, "other"):
         serve.run_many(
             [serve.RunTarget(build_app({"models": [updated]}), "octavo")],

@@ -13,8 +13,12 @@ SERVE = [sys.executable, "-m", "octavo", "serve"]
 
 
 def users_environment():
-    """Without the tests' own Ray settings: Octavo's launcher must make them itself."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    """Without the tests' own Ray settings, but for priority: the launcher must make them itself."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("RAY_") or name == "RAY_worker_niceness"
+    }
 
 
 @contextmanager

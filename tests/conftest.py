@@ -81,6 +81,10 @@ def pytest_runtest_teardown(nextitem):
             _ray_cleanup.close()
 
 
+def pytest_unconfigure():
+    _ray_cleanup.close()  # after an interrupted run
+
+
 @pytest.fixture(scope="module")
 def shared_ray():
     """One Ray for the files in `_ORDER_ON_SHARED_RAY`. Each removes what it adds."""

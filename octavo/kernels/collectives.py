@@ -24,7 +24,7 @@ class Group:
 
     @classmethod
     def connect(cls, meeting_file: str, rank: int, size: int, device: torch.device) -> Self:
-        """Private to its ranks: the caller's program may have a default group of its own."""
+        """Leaves torch's default process group alone, since the caller's program may use it."""
         store = dist.FileStore(meeting_file, size)
         options: Any
         if device.type == "cuda":
@@ -42,14 +42,14 @@ class Group:
         self._backend._set_default_timeout(timedelta(seconds=seconds))
 
     def sum(self, x: Tensor) -> Tensor:
-        """May overwrite `x`."""
+        """All-reduce. It may overwrite `x`."""
         if self.size > 1:
             x = x.contiguous()
             self._backend.allreduce([x]).wait()  # on a GPU, the stream waits and the host goes on
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        """Every rank's `x`, in order."""
+        """All-gather: every rank's `x`, in order."""
         if self.size == 1:
             return [x]
         parts = list(x.new_empty((self.size, *x.shape)))
@@ -62,7 +62,7 @@ class Group:
             self._backend.broadcast([x]).wait()
 
     def abort(self) -> None:
-        """From any thread. Work that was waiting goes on with garbage: check `aborted` after it."""
+        """Thread-safe. Pending collectives then return garbage, so check `aborted` after them."""
         with self._aborting:
             if self._backend is not None and not self.aborted:
                 self.aborted = True

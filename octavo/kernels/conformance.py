@@ -1,5 +1,6 @@
 """Every kernel on awkward inputs, to be compared with the reference.
 
+Inputs are often slices of a wider tensor, so that a kernel which ignores strides fails.
 The tests, the warm-up on a GPU and `scripts/gpu_check.py` all run these same cases.
 """
 
@@ -18,6 +19,7 @@ from octavo.kernels.interface import (
     CacheShape,
     HeadNorm,
     Kernels,
+    LinearSpec,
     LoraBank,
     PagedLayout,
 )
@@ -68,7 +70,8 @@ def run(case: str, kernels: Kernels, setup: Setup) -> Tensor:
 def check(case: str, kernels: Kernels, setup: Setup) -> None:
     """Raise `AssertionError` if `kernels` and the reference disagree."""
     on_cpu = replace(setup, device=torch.device("cpu"))  # on a GPU, torch may be set to use TF32
-    actual, expected = run(case, kernels, setup).cpu(), run(case, ReferenceKernels(), on_cpu)
+    actual = run(case, kernels, setup).cpu()
+    expected = run(case, ReferenceKernels(), on_cpu)
     tolerance = _TOLERANCES[setup.dtype]
     torch.testing.assert_close(
         actual, expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{case}: {text}"
@@ -83,78 +86,99 @@ def _attention(
     overflow: bool = False,
     **options: Any,
 ) -> Tensor:
-    setup, shape = inputs.setup, inputs.setup.shape
+    setup = inputs.setup
+    shape = setup.shape
     query_lengths, kv_lengths = zip(*spans, strict=True)
-    table_width = max(kv_lengths) // shape.block_size + 1
+    longest = max(kv_lengths)
+    table_width = longest // shape.block_size + 1
     tables = inputs.shuffled(len(spans) * table_width).view(len(spans), table_width)
+    # NaN shows if a kernel reads a slot that was never stored.
     cache = kernels.allocate_cache(tables.numel(), shape, setup.dtype, setup.device)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
 
-    positions = torch.arange(max(kv_lengths), dtype=torch.int32, device=setup.device)
-    slots = (
-        tables[:, positions // shape.block_size] * shape.block_size + positions % shape.block_size
-    )
-    slots = slots.masked_fill(positions >= inputs.tensor(kv_lengths)[:, None], -1).flatten()
-    keys, values = inputs.normal(len(slots), 2 * shape.kv_heads, shape.head_dim).chunk(2, dim=1)
+    positions = torch.arange(longest, dtype=torch.int32, device=setup.device)
+    blocks = tables[:, positions // shape.block_size]  # [spans, longest]
+    slots = blocks * shape.block_size + positions % shape.block_size
+    slots.masked_fill_(positions >= inputs.tensor(kv_lengths)[:, None], -1)
+    if "window" in options:  # the engine frees the blocks before it
+        for span, (query_length, kv_length) in enumerate(spans):
+            first_visible = max(kv_length - query_length + 1 - options["window"], 0)
+            slots[span, : first_visible - first_visible % shape.block_size] = -1
+    keys, values = inputs.normal(slots.numel(), 2 * shape.kv_heads, shape.head_dim).chunk(2, dim=1)
     if overflow:  # at the second span's last position
-        values[max(kv_lengths) + kv_lengths[1] - 1, 0, 3] = torch.inf
-    kernels.store_kv(keys, values, cache, slots)
+        values[longest + kv_lengths[1] - 1, 0, 3] = torch.inf
+    kernels.store_kv(keys, values, cache, slots.flatten())
 
     queries = inputs.normal(sum(query_lengths), setup.heads + 1, shape.head_dim)[:, 1:]
     starts = inputs.tensor([0, *accumulate(query_lengths)])
     layout = PagedLayout(starts, inputs.tensor(kv_lengths), tables, max(query_lengths))
-    table = inputs.normal(setup.heads, 41, dtype=torch.float32) if bias else None
-    spec = AttentionSpec(shape.head_dim**-0.5, distance_bias=table, **options)
+    distance_bias = inputs.normal(setup.heads, 41, dtype=torch.float32) if bias else None
+    spec = AttentionSpec(shape.head_dim**-0.5, distance_bias=distance_bias, **options)
     attended = kernels.attention(queries, cache, layout, spec)
     return attended.isnan() if overflow else attended
 
 
 def _linear(rows: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
     weight = inputs.normal(_WIDTH, depth, dtype=torch.bfloat16) * depth**-0.5
-    linear = kernels.linear(weight, inputs.normal(_WIDTH), inputs.setup.dtype)
+    bias = inputs.normal(_WIDTH)
+    spec = LinearSpec(
+        outputs=_WIDTH,
+        inputs=depth,
+        has_bias=True,
+        dtype=inputs.setup.dtype,
+        stored_dtype=weight.dtype,
+        device=inputs.setup.device,
+    )
+    linear = kernels.allocate_linear(spec)
+    assert linear.bias is not None
+    for at in (slice(75, _WIDTH), slice(0, 70), slice(70, 75)):  # as a fused product is loaded
+        linear.weight.write(at, weight[at])
+        linear.bias.write(at, bias[at])
+
     x = inputs.normal(rows, depth + 3)[:, 3:]
-    results = linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_WIDTH))
+    results = [linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_WIDTH))]
     return torch.cat([result.float().flatten() for result in results])
 
 
 def _add_lora(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    ranks, depth = inputs.tensor([3, 0, 32, 17]), 150
+    ranks = inputs.tensor([3, 0, 32, 17])
+    depth = 150
     slots = inputs.tensor([2] * 20 + [-1, 0, 3, 1, 0, 0, -1, 3] * 2 + [0])
     used = torch.arange(32, device=ranks.device) < ranks[:, None]
     a = inputs.normal(4, depth, 32) * used[:, None, :] * depth**-0.5
     b = inputs.normal(4, 32, _WIDTH) * used[:, :, None] * 0.2
-    out, x = inputs.normal(len(slots), _WIDTH + 9), inputs.normal(len(slots), depth + 3)[:, 3:]
+    out = inputs.normal(len(slots), _WIDTH + 9)
+    x = inputs.normal(len(slots), depth + 3)[:, 3:]
     kernels.add_lora(out[:, 4:-5], x, LoraBank(a, b, ranks), slots)
     return out
 
 
 def _add_norm(centered: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    x, residual = (
-        inputs.normal(5, _WIDTH + 8)[:, 8:],
-        inputs.normal(5, _WIDTH, dtype=torch.float32) + 1,
-    )
+    x = inputs.normal(5, _WIDTH + 8)[:, 8:]
+    residual = inputs.normal(5, _WIDTH, dtype=torch.float32) + 1
     bias = inputs.normal(_WIDTH) if centered else None
     normed = kernels.add_norm(x, residual, inputs.normal(_WIDTH), bias, 1e-2)
     return torch.cat([normed.float(), residual])
 
 
-def _rotate(share: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
-    heads, head_dim = inputs.setup.heads, inputs.setup.shape.head_dim
-    x, table = (
-        inputs.normal(7, heads + 1, head_dim),
-        inputs.normal(9, head_dim // 2 // share * 2, dtype=torch.float32),
-    )
-    kernels.rotate(x[:, :heads], inputs.shuffled(9)[:7], table)
+def _rotate(divisor: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+    """Rotates the first `1 / divisor` of each head."""
+    heads = inputs.setup.heads
+    head_dim = inputs.setup.shape.head_dim
+    num_pairs = head_dim // 2 // divisor
+    x = inputs.normal(7, heads + 1, head_dim)
+    cos_sin = inputs.normal(9, 2 * num_pairs, dtype=torch.float32)
+    kernels.rotate(x[:, :heads], inputs.shuffled(9)[:7], cos_sin)
     return x
 
 
 def _norm_heads(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    heads, head_dim = inputs.setup.heads, inputs.setup.shape.head_dim
+    heads = inputs.setup.heads
+    head_dim = inputs.setup.shape.head_dim
     x = inputs.normal(3, heads + 1, head_dim)
-    kernels.norm_heads(
-        x[:, :heads], HeadNorm(inputs.normal(heads, head_dim, dtype=torch.float32), 1e-2)
-    )
+    weights = inputs.normal(heads, head_dim, dtype=torch.float32)
+    kernels.norm_heads(x[:, :heads], HeadNorm(weights, 1e-2))
     return x
 
 
@@ -165,6 +189,7 @@ def _activate(activation: Activation, gated: bool, kernels: Kernels, inputs: _In
 
 
 def _logits(inputs: _Inputs) -> Tensor:
+    """Far from 0. One row is nearly all banned, one is sorted, and one has ties."""
     logits = (inputs.normal(6, _VOCAB_SIZE + 5, dtype=torch.float32) * 5 - 100)[:, 5:]
     logits[1, :-3] = -torch.inf
     logits[2] = logits[2].sort().values
@@ -174,7 +199,8 @@ def _logits(inputs: _Inputs) -> Tensor:
 
 def _survey(kernels: Kernels, inputs: _Inputs) -> Tensor:
     logits = _logits(inputs)
-    logits[4, 77], logits[5, -1] = torch.nan, torch.inf
+    logits[4, 77] = torch.nan
+    logits[5, -1] = torch.inf
     survey = kernels.survey(logits, logits[:, -2])
     found = torch.cat([survey.logprobs(logits[:, -2:]), survey.num_above[:, None]], dim=1)
     return found.nan_to_num(nan=1)
@@ -184,6 +210,7 @@ def _top_tokens(kernels: Kernels, inputs: _Inputs) -> Tensor:
     logits = _logits(inputs)
     best = [kernels.top_tokens(logits, count) for count in (1, 5, 300)]
     num_repeated = (best[-1].sort().values.diff() == 0).sum(dim=1, keepdim=True)
+    # Logits are compared instead of ids, since ties may come in any order.
     return torch.cat([logits.gather(1, torch.cat(best, dim=1)), num_repeated], dim=1)
 
 

@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from octavo.kernels.parameter import Parameter
+
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
 
-RANK_TILE = 16
+RANK_TILE = 16  # LoRA ranks are padded to a multiple of this
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +22,7 @@ class CacheShape:
 
 @dataclass(frozen=True, slots=True)
 class KVCache:
-    """One layer's blocks. Axis 0 is the block; the other axes are the backend's own business."""
+    """One layer's blocks. Axis 0 is the block; each backend lays out the other axes itself."""
 
     keys: Tensor
     values: Tensor
@@ -42,7 +44,10 @@ class PagedLayout:
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
-    """A score is `soft_cap(scale * q.k) + distance_bias[key position - query position]`."""
+    """A score is `soft_cap(scale * q.k) + distance_bias[key position - query position]`.
+
+    No result depends on a block that lies wholly before the window of a span's first query.
+    """
 
     scale: float
     causal: bool = True
@@ -66,25 +71,39 @@ class HeadNorm(NamedTuple):
     weights: Tensor  # [heads, head_dim] float32
     eps: float
 
-    @staticmethod
-    def of(queries: Tensor, heads: int, keys: Tensor, kv_heads: int, eps: float) -> "HeadNorm":
-        return HeadNorm(torch.stack([queries] * heads + [keys] * kv_heads).float(), eps)
-
 
 class Survey(NamedTuple):
-    """Of each row of logits."""
+    """The softmax statistics of each row of logits: enough for logprobs and ranks."""
 
-    peaks: Tensor
+    peaks: Tensor  # the largest logit
     log_sums: Tensor  # of exp(logit - peak); NaN if any logit is NaN or infinitely large
-    num_above: Tensor  # logits above the row's bar
+    num_above: Tensor  # how many logits exceed the row's threshold
 
     def logprobs(self, logits: Tensor) -> Tensor:
-        """Of [rows, any] of those logits."""
+        """The log-softmax of [rows, count] logits, picked from the same rows."""
         return logits - self.peaks[:, None] - self.log_sums[:, None]
+
+
+@dataclass(frozen=True, slots=True)
+class LinearSpec:
+    outputs: int
+    inputs: int
+    has_bias: bool
+    dtype: torch.dtype  # of inputs and outputs
+    stored_dtype: torch.dtype  # of the checkpoint's weight, which a backend may keep if narrower
+    device: torch.device
 
 
 class Linear(Protocol):
     """A weight matrix, in the form that its backend multiplies fastest."""
+
+    @property
+    def weight(self) -> Parameter:
+        """Written as [out, in]."""
+
+    @property
+    def bias(self) -> Parameter | None:
+        """Written as [out]."""
 
     def __call__(self, x: Tensor) -> Tensor:
         """[tokens, in] -> [tokens, out]."""
@@ -101,8 +120,8 @@ class Kernels(Protocol):
 
     capturable: bool  # no kernel reads a tensor's values on the host, so CUDA graphs can record it
 
-    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        """Prepare a [out, in] weight of any float type for inputs and outputs of `dtype`."""
+    def allocate_linear(self, spec: LinearSpec) -> Linear:
+        """Uninitialised: every row of its weight and bias must be written before it runs."""
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         """Add `x @ a @ b` to [tokens, out], with each token's own slot. A slot of -1 is skipped."""
@@ -133,7 +152,7 @@ class Kernels(Protocol):
         """
 
     def norm_heads(self, x: Tensor, norm: HeadNorm) -> None:
-        """Of [tokens, heads, head_dim], in place."""
+        """RMSNorm of each head of [tokens, heads, head_dim], in place."""
 
     def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         """Rotary embedding of the first `width` values of [tokens, heads, head_dim], in place.
@@ -144,8 +163,8 @@ class Kernels(Protocol):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, the first half of the last axis is activated and multiplies the second."""
 
-    def survey(self, logits: Tensor, bars: Tensor) -> Survey:
-        """[rows, vocab] logits and [rows] bars, both float32."""
+    def survey(self, logits: Tensor, thresholds: Tensor) -> Survey:
+        """[rows, vocab] logits and [rows] thresholds, both float32."""
 
     def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         """[rows, count] int64 ids, best first. They are distinct even if a row is NaN."""

@@ -1,6 +1,6 @@
 """Sampling noise as a pure function of (seed, position, token id).
 
-A seeded request therefore ignores its neighbours, survives preemption and can move to another
+A seeded request therefore ignores its batch, survives preemption and can move to another
 replica. Every backend implements this same function, and changing it changes users' outputs:
 
     key     = mix(mix(seed) + GAMMA * (position + 1))
@@ -26,7 +26,8 @@ def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     keys = _mix(_mix(seeds) + _signed(GAMMA) * (positions.long() + 1))
     counters = torch.arange(1, vocab_size + 1, device=seeds.device)
     bits = _mix(keys[:, None] + _signed(GAMMA) * counters)
-    uniform = ((_shift_right(bits, 1) | 1).float() * 2.0**-63).clamp_(max=MAX_UNIFORM)
+    nonzero_bits = _shift_right(bits, 1) | 1
+    uniform = (nonzero_bits.float() * 2.0**-63).clamp_(max=MAX_UNIFORM)
     return -torch.log(-torch.log1p(-uniform))
 
 
@@ -42,4 +43,5 @@ def _signed(value: int) -> int:
 
 
 def _shift_right(z: Tensor, bits: int) -> Tensor:
+    """A logical shift: int64's own would copy the sign bit."""
     return (z >> bits) & ((1 << (64 - bits)) - 1)

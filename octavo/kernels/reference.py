@@ -1,4 +1,4 @@
-"""The plain-torch backend: slow, obvious, and the measure of the other two."""
+"""The plain-torch backend: slow and obvious. The tuned backends are tested against it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,13 @@ from octavo.kernels.interface import (
     HeadNorm,
     KVCache,
     Linear,
+    LinearSpec,
     LoraBank,
     PagedLayout,
     Survey,
 )
 from octavo.kernels.noise import gumbel_noise
+from octavo.kernels.parameter import DenseParameter
 
 _SCORES_PER_SLICE = 2**24  # a long prompt's scores would not fit in memory at once
 
@@ -33,21 +35,27 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True, slots=True)
 class TorchLinear:
-    weight: Tensor
-    bias: Tensor | None
+    """Implements `Linear`."""
+
+    weight: DenseParameter
+    bias: DenseParameter | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        bias = None if self.bias is None else self.bias.tensor
+        return F.linear(x, self.weight.tensor, bias)
 
     def unrounded(self, x: Tensor) -> Tensor:
+        weight = self.weight.tensor
         if x.is_cuda and x.dtype != torch.float32:
-            product = torch.mm(x, self.weight.T, out_dtype=torch.float32)
+            product = torch.mm(x, weight.T, out_dtype=torch.float32)
         else:
-            product = F.linear(x.float(), self.weight.float())
-        return product if self.bias is None else product.add_(self.bias)
+            product = F.linear(x.float(), weight.float())
+        if self.bias is not None:
+            product += self.bias.tensor
+        return product
 
     def rows(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        return F.embedding(ids, self.weight.tensor)
 
 
 class ReferenceKernels:
@@ -55,14 +63,18 @@ class ReferenceKernels:
 
     capturable = False
 
-    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        return TorchLinear(weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype))
+    def allocate_linear(self, spec: LinearSpec) -> Linear:
+        weight = torch.empty(spec.outputs, spec.inputs, dtype=spec.dtype, device=spec.device)
+        bias = DenseParameter(weight.new_empty(spec.outputs)) if spec.has_bias else None
+        return TorchLinear(DenseParameter(weight), bias)
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         for slot in slots.unique().tolist():
-            if slot >= 0 and bank.ranks[slot]:
-                shrunk = (x[slots == slot].float() @ bank.a[slot].float()).to(x.dtype)
-                out[slots == slot] += (shrunk.float() @ bank.b[slot].float()).to(out.dtype)
+            if slot < 0 or not bank.ranks[slot]:
+                continue
+            tokens = slots == slot
+            shrunk = (x[tokens].float() @ bank.a[slot].float()).to(x.dtype)
+            out[tokens] += (shrunk.float() @ bank.b[slot].float()).to(out.dtype)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
@@ -75,8 +87,9 @@ class ReferenceKernels:
         stored = slots >= 0
         blocks = slots[stored] // cache.shape.block_size
         offsets = slots[stored] % cache.shape.block_size
-        cache.keys[blocks, :, offsets] = keys.where(values.isfinite(), torch.nan)[stored]
-        cache.values[blocks, :, offsets] = values.where(values.isfinite(), 0)[stored]
+        finite = values.isfinite()
+        cache.keys[blocks, :, offsets] = keys.where(finite, torch.nan)[stored]
+        cache.values[blocks, :, offsets] = values.where(finite, 0)[stored]
 
     def attention(
         self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
@@ -91,12 +104,15 @@ class ReferenceKernels:
             keys = cache.keys[blocks, :, offsets].repeat_interleave(group, dim=1).float()
             values = cache.values[blocks, :, offsets].repeat_interleave(group, dim=1).float()
             end = starts[span + 1]
+            if spec.window:
+                # Blocks before the window may hold anything, and a weight of 0 times NaN is NaN.
+                num_cached = kv_length - (end - starts[span])
+                values[: max(num_cached + 1 - spec.window, 0)] = 0
             step = max(1, _SCORES_PER_SLICE // (queries.shape[1] * kv_length))
             for first in range(starts[span], end, step):
                 tokens = slice(first, min(first + step, end))
-                out[tokens] = _attend(
-                    queries[tokens].float(), kv_length - end + first, keys, values, spec
-                )
+                first_position = kv_length - (end - first)
+                out[tokens] = _attend(queries[tokens].float(), first_position, keys, values, spec)
         return out
 
     def add_norm(
@@ -124,20 +140,23 @@ class ReferenceKernels:
         gate, up = x.float().chunk(2, dim=-1)
         return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
 
-    def survey(self, logits: Tensor, bars: Tensor) -> Survey:
+    def survey(self, logits: Tensor, thresholds: Tensor) -> Survey:
         peaks = logits.amax(dim=1)
         log_sums = (logits - peaks[:, None]).exp().sum(dim=1).log()
-        return Survey(peaks, log_sums, (logits > bars[:, None]).sum(dim=1, dtype=torch.int32))
+        num_above = (logits > thresholds[:, None]).sum(dim=1, dtype=torch.int32)
+        return Survey(peaks, log_sums, num_above)
 
     def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         return logits.topk(count, dim=1).indices
 
     def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         ranked = scores.sort(dim=-1, descending=True).values
-        kth = ranked.gather(1, top_k.long()[:, None] - 1)
-        mass = ranked.exp().masked_fill_(ranked < kth, 0).cumsum(dim=-1)
-        num_short = (mass < top_p[:, None] * mass[:, -1:]).sum(dim=-1, keepdim=True)
-        return torch.where(top_p[:, None] < 1, ranked.gather(1, num_short), kth)[:, 0]
+        top_k_cutoff = ranked.gather(1, top_k.long()[:, None] - 1)
+        cumulative = ranked.exp().masked_fill_(ranked < top_k_cutoff, 0).cumsum(dim=-1)
+        target = top_p[:, None] * cumulative[:, -1:]
+        last_kept = (cumulative < target).sum(dim=-1, keepdim=True)
+        top_p_cutoff = ranked.gather(1, last_kept)
+        return torch.where(top_p[:, None] < 1, top_p_cutoff, top_k_cutoff)[:, 0]
 
     def gumbel_argmax(
         self, scores: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor

@@ -8,67 +8,93 @@ from torch import Tensor
 
 from octavo.engine.errors import ConfigError
 
-Parameters = dict[str, Any]
+RopeParameters = dict[str, Any]
 
 
 def rotary_table(config: Any, head_dim: int, length: int, layer_type: str = "") -> Tensor:
     """[length, rotated width] float32: cosines, then sines."""
-    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-    width = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
-    frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width)
-    original = parameters.get("original_max_position_embeddings") or config.max_position_embeddings
-    factor = parameters.get("factor") or config.max_position_embeddings / original
-    kept: Tensor | float = 1.0  # the share of each frequency that is not slowed by `factor`
-    gain = 1.0
-    match parameters.get("rope_type", "default"):
+    rope = config.rope_parameters.get(layer_type, config.rope_parameters)
+    width = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width)
+    original_length = _original_length(rope, config)
+    factor = rope.get("factor") or config.max_position_embeddings / original_length
+
+    # Scaling blends each frequency with itself divided by `factor`.
+    unscaled_share: Tensor | float = 1.0
+    attention_factor = 1.0
+    match rope.get("rope_type", "default"):
         case "default":
             pass
         case "linear":
-            kept = 0.0
-        case "llama3":  # waves that turned often in the original context stay
-            low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-            kept = ((original * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+            unscaled_share = 0.0
+        case "llama3":
+            unscaled_share = _llama3_ramp(rope, frequencies, original_length)
         case "yarn":
-            kept, gain = _yarn_kept(parameters, width, original), _yarn_gain(parameters, factor)
-        case "longrope" if length <= original:
-            frequencies = frequencies / torch.tensor(parameters["short_factor"])
-            gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
-        case "longrope":  # its angles would change once a sequence grows, and with them all its KV
-            raise ConfigError(f"rope_type 'longrope' needs a max_model_len of at most {original}")
+            unscaled_share = _yarn_ramp(rope, width, original_length)
+            attention_factor = rope.get("attention_factor") or _yarn_attention_factor(rope, factor)
+        case "longrope" if length <= original_length:
+            frequencies = frequencies / torch.tensor(rope["short_factor"])
+            default = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_length))
+            attention_factor = rope.get("attention_factor") or default
+        case "longrope":
+            # A sequence that outgrew that length would change its angles, and with them all its KV.
+            raise ConfigError(
+                f"rope_type 'longrope' needs a max_model_len of at most {original_length}"
+            )
         case other:
             raise ConfigError(
                 f"rope_type {other!r} is not supported; these are: default, linear, llama3, yarn,"
                 " longrope"
             )
-    frequencies = kept * frequencies + (1 - kept) * frequencies / factor
+    frequencies = unscaled_share * frequencies + (1 - unscaled_share) * frequencies / factor
     angles = torch.outer(torch.arange(length).float(), frequencies)
-    if parameters.get("rope_type") in ("yarn", "longrope"):
-        gain = parameters.get("attention_factor") or gain
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * attention_factor
 
 
-def stretched_length(config: Any) -> int:
-    """The positions that a model has. YaRN is often switched on without raising their number."""
-    parameters, stated = config.rope_parameters, config.max_position_embeddings
-    if parameters.get("rope_type") != "yarn":
-        return int(stated)
-    original = parameters.get("original_max_position_embeddings") or stated
-    return int(max(stated, original * (parameters.get("factor") or 1)))
+def max_positions(config: Any) -> int:
+    """YaRN is often switched on without raising `max_position_embeddings`."""
+    rope = config.rope_parameters
+    if rope.get("rope_type") != "yarn":
+        return int(config.max_position_embeddings)
+    scaled_length = _original_length(rope, config) * (rope.get("factor") or 1)
+    return int(max(config.max_position_embeddings, scaled_length))
 
 
-def _yarn_kept(parameters: Parameters, width: int, original: int) -> Tensor:
-    """A ramp over the pairs, between those that turned `beta_fast` and `beta_slow` times."""
-    fast, slow = (
-        width / 2 * math.log(original / (2 * math.pi * turns), parameters["rope_theta"])
-        for turns in (parameters.get("beta_fast") or 32, parameters.get("beta_slow") or 1)
-    )
-    if parameters.get("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    first, last = max(fast, 0), min(slow, width - 1)
-    return 1 - ((torch.arange(width // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+def _original_length(rope: RopeParameters, config: Any) -> int:
+    length: int = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return length
 
 
-def _yarn_gain(parameters: Parameters, factor: float) -> float:
+def _llama3_ramp(rope: RopeParameters, frequencies: Tensor, original_length: int) -> Tensor:
+    """1 for pairs that rotated many times in the original context, and 0 for the slow ones."""
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
+    rotations = original_length * frequencies / (2 * math.pi)
+    return ((rotations - low) / (high - low)).clamp(0, 1)
+
+
+def _yarn_ramp(rope: RopeParameters, width: int, original_length: int) -> Tensor:
+    """From 1 at the pair that rotated `beta_fast` times in the original context, to 0 at the one
+    that rotated `beta_slow` times."""
+
+    def pair_index(rotations: float) -> float:
+        return width / 2 * math.log(original_length / (2 * math.pi * rotations), rope["rope_theta"])
+
+    first = pair_index(rope.get("beta_fast") or 32)
+    last = pair_index(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, width - 1)
+    ramp_length = (last - first) or 1e-3
+    return 1 - ((torch.arange(width // 2) - first) / ramp_length).clamp(0, 1)
+
+
+def _yarn_attention_factor(rope: RopeParameters, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    own, of_all = parameters.get("mscale"), parameters.get("mscale_all_dim")
-    return float((1 + own * growth) / (1 + of_all * growth)) if own and of_all else 1 + growth
+    mscale = rope.get("mscale")
+    mscale_all_dim = rope.get("mscale_all_dim")
+    if mscale and mscale_all_dim:
+        return float((1 + mscale * growth) / (1 + mscale_all_dim * growth))
+    return 1 + growth

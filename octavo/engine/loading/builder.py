@@ -1,45 +1,44 @@
-"""Turns stored tensors into layers for one backend, dtype, device and rank."""
+"""Makes empty layers for one backend, dtype, device and rank, and declares their weights."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.engine.adapters import projection_name
-from octavo.engine.errors import ConfigError
 from octavo.engine.layers.embedding import Layer, TokenEmbedding
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import LoraSite, Projection
 from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
-from octavo.engine.loading.weights import Part, Weights
+from octavo.engine.loading.table import ALL, Binding, Header, Weight, WeightTable, check_stored
 from octavo.kernels.collectives import Group
-from octavo.kernels.interface import Activation, Kernels, Linear
-
-_ALL = slice(None)
-
-# transformers' names for them
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_fast": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
+from octavo.kernels.interface import HeadNorm, Kernels, Linear, LinearSpec
+from octavo.kernels.parameter import DenseParameter
 
 
 @dataclass(frozen=True)
 class LayerBuilder:
-    weights: Weights
+    """It reads no values: `load` fills the layers through `table`.
+
+    So whatever a model derives from a weight must be a binding's transform. A `name` is a
+    module's, without `.weight` or `.bias`, and `transposed` means stored as [in, out].
+    """
+
+    table: WeightTable
+    checkpoint: Mapping[str, Header]  # empty for dummy weights
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device
     group: Group
-    sites: dict[str, LoraSite] = field(default_factory=dict)  # by the names that adapters use
+
+    def with_dtype(self, dtype: torch.dtype) -> Self:
+        return replace(self, dtype=dtype)
+
+    def local_heads(self, heads: int) -> int:
+        return len(Axis(heads).local_units(self.group))
 
     def column_parallel(
         self,
@@ -50,106 +49,181 @@ class LayerBuilder:
         transposed: bool = False,
     ) -> Projection:
         """One matrix product for all the named projections. Ranks divide their outputs."""
-        sites, start = [], 0
+        linear = self._fused_linear(outputs, inputs, bias=bias, transposed=transposed)
+        sites = []
+        start = 0
         for name, axis in outputs.items():
-            own = axis.slices(self.group)
-            columns = slice(start, start := start + sum(rows.stop - rows.start for rows in own))
-            sites.append(self._site(name, inputs, axis.length, _ALL, own, columns))
-        return Projection(self.kernels, self._fused(outputs, inputs, bias, transposed), sites)
+            shards = axis.shards(self.group)
+            width = _total_length(shards)
+            columns = slice(start, start + width)
+            start += width
+            site = LoraSite(inputs, axis.length, ALL, shards, columns, self.dtype, self.device)
+            self.table.weights[f"{name}.weight"].lora_site = site
+            sites.append(site)
+        return Projection(self.kernels, linear, sites)
 
     def row_parallel(
         self, name: str, inputs: Axis, outputs: int, *, bias: bool = False, transposed: bool = False
     ) -> Projection:
-        """The projection after a column-parallel one. Every rank gets its whole output."""
-        [columns] = inputs.slices(self.group)
-        weight = self._matrix(name, (outputs, inputs.length), (_ALL, columns), transposed)
-        shift = self.weights.read(f"{name}.bias", outputs) if bias else None
-        linear = self.kernels.linear(weight, None if self.group.rank else shift, self.dtype)
-        site = self._site(name, inputs.length, outputs, columns, [_ALL], _ALL)
-        return Projection(self.kernels, linear, [site], self.group if self.group.size > 1 else None)
+        """The projection after a column-parallel one. Ranks divide its inputs, and sum results."""
+        weight = self._declare_matrix(name, outputs, inputs.length, bias, transposed)
+        columns = inputs.shard(self.group)
+        adds_bias = bias and self.group.rank == 0  # or the sum would hold it once per rank
+        linear = self._allocate_linear([name], outputs, _total_length([columns]), adds_bias)
+        self._bind_matrix(name, linear, ALL, ALL, columns, transposed)
 
-    def whole(self, name: str, outputs: int, inputs: int) -> Linear:
-        """A small projection that every rank repeats."""
-        return self.kernels.linear(
-            self.weights.read(f"{name}.weight", outputs, inputs), None, self.dtype
-        )
+        site = LoraSite(inputs.length, outputs, columns, [ALL], ALL, self.dtype, self.device)
+        weight.lora_site = site
+        summed_over = self.group if self.group.size > 1 else None
+        return Projection(self.kernels, linear, [site], summed_over)
 
-    def per_head(self, name: str, rows: int, heads: int) -> Tensor:
-        """A table with a column for each of this rank's heads."""
-        [columns] = Axis(heads).slices(self.group)
-        return self.weights.read(f"{name}.weight", rows, heads, part=(_ALL, columns))
+    def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
+        """A small projection that every rank holds whole."""
+        self._declare(f"{name}.weight", outputs, inputs)
+        linear = self._allocate_linear([name], outputs, inputs, has_bias=False)
+        self._bind_matrix(name, linear, ALL, ALL, ALL, transposed=False)
+        return linear
 
-    def own_heads(self, heads: int) -> int:
-        return len(Axis(heads).share(self.group))
-
-    def norm(self, name: str, size: int, eps: float, *, centered: bool = False) -> AddNorm:
-        """RMSNorm, or LayerNorm if centered."""
-        weight = self.weights.read(f"{name}.weight", size).to(self.dtype)
-        bias = self.weights.read(f"{name}.bias", size).to(self.dtype) if centered else None
-        return AddNorm(self.kernels, weight, bias, eps)
-
-    def embedding(self, name: str, count: int, size: int, rows: slice = _ALL) -> Layer:
-        table = self.weights.read(f"{name}.weight", count, size, part=(rows,))
-        return partial(F.embedding, weight=table.to(self.dtype))
+    def embedding(self, name: str, count: int, size: int, rows: slice = ALL) -> Layer:
+        """A lookup in `rows` of a stored [count, size] table."""
+        weight = self._declare(f"{name}.weight", count, size)
+        table = self._empty(len(range(count)[rows]), size)
+        weight.bindings.append(Binding(DenseParameter(table), shard=(rows,)))
+        return partial(F.embedding, weight=table)
 
     def vocabulary(
         self, name: str, count: int, size: int, *, tied: bool, head: str = "lm_head"
     ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
         tokens = Axis(count)
-        tied = tied and f"{head}.weight" not in self.weights
-        linear = self._fused({name if tied else head: tokens}, size, bias=False, transposed=False)
-        embed = (
-            linear.rows if tied else self.embedding(name, count, size, *tokens.slices(self.group))
-        )
+        embed: Layer
+        if tied and f"{head}.weight" not in self.checkpoint:
+            linear = self._fused_linear({name: tokens}, size)
+            embed = linear.rows
+        else:
+            linear = self._fused_linear({head: tokens}, size)
+            embed = self.embedding(name, count, size, tokens.shard(self.group))
         if self.group.size == 1:
             return TokenEmbedding(embed), linear.unrounded
-        embed = ShardedEmbedding(embed, tokens.share(self.group), self.group)
+        embed = ShardedEmbedding(embed, tokens.local_units(self.group), self.group)
         return TokenEmbedding(embed), ShardedHead(linear, count, self.group)
 
-    def _fused(
-        self, outputs: Mapping[str, Axis | Fused], inputs: int, bias: bool, transposed: bool
-    ) -> Linear:
-        weights, biases = [], []
-        for name, axis in outputs.items():
-            for rows in axis.slices(self.group):
-                weights.append(self._matrix(name, (axis.length, inputs), (rows, _ALL), transposed))
-                if bias:
-                    biases.append(self.weights.read(f"{name}.bias", axis.length, part=(rows,)))
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self.kernels.linear(weight, torch.cat(biases) if bias else None, self.dtype)
+    def layer_norm(self, name: str, size: int, eps: float) -> AddNorm:
+        weight = self._vector(f"{name}.weight", size)
+        bias = self._vector(f"{name}.bias", size)
+        return AddNorm(self.kernels, weight, bias, eps)
 
-    def _site(
+    def rms_norm(self, name: str, size: int, eps: float, *, zero_centered: bool = False) -> AddNorm:
+        """A zero-centered norm scales by `1 + weight`, which is kept in float32."""
+        if not zero_centered:
+            return AddNorm(self.kernels, self._vector(f"{name}.weight", size), None, eps)
+        weight = self._declare(f"{name}.weight", size)
+        scale = self._empty(size, dtype=torch.float32)
+        weight.bindings.append(Binding(DenseParameter(scale), transform=_plus_one))
+        return AddNorm(self.kernels, scale, None, eps, self.dtype)
+
+    def head_norm(
+        self, heads: Mapping[str, int], head_dim: int, eps: float, *, zero_centered: bool = False
+    ) -> HeadNorm:
+        """One RMSNorm for all the named ones. Each has a weight that its heads share."""
+        num_heads = sum(self.local_heads(count) for count in heads.values())
+        scales = self._empty(num_heads, head_dim, dtype=torch.float32)
+        parameter = DenseParameter(scales, rounded_to=None if zero_centered else self.dtype)
+        transform = _plus_one if zero_centered else None
+        start = 0
+        for name, count in heads.items():
+            stop = start + self.local_heads(count)
+            weight = self._declare(f"{name}.weight", head_dim)
+            weight.bindings.append(Binding(parameter, slice(start, stop), transform=transform))
+            start = stop
+        return HeadNorm(scales, eps)
+
+    def distance_bias(self, name: str, num_buckets: int, heads: int, buckets: Tensor) -> Tensor:
+        """[local heads, distances], from a stored [buckets, heads] and each distance's bucket."""
+
+        def by_distance(by_bucket: Tensor) -> Tensor:
+            return by_bucket[buckets].T
+
+        weight = self._declare(f"{name}.weight", num_buckets, heads)
+        bias = self._empty(self.local_heads(heads), len(buckets), dtype=torch.float32)
+        shard = (ALL, Axis(heads).shard(self.group))
+        weight.bindings.append(Binding(DenseParameter(bias), shard=shard, transform=by_distance))
+        return bias
+
+    def _fused_linear(
         self,
-        name: str,
+        outputs: Mapping[str, Axis | Fused],
         inputs: int,
-        outputs: int,
-        own_in: slice,
-        own_out: list[slice],
-        columns: slice,
-    ) -> LoraSite:
-        site = LoraSite(inputs, outputs, own_in, own_out, columns, self.dtype, self.device)
-        self.sites[projection_name(name)] = site
-        return site
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> Linear:
+        """This rank's rows of each named projection, end to end."""
+        width = 0
+        for name, axis in outputs.items():
+            self._declare_matrix(name, axis.length, inputs, bias, transposed)
+            width += _total_length(axis.shards(self.group))
+        linear = self._allocate_linear(outputs.keys(), width, inputs, bias)
 
-    def _matrix(self, name: str, shape: tuple[int, int], part: Part, transposed: bool) -> Tensor:
-        """Both `shape` and `part` are [out, in], however the weight is stored."""
+        start = 0
+        for name, axis in outputs.items():
+            for rows in axis.shards(self.group):
+                stop = start + rows.stop - rows.start
+                self._bind_matrix(name, linear, slice(start, stop), rows, ALL, transposed)
+                start = stop
+        return linear
+
+    def _allocate_linear(
+        self, names: Iterable[str], outputs: int, inputs: int, has_bias: bool
+    ) -> Linear:
+        stored_dtype = self.dtype
+        if self.checkpoint:
+            dtypes = {self.checkpoint[f"{name}.weight"].dtype for name in names}
+            stored_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        spec = LinearSpec(outputs, inputs, has_bias, self.dtype, stored_dtype, self.device)
+        return self.kernels.allocate_linear(spec)
+
+    def _declare_matrix(
+        self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool
+    ) -> Weight:
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        weight = self._declare(f"{name}.weight", *shape)
+        if bias:
+            self._declare(f"{name}.bias", outputs)
+        return weight
+
+    def _bind_matrix(
+        self, name: str, linear: Linear, at: slice, rows: slice, columns: slice, transposed: bool
+    ) -> None:
+        """`rows` and `columns` index [out, in], however the weight is stored."""
         if transposed:
-            return self.weights.read(f"{name}.weight", *shape[::-1], part=part[::-1]).T
-        return self.weights.read(f"{name}.weight", *shape, part=part)
+            binding = Binding(linear.weight, at, (columns, rows), torch.t)
+        else:
+            binding = Binding(linear.weight, at, (rows, columns))
+        self.table.weights[f"{name}.weight"].bindings.append(binding)
+        if linear.bias is not None:
+            self.table.weights[f"{name}.bias"].bindings.append(Binding(linear.bias, at, (rows,)))
+
+    def _vector(self, name: str, size: int) -> Tensor:
+        weight = self._declare(name, size)
+        vector = self._empty(size)
+        weight.bindings.append(Binding(DenseParameter(vector)))
+        return vector
+
+    def _declare(self, name: str, *shape: int) -> Weight:
+        # Checked before its storage is allocated, or a wrong config could look like lack of memory.
+        if self.checkpoint:
+            check_stored(name, shape, self.checkpoint)
+        return self.table.weights.setdefault(name, Weight(shape))
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
 
-def activation(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise ConfigError(
-            f"activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
-        )
-    return _ACTIVATIONS[name]
+def _total_length(shards: list[slice]) -> int:
+    return sum(shard.stop - shard.start for shard in shards)
 
 
-def context_length(requested: int | None, trained: int) -> int:
-    if requested is not None and requested > trained:
-        raise ConfigError(
-            f"max_model_len is {requested}, but the model has only {trained} positions"
-        )
-    return requested or trained
+def _plus_one(weight: Tensor) -> Tensor:
+    """In float32, since a 16-bit sum would round small weights away."""
+    return weight.float() + 1

@@ -20,7 +20,10 @@ from huggingface_hub.errors import (
 from octavo.engine.errors import ConfigError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_PIECES, _PIECE_BYTES = 256, 2**16  # of a large file: reading all weights would take minutes
+
+# A digest samples a large file, because reading all weights would take minutes.
+_NUM_SAMPLES = 256
+_SAMPLE_BYTES = 2**16
 
 
 class ModelFiles:
@@ -35,7 +38,8 @@ class ModelFiles:
 
     def folder(self) -> Path:
         """Where the files are on this machine. In the hub's cache, it is named after the commit."""
-        if (config := self.find("config.json")) is not None:
+        config = self.find("config.json")
+        if config is not None:
             return config.parent
         if self.is_folder:
             raise ConfigError(f"the folder {self.model!r} has no config.json")
@@ -46,14 +50,17 @@ class ModelFiles:
 
     def weights(self) -> list[Path]:
         for name in _WEIGHT_FILES:
-            if single := self.find(name):
-                return [single]
-            if index := self.read_json(f"{name}.index.json"):
-                return list(map(self._shard, sorted(set(index["weight_map"].values()))))
+            single_file = self.find(name)
+            if single_file is not None:
+                return [single_file]
+            index = self.read_json(f"{name}.index.json")
+            if index:
+                shards = sorted(set(index["weight_map"].values()))
+                return [self._shard(shard) for shard in shards]
         raise ConfigError(f"model {self.model!r} has no weights: no {' or '.join(_WEIGHT_FILES)}")
 
     def fingerprint(self) -> str | None:
-        """Of the config and the weights, if they are in a folder on this machine."""
+        """A digest of the config and the weights, if they are in a folder on this machine."""
         if not self.is_folder:
             return None
         try:
@@ -65,11 +72,13 @@ class ModelFiles:
         return self.find(name) is not None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        return None if (path := self.find(name)) is None else read_json(path)
+        path = self.find(name)
+        return None if path is None else read_json(path)
 
     def find(self, name: str) -> Path | None:
         if self.is_folder:
-            return path if (path := self._folder / name).is_file() else None
+            path = self._folder / name
+            return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.model, name, revision=self.revision))
         except EntryNotFoundError:
@@ -88,7 +97,8 @@ class ModelFiles:
             raise self._not_found(f"the hub answered {error.response.status_code}") from None
 
     def _shard(self, name: str) -> Path:
-        if (shard := self.find(name)) is None:
+        shard = self.find(name)
+        if shard is None:
             raise ConfigError(f"model {self.model!r} lacks its shard {name}")
         return shard
 
@@ -102,10 +112,11 @@ def sampled_digest(paths: Iterable[Path]) -> str:
     for path in paths:
         size = path.stat().st_size
         hasher.update(f"{path.name} {size}".encode())
+        stride = max(size // _NUM_SAMPLES, _SAMPLE_BYTES)
         with path.open("rb") as file:
-            for start in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
+            for start in range(0, size, stride):
                 file.seek(start)
-                hasher.update(file.read(_PIECE_BYTES))
+                hasher.update(file.read(_SAMPLE_BYTES))
     return hasher.hexdigest()[:16]
 
 

@@ -1,6 +1,5 @@
 """Tensor parallelism: which part of a layer a rank holds, and how the parts are put together."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
+from octavo.engine.layers.embedding import Layer
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Linear
 
@@ -23,48 +23,61 @@ class Axis(NamedTuple):
     def length(self) -> int:
         return self.units * self.unit_size
 
-    def share(self, group: Group) -> range:
-        """A rank's units. With fewer units than ranks, as with KV heads, neighbours share one."""
-        first = self.units * group.rank // group.size
-        return range(first, max(self.units * (group.rank + 1) // group.size, first + 1))
+    def local_units(self, group: Group) -> range:
+        """With fewer units than ranks, as with KV heads, neighbouring ranks hold the same one."""
+        start = self.units * group.rank // group.size
+        stop = self.units * (group.rank + 1) // group.size
+        return range(start, max(stop, start + 1))
 
-    def slices(self, group: Group) -> list[slice]:
-        share = self.share(group)
-        return [slice(share.start * self.unit_size, share.stop * self.unit_size)]
+    def shard(self, group: Group) -> slice:
+        units = self.local_units(group)
+        return slice(units.start * self.unit_size, units.stop * self.unit_size)
+
+    def shards(self, group: Group) -> list[slice]:
+        return [self.shard(group)]
 
 
 class Fused(NamedTuple):
     """Several axes in one stored weight, such as queries, keys and values."""
 
     parts: list[Axis]
-    interleaved: bool = False  # stored unit by unit, not part by part
+    interleaved: bool = False  # stored as q0 k0 v0 q1 k1 v1, not as q0 q1 k0 k1 v0 v1
 
     @property
     def length(self) -> int:
         return sum(part.length for part in self.parts)
 
-    def slices(self, group: Group) -> list[slice]:
-        """Part by part, however they are stored."""
-        slices, offset = [], 0
-        for index, part in enumerate(self.parts):
-            if self.interleaved:
-                starts = (
-                    (unit * len(self.parts) + index) * part.unit_size for unit in part.share(group)
-                )
-                slices += [slice(start, start + part.unit_size) for start in starts]
-            else:
-                slices += [
-                    slice(offset + own.start, offset + own.stop) for own in part.slices(group)
-                ]
+    def shards(self, group: Group) -> list[slice]:
+        """This rank's rows of the first part, then of the second, however they are stored."""
+        if self.interleaved:
+            return self._interleaved_shards(group)
+        shards = []
+        offset = 0
+        for part in self.parts:
+            shard = part.shard(group)
+            shards.append(slice(offset + shard.start, offset + shard.stop))
             offset += part.length
-        return slices
+        return shards
+
+    def _interleaved_shards(self, group: Group) -> list[slice]:
+        shards = []
+        for index, part in enumerate(self.parts):
+            for unit in part.local_units(group):
+                start = (unit * len(self.parts) + index) * part.unit_size
+                shards.append(slice(start, start + part.unit_size))
+        return shards
 
 
 def check_divisible(config: Any, size: int) -> None:
     """`config` is transformers' config."""
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", heads)
-    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
+
+    def divides(ranks: int) -> bool:
+        splits_or_replicates_kv = kv_heads % ranks == 0 or ranks % kv_heads == 0
+        return heads % ranks == 0 and splits_or_replicates_kv
+
+    sizes = [ranks for ranks in range(1, heads + 1) if divides(ranks)]
     if size not in sizes:
         raise ConfigError(
             f"tensor_parallel_size is {size}, but this model's {heads} heads and {kv_heads} KV"
@@ -74,25 +87,33 @@ def check_divisible(config: Any, size: int) -> None:
 
 @dataclass(frozen=True, slots=True)
 class ShardedEmbedding:
-    rows: Callable[[Tensor], Tensor]
-    share: range
+    """Each rank looks up the tokens that it holds, and adds zeros for the others."""
+
+    rows: Layer
+    local_tokens: range
     group: Group
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        own = token_ids - self.share.start
-        held = own.clamp(0, len(self.share) - 1)
-        return self.group.sum(self.rows(held).where((own == held)[:, None], 0))
+        local_ids = token_ids - self.local_tokens.start
+        clamped = local_ids.clamp(0, len(self.local_tokens) - 1)
+        is_local = local_ids == clamped
+        return self.group.sum(self.rows(clamped).where(is_local[:, None], 0))
 
 
 @dataclass(frozen=True, slots=True)
 class ShardedHead:
-    part: Linear
+    """Each rank computes its own tokens' logits, and gathers the others'."""
+
+    linear: Linear
     vocab_size: int
     group: Group
 
     def __call__(self, hidden: Tensor) -> Tensor:
         size = self.group.size
-        widths = [len(Axis(self.vocab_size).share(Group(rank, size))) for rank in range(size)]
-        own = self.part.unrounded(hidden)
-        parts = self.group.gather(F.pad(own, (0, max(widths) - own.shape[1])))
-        return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
+        tokens = Axis(self.vocab_size)
+        widths = [len(tokens.local_units(Group(rank, size))) for rank in range(size)]
+        logits = self.linear.unrounded(hidden)
+        padded = F.pad(logits, (0, max(widths) - logits.shape[1]))  # an all-gather needs one shape
+        parts = self.group.gather(padded)
+        trimmed = [part[:, :width] for part, width in zip(parts, widths, strict=True)]
+        return torch.cat(trimmed, dim=1)

@@ -6,17 +6,19 @@ from torch import Tensor
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import Rotary, SelfAttention
-from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block, Stack
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import Projection
-from octavo.engine.layers.rotary import rotary_table, stretched_length
-from octavo.engine.loading.builder import LayerBuilder, activation, context_length
+from octavo.engine.layers.rotary import max_positions, rotary_table
+from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.sharding import Axis, Fused
-from octavo.kernels.interface import AttentionSpec, HeadNorm, KVCache
+from octavo.engine.models.hf_config import activation, context_length
+from octavo.kernels.interface import AttentionSpec, HeadNorm
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
 class Llama:
@@ -26,77 +28,89 @@ class Llama:
     always_biases_qkv = False
     has_head_norms = False
     has_windows = False
-    may_rotate_in_part = False
+    has_zero_centered_norms = False
+    allows_partial_rotary = False
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        self._config, self._build = config, build
+        self._config = config
+        self._build = build
+        hidden = config.hidden_size
         self.num_layers = config.num_hidden_layers
-        self.heads = build.own_heads(config.num_attention_heads)
-        self.kv_heads = build.own_heads(config.num_key_value_heads)
-        self.head_dim = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        self.max_length = context_length(max_length, stretched_length(config))
+        self.heads = build.local_heads(config.num_attention_heads)
+        self.kv_heads = build.local_heads(config.num_key_value_heads)
+        self.head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+        self.max_length = context_length(max_length, max_positions(config))
 
-        kinds = self._attention_kinds()
-        self._angles = {
-            kind: rotary_table(config, self.head_dim, self.max_length, kind).to(build.device)
-            for kind in set(kinds)
-        }
-        is_partial = any(table.shape[1] < self.head_dim for table in self._angles.values())
-        if is_partial and not self.may_rotate_in_part:
-            raise ConfigError("partial_rotary_factor is not supported for this architecture")
+        layer_types = self._layer_types()
+        self._cos_sin = {kind: self._rotary_table(kind) for kind in set(layer_types)}
         self._embed, self.head = build.vocabulary(
-            "model.embed_tokens",
-            config.vocab_size,
-            config.hidden_size,
-            tied=config.tie_word_embeddings,
+            "model.embed_tokens", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
-        blocks = [self._block(f"model.layers.{i}", kind) for i, kind in enumerate(kinds)]
-        self.decoder = Stack(blocks, self._norm("model.norm", config.hidden_size))
+        blocks = [self._block(f"model.layers.{i}", kind) for i, kind in enumerate(layer_types)]
+        self.decoder = Stack(blocks, final_norm=self._norm("model.norm"))
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self.decoder(self._embed(batch), batch, caches)
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        x = self._embed(batch)
+        return self.decoder(x, batch, caches)
 
-    def _attention_kinds(self) -> list[str]:
-        kind = _SLIDING if self.has_windows and self._config.sliding_window else _FULL
-        kinds: list[str] = getattr(self._config, "layer_types", None) or [kind] * self.num_layers
-        for unknown in set(kinds) - {_FULL, _SLIDING if self.has_windows else _FULL}:
-            raise ConfigError(f"layer_types has {unknown!r}, which is not supported")
-        return kinds
+    def _layer_types(self) -> list[str]:
+        layer_types: list[str] | None = getattr(self._config, "layer_types", None)
+        if not layer_types:
+            is_sliding = self.has_windows and self._config.sliding_window
+            return [_SLIDING if is_sliding else _FULL] * self.num_layers
+        supported = {_FULL, _SLIDING} if self.has_windows else {_FULL}
+        for layer_type in layer_types:
+            if layer_type not in supported:
+                raise ConfigError(f"layer_types has {layer_type!r}, which is not supported")
+        return layer_types
 
-    def _block(self, name: str, kind: str) -> Block:
-        hidden = self._config.hidden_size
+    def _rotary_table(self, layer_type: str) -> Tensor:
+        cos_sin = rotary_table(self._config, self.head_dim, self.max_length, layer_type)
+        if cos_sin.shape[1] < self.head_dim and not self.allows_partial_rotary:
+            raise ConfigError("partial_rotary_factor is not supported for this architecture")
+        return cos_sin.to(self._build.device)
+
+    def _block(self, name: str, layer_type: str) -> Block:
         return Block(
-            self._norm(f"{name}.input_layernorm", hidden),
-            self._attention(f"{name}.self_attn", kind),
-            self._norm(f"{name}.post_attention_layernorm", hidden),
-            self._feed_forward(f"{name}.mlp"),
+            attention_norm=self._norm(f"{name}.input_layernorm"),
+            attention=self._attention(f"{name}.self_attn", layer_type),
+            feed_forward_norm=self._norm(f"{name}.post_attention_layernorm"),
+            feed_forward=self._feed_forward(f"{name}.mlp"),
         )
 
-    def _norm(self, name: str, size: int) -> AddNorm:
-        return self._build.norm(name, size, self._config.rms_norm_eps)
+    def _norm(self, name: str) -> AddNorm:
+        config = self._config
+        zero_centered = self.has_zero_centered_norms
+        return self._build.rms_norm(
+            name, config.hidden_size, config.rms_norm_eps, zero_centered=zero_centered
+        )
 
-    def _attention(self, name: str, kind: str) -> SelfAttention:
-        config, build = self._config, self._build
+    def _attention(self, name: str, layer_type: str) -> SelfAttention:
+        config = self._config
+        build = self._build
         heads = Axis(config.num_attention_heads, self.head_dim)
         kv_heads = Axis(config.num_key_value_heads, self.head_dim)
         bias = getattr(config, "attention_bias", False)
-        head_norm = None
-        if self.has_head_norms:
-            queries, keys = (self._norm(f"{name}.{x}_norm", self.head_dim).weight for x in "qk")
-            head_norm = HeadNorm.of(queries, self.heads, keys, self.kv_heads, config.rms_norm_eps)
+        qkv_bias = bias or self.always_biases_qkv
+        out_bias = bias and not self.always_biases_qkv
+        window = config.sliding_window if layer_type == _SLIDING else None
+        head_norm = self._head_norm(name) if self.has_head_norms else None
         return SelfAttention(
             build.kernels,
-            self._qkv(name, heads, kv_heads, bias or self.always_biases_qkv),
-            build.row_parallel(
-                f"{name}.o_proj",
-                heads,
-                config.hidden_size,
-                bias=bias and not self.always_biases_qkv,
-            ),
-            self._spec(window=(config.sliding_window or 0) if kind == _SLIDING else 0),
-            Rotary(self._angles[kind], head_norm),
+            qkv=self._qkv(name, heads, kv_heads, qkv_bias),
+            output=build.row_parallel(f"{name}.o_proj", heads, config.hidden_size, bias=out_bias),
+            spec=self._spec(window or 0),
+            rotary=Rotary(self._cos_sin[layer_type], head_norm),
+        )
+
+    def _head_norm(self, name: str) -> HeadNorm:
+        config = self._config
+        heads = {
+            f"{name}.q_norm": config.num_attention_heads,
+            f"{name}.k_norm": config.num_key_value_heads,
+        }
+        return self._build.head_norm(
+            heads, self.head_dim, config.rms_norm_eps, zero_centered=self.has_zero_centered_norms
         )
 
     def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
@@ -107,13 +121,15 @@ class Llama:
         return AttentionSpec(scale=self.head_dim**-0.5, window=window)
 
     def _feed_forward(self, name: str) -> FeedForward:
-        config, build = self._config, self._build
-        inner, bias = Axis(config.intermediate_size), getattr(config, "mlp_bias", False)
+        config = self._config
+        build = self._build
+        inner = Axis(config.intermediate_size)
+        bias = getattr(config, "mlp_bias", False)
         return FeedForward(
             build.kernels,
-            self._gate_up(name, inner, bias),
-            build.row_parallel(f"{name}.down_proj", inner, config.hidden_size, bias=bias),
-            activation(getattr(config, "hidden_activation", None) or config.hidden_act),
+            up=self._gate_up(name, inner, bias),
+            down=build.row_parallel(f"{name}.down_proj", inner, config.hidden_size, bias=bias),
+            activation=activation(getattr(config, "hidden_activation", None) or config.hidden_act),
             gated=True,
         )
 
@@ -127,17 +143,20 @@ class Mistral(Llama):
 
 
 class Qwen2(Llama):
-    has_windows = always_biases_qkv = True
+    has_windows = True
+    always_biases_qkv = True
 
 
 class Qwen3(Llama):
-    has_windows = has_head_norms = True
+    has_windows = True
+    has_head_norms = True
 
 
 class Phi3(Llama):
     """It stores its projections fused."""
 
-    has_windows = may_rotate_in_part = True
+    has_windows = True
+    allows_partial_rotary = True
 
     def _qkv(self, name: str, heads: Axis, kv_heads: Axis, bias: bool) -> Projection:
         outputs = {f"{name}.qkv_proj": Fused([heads, kv_heads, kv_heads])}

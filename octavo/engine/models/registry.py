@@ -34,8 +34,15 @@ _OLD_NAMES = {
     "LLaMAForCausalLM": "LlamaForCausalLM",
     "T5WithLMHeadModel": "T5ForConditionalGeneration",
 }
-_SAMPLING = {"max_new_tokens": "max_tokens"} | {
-    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_UNSUPPORTED_KEYS = ("quantization_config", "num_local_experts", "num_experts")
+# generation_config.json's name: ours
+_SAMPLING_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
 }
 
 
@@ -55,8 +62,9 @@ class ModelDescription:
 def describe(files: ModelFiles, num_ranks: int) -> ModelDescription:
     """Reads no weights, so a model that cannot run is refused before they are downloaded."""
     stored = files.config()
-    for key in filter(stored.get, ("quantization_config", "num_local_experts", "num_experts")):
-        raise ConfigError(f"model {files.model!r} has {key}, which is not supported")
+    for key in _UNSUPPORTED_KEYS:
+        if stored.get(key):
+            raise ConfigError(f"model {files.model!r} has {key}, which is not supported")
     if stored.get("is_causal") is False:
         raise ConfigError(f"model {files.model!r} has is_causal=false, which is not supported")
     model_type, model_class = _architecture(stored)
@@ -67,35 +75,55 @@ def describe(files: ModelFiles, num_ranks: int) -> ModelDescription:
     check_divisible(config, num_ranks)
 
     generation = files.read_json("generation_config.json") or {}
-
-    def first_set(*names: str) -> Any:
-        values = (
-            value for name in names for value in (generation.get(name), getattr(config, name, None))
-        )
-        return next((value for value in values if value is not None), None)
-
-    eos = first_set("eos_token_id")
-    eos_token_ids = [eos] if isinstance(eos, int) else eos or []
-    start = (
-        first_set("decoder_start_token_id", "pad_token_id") if config.is_encoder_decoder else None
+    return ModelDescription(
+        model_class,
+        config,
+        eos_token_ids=_eos_token_ids(generation, config),
+        decoder_start_token_id=_decoder_start_token_id(generation, config),
+        sampling_defaults=_sampling_defaults(generation),
     )
-    defaults = {
-        ours: generation[theirs]
-        for theirs, ours in _SAMPLING.items()
-        if generation.get(theirs) is not None
-    }
-    known_eos = [i for i in eos_token_ids if 0 <= i < config.vocab_size]
-    return ModelDescription(model_class, config, known_eos, start, defaults)
 
 
 def _architecture(stored: dict[str, Any]) -> tuple[str, type[Model]]:
-    names = stored.get("architectures") or [
-        name for name, (kind, _) in ARCHITECTURES.items() if kind == stored.get("model_type")
-    ]
+    model_type = stored.get("model_type")
+    names = stored.get("architectures")
+    if not names:
+        names = [name for name, (kind, _) in ARCHITECTURES.items() if kind == model_type]
     for name in names:
-        if found := ARCHITECTURES.get(_OLD_NAMES.get(name, name)):
-            return found
+        current_name = _OLD_NAMES.get(name, name)
+        if current_name in ARCHITECTURES:
+            return ARCHITECTURES[current_name]
+    unknown = names[0] if names else model_type
     raise ConfigError(
-        f"architecture {names[0] if names else stored.get('model_type')!r} is not supported;"
-        f" these are: {', '.join(ARCHITECTURES)}"
+        f"architecture {unknown!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
     )
+
+
+def _eos_token_ids(generation: dict[str, Any], config: Any) -> list[int]:
+    eos = _setting("eos_token_id", generation, config)
+    if isinstance(eos, int):
+        eos = [eos]
+    return [token_id for token_id in eos or [] if 0 <= token_id < config.vocab_size]
+
+
+def _decoder_start_token_id(generation: dict[str, Any], config: Any) -> int | None:
+    if not config.is_encoder_decoder:
+        return None
+    token_id: int | None = _setting("decoder_start_token_id", generation, config)
+    if token_id is None:
+        token_id = _setting("pad_token_id", generation, config)
+    return token_id
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    return {
+        ours: generation[theirs]
+        for theirs, ours in _SAMPLING_NAMES.items()
+        if generation.get(theirs) is not None
+    }
+
+
+def _setting(name: str, generation: dict[str, Any], config: Any) -> Any:
+    """generation_config.json wins over config.json."""
+    value = generation.get(name)
+    return getattr(config, name, None) if value is None else value

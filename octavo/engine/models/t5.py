@@ -1,7 +1,6 @@
 """T5 and Flan-T5: an encoder, a decoder that attends to it, and a learned bias by distance."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,13 @@ import torch
 from torch import Tensor
 
 from octavo.engine.layers.attention import CrossAttention, SelfAttention
-from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block, Stack
 from octavo.engine.layers.feed_forward import FeedForward
-from octavo.engine.loading.builder import LayerBuilder, activation
+from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.sharding import Axis
-from octavo.kernels.interface import AttentionSpec, KVCache
+from octavo.engine.models.hf_config import activation
+from octavo.kernels.interface import AttentionSpec
 
 _TRAINED_LENGTH = 512
 
@@ -25,7 +25,8 @@ class T5:
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         self.num_layers = config.num_decoder_layers
-        self.heads = self.kv_heads = build.own_heads(config.num_heads)
+        self.heads = build.local_heads(config.num_heads)
+        self.kv_heads = self.heads
         self.head_dim = config.d_kv
         # Positions are relative, so any length the user asks for will run.
         self.max_length = max_length or getattr(config, "n_positions", _TRAINED_LENGTH)
@@ -35,90 +36,118 @@ class T5:
         )
         self._encoder = _stack(config, build, "encoder", config.num_layers)
         self.decoder = _stack(config, build, "decoder", self.num_layers)
-        # Recent transformers always says "tied", and keeps the truth under this other name.
-        scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
-        self._output_scale = config.d_model**-0.5 if scaled else 1.0
+        # Only a tied head scales its input. Recent transformers marks every T5 as tied, and keeps
+        # the checkpoint's own setting in `scale_decoder_outputs`.
+        is_scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+        self._output_scale = config.d_model**-0.5 if is_scaled else 1.0
 
-    def encode(self, batch: Batch, caches: list[KVCache]) -> None:
-        # The encoder's own KV lives for one layer, so it borrows the slots it is about to fill.
+    def encode(self, batch: Batch, caches: list[LayerCache]) -> None:
+        # An encoder layer's KV is not needed after that layer. So all of them use, as scratch, the
+        # slots that the first decoder layer's cross-attention KV then overwrites.
         scratch = caches[:1] * len(self._encoder.blocks)
-        encoded = self._encoder(self._embed(batch), batch, scratch)
+        x = self._embed(batch)
+        encoded = self._encoder(x, batch, scratch)
         for block, cache in zip(self.decoder.blocks, caches, strict=True):
             assert block.cross is not None
-            block.cross[1].store(encoded, batch, cache)
+            _, cross_attention = block.cross
+            cross_attention.store(encoded, batch, cache)
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        return self.decoder(self._embed(batch), batch, caches) * self._output_scale
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        x = self._embed(batch)
+        return self.decoder(x, batch, caches) * self._output_scale
 
 
 def _stack(config: Any, build: LayerBuilder, side: str, num_layers: int) -> Stack:
     causal = side == "decoder"
-    by_bucket = build.per_head(
+    bias = build.distance_bias(  # the first layer's serves them all
         f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
         config.relative_attention_num_buckets,
         config.num_heads,
+        _distance_buckets(config, causal),
     )
-    bias = by_bucket[_distance_buckets(config, causal).to(build.device)].T.float().contiguous()
     spec = AttentionSpec(scale=1.0, causal=causal, distance_bias=bias)
-    return Stack(
-        [_block(config, build, f"{side}.block.{i}.layer", spec) for i in range(num_layers)],
-        build.norm(f"{side}.final_layer_norm", config.d_model, config.layer_norm_epsilon),
-    )
+    blocks = [_block(config, build, f"{side}.block.{i}.layer", spec) for i in range(num_layers)]
+    eps = config.layer_norm_epsilon
+    return Stack(blocks, build.rms_norm(f"{side}.final_layer_norm", config.d_model, eps))
 
 
 def _block(config: Any, build: LayerBuilder, name: str, spec: AttentionSpec) -> Block:
-    hidden, heads = config.d_model, Axis(config.num_heads, config.d_kv)
-    norm = partial(build.norm, size=hidden, eps=config.layer_norm_epsilon)
-    own, other = f"{name}.0.SelfAttention", f"{name}.1.EncDecAttention"
-    attention = SelfAttention(
-        build.kernels,
-        build.column_parallel({f"{own}.{part}": heads for part in "qkv"}, hidden),
-        build.row_parallel(f"{own}.o", heads, hidden),
-        spec,
-    )
+    """Sublayers are stored by number, and only a decoder has cross-attention as its second."""
+    norm = partial(build.rms_norm, size=config.d_model, eps=config.layer_norm_epsilon)
+    attention = _self_attention(config, build, f"{name}.0.SelfAttention", spec)
     cross = None
+    last = f"{name}.1"
     if spec.causal:
-        cross_attention = CrossAttention(
-            build.kernels,
-            build.column_parallel({f"{other}.q": heads}, hidden),
-            build.column_parallel({f"{other}.{part}": heads for part in "kv"}, hidden),
-            build.row_parallel(f"{other}.o", heads, hidden),
-            AttentionSpec(scale=1.0, causal=False),
-        )
-        cross = norm(f"{name}.1.layer_norm"), cross_attention
-    last = f"{name}.{2 if cross else 1}"
+        cross_attention = _cross_attention(config, build, f"{name}.1.EncDecAttention")
+        cross = (norm(f"{name}.1.layer_norm"), cross_attention)
+        last = f"{name}.2"
     feed_forward = _feed_forward(config, build, f"{last}.DenseReluDense")
     return Block(
-        norm(f"{name}.0.layer_norm"), attention, norm(f"{last}.layer_norm"), feed_forward, cross
+        attention_norm=norm(f"{name}.0.layer_norm"),
+        attention=attention,
+        cross=cross,
+        feed_forward_norm=norm(f"{last}.layer_norm"),
+        feed_forward=feed_forward,
+    )
+
+
+def _self_attention(
+    config: Any, build: LayerBuilder, name: str, spec: AttentionSpec
+) -> SelfAttention:
+    hidden = config.d_model
+    heads = Axis(config.num_heads, config.d_kv)
+    return SelfAttention(
+        build.kernels,
+        qkv=build.column_parallel({f"{name}.{part}": heads for part in "qkv"}, hidden),
+        output=build.row_parallel(f"{name}.o", heads, hidden),
+        spec=spec,
+    )
+
+
+def _cross_attention(config: Any, build: LayerBuilder, name: str) -> CrossAttention:
+    hidden = config.d_model
+    heads = Axis(config.num_heads, config.d_kv)
+    return CrossAttention(
+        build.kernels,
+        query=build.column_parallel({f"{name}.q": heads}, hidden),
+        key_value=build.column_parallel({f"{name}.k": heads, f"{name}.v": heads}, hidden),
+        output=build.row_parallel(f"{name}.o", heads, hidden),
+        spec=AttentionSpec(scale=1.0, causal=False),
     )
 
 
 def _feed_forward(config: Any, build: LayerBuilder, name: str) -> FeedForward:
+    hidden = config.d_model
+    inner = Axis(config.d_ff)
     parts = ("wi_0", "wi_1") if config.is_gated_act else ("wi",)
-    widen = build.dtype == torch.float16  # Flan-T5's outputs reach 145,000
-    build_down = replace(build, dtype=torch.float32) if widen else build
+    widen = build.dtype == torch.float16  # Flan-T5's outputs reach 145,000, and would overflow
+    build_down = build.with_dtype(torch.float32) if widen else build
     return FeedForward(
         build.kernels,
-        build.column_parallel(
-            {f"{name}.{part}": Axis(config.d_ff) for part in parts}, config.d_model
-        ),
-        build_down.row_parallel(f"{name}.wo", Axis(config.d_ff), config.d_model),
-        activation(config.dense_act_fn),
-        config.is_gated_act,
-        widen,
+        up=build.column_parallel({f"{name}.{part}": inner for part in parts}, hidden),
+        down=build_down.row_parallel(f"{name}.wo", inner, hidden),
+        activation=activation(config.dense_act_fn),
+        gated=config.is_gated_act,
+        widen=widen,
     )
 
 
 def _distance_buckets(config: Any, causal: bool) -> Tensor:
-    """The bucket of each key-minus-query distance in [-reach, reach]: exact when near, then log."""
-    reach, count = config.relative_attention_max_distance, config.relative_attention_num_buckets
+    """The bucket of each key-minus-query distance in [-reach, reach]."""
+    reach = config.relative_attention_max_distance
+    num_buckets = config.relative_attention_num_buckets
     signed = torch.arange(-reach, reach + 1)
     if causal:
-        distance, first = (-signed).clamp(min=0), torch.zeros_like(signed)
+        distance = (-signed).clamp(min=0)
+        offset = torch.zeros_like(signed)
     else:
-        count //= 2
-        distance, first = signed.abs(), (signed > 0) * count
-    exact = count // 2
-    spread = torch.log(distance.clamp(min=1).float() / exact) / math.log(reach / exact)
-    far = (exact + (spread * (count - exact)).long()).clamp(max=count - 1)
-    return first + torch.where(distance < exact, distance, far)
+        num_buckets //= 2  # for each direction
+        distance = signed.abs()
+        offset = torch.where(signed > 0, num_buckets, 0)
+
+    # Half of the buckets hold one distance each. The others grow logarithmically, up to `reach`.
+    num_exact = num_buckets // 2
+    log_ratio = torch.log(distance.clamp(min=1).float() / num_exact) / math.log(reach / num_exact)
+    far = num_exact + (log_ratio * (num_buckets - num_exact)).long()
+    far = far.clamp(max=num_buckets - 1)
+    return offset + torch.where(distance < num_exact, distance, far)

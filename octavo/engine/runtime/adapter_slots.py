@@ -1,7 +1,6 @@
-"""The adapters that are on the device."""
+"""The LoRA slots on the device, across all of a model's projections."""
 
 from collections.abc import Mapping
-from operator import is_not
 
 import numpy as np
 
@@ -15,19 +14,22 @@ class AdapterSlots:
         self._count = count
 
     def load(self, slot: int, adapter: Adapter) -> bool:
-        """Returns whether any bank is new, which leaves captured graphs behind."""
+        """Returns whether any bank has moved, which invalidates captured graphs."""
         assert adapter.weights is not None
-        before = [site.bank for site in self._sites.values()]
+        moved = False
         for name, site in self._sites.items():
+            old_bank = site.bank
             site.load(slot, self._count, adapter.weights.get(name))
-        return any(map(is_not, before, (site.bank for site in self._sites.values())))
+            if site.bank is not old_bank:
+                moved = True
+        return moved
 
     def blank(self, rank: int) -> Adapter:
-        """One that changes nothing, and adapts each kind of projection in one layer."""
-        pairs = {
-            family.format(layers - 1): (np.zeros((rank, inputs)), np.zeros((outputs, rank)))
-            for family, (layers, inputs, outputs) in self.shapes().items()
-        }
+        """An adapter of zeros for the warm-up. It targets each kind of projection in one layer."""
+        pairs = {}
+        for family, (num_layers, inputs, outputs) in self.shapes().items():
+            name = family.format(num_layers - 1)
+            pairs[name] = (np.zeros((rank, inputs)), np.zeros((outputs, rank)))
         return Adapter.of(pairs, "adapter")
 
     def clear(self) -> None:
@@ -35,6 +37,9 @@ class AdapterSlots:
             site.bank = None
 
     def shapes(self) -> dict[str, list[int]]:
-        """Like `Adapter.shapes`. Sites are in the order of their layers, so the last one counts."""
-        layers = ((*split_layer(name), site) for name, site in self._sites.items())
-        return {family: [layer + 1, site.inputs, site.outputs] for family, layer, site in layers}
+        """Like `Adapter.shapes`: each family's number of layers, inputs and outputs."""
+        shapes = {}
+        for name, site in self._sites.items():  # in layer order, so the last layer's entry stays
+            family, layer = split_layer(name)
+            shapes[family] = [layer + 1, site.inputs, site.outputs]
+        return shapes

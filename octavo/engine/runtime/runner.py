@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
+from octavo.engine.loading.table import WeightTable
 from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import DecodeGraphs, graph_sizes
@@ -50,6 +51,7 @@ class Runner:
         group: Group,
         adapters: AdapterSlots,
         *,
+        weights: WeightTable,
         vocab_size: int,
         num_rows: int,
         token_budget: int,
@@ -58,6 +60,7 @@ class Runner:
         device: torch.device,
     ) -> None:
         self.model = model
+        self.weights = weights
         self.kernels = kernels
         self.group = group
         self.adapters = adapters

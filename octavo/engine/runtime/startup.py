@@ -1,15 +1,15 @@
 """From options to a warm runner."""
 
 import os
+from functools import partial
 
 import torch
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
-from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.files import ModelFiles
-from octavo.engine.loading.weights import Checkpoint, RandomWeights, Weights
+from octavo.engine.loading.loader import load_model
 from octavo.engine.models.registry import ModelDescription, describe
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
@@ -80,20 +80,19 @@ def _load(
 ) -> Runner:
     dtype = _choose_dtype(config.dtype, description.config.dtype, device)
     kernels = _choose_kernels(config.kernel_backend, device)
-    weights: Weights = RandomWeights(dtype, device)
+    paths = None
     if config.load_format != "dummy":
         paths = files.weights()
         if device.type == "cpu":
             check_weights_fit(weight_bytes(paths, config.dtype), group)
-        weights = Checkpoint(paths, device)
-    build = LayerBuilder(weights, kernels, dtype, device, group)
-    model = description.model_class(description.config, build, config.max_model_len)
-    weights.check_all_read(model.unneeded_weights)
+    build = partial(description.model_class, description.config, max_length=config.max_model_len)
+    model, weights = load_model(build, paths, kernels, dtype, device, group)
     return Runner(
         model,
         kernels,
         group,
-        AdapterSlots(build.sites if config.enable_lora else {}, config.max_loras),
+        AdapterSlots(weights.lora_sites() if config.enable_lora else {}, config.max_loras),
+        weights=weights,
         vocab_size=description.config.vocab_size,
         num_rows=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],

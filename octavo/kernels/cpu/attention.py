@@ -17,14 +17,14 @@ from octavo.kernels.cpu.jit import (
     maximum,
     prange,
 )
-from octavo.kernels.cpu.kv_cache import Cache, describe, head_of_block, padded
-from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply, total
+from octavo.kernels.cpu.kv_cache import Cache, cache_arguments, head_of_block, padded
+from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply, vector_sum
 from octavo.kernels.interface import AttentionSpec, KVCache, PagedLayout
 
 # (token, head) pairs that pass over a block together, while it is in the L1 cache.
 _TASK_ROWS = 4 * TILE_ROWS
 
-# What the kernels are told, in groups. Tensors are addresses.
+# The kernels' arguments, as plain tuples, which Numba dispatches fastest. Tensors are addresses.
 Queries = tuple[int, int, int, int]  # output, queries, token stride, heads per KV head
 Layout = tuple[int, int, int, int, int]  # spans, query starts, KV lengths, tables, table stride
 Scoring = tuple[float, float, int, int]  # scale, soft cap, bias table or 0, its reach
@@ -34,12 +34,14 @@ Mask = tuple[bool, int]  # causal, window
 def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec) -> Tensor:
     wide = queries.float()
     out = wide.new_empty(wide.shape)
-    tables, bias = layout.block_tables, spec.distance_bias
+    group = wide.shape[1] // cache.shape.kv_heads
+    tables = layout.block_tables
+    bias = spec.distance_bias
     bias_table = (0, 0) if bias is None else (bias.data_ptr(), bias.shape[1] // 2)
     _attention(
         torch.get_num_threads(),
-        (out.data_ptr(), wide.data_ptr(), wide.stride(0), wide.shape[1] // cache.shape.kv_heads),
-        describe(cache),
+        (out.data_ptr(), wide.data_ptr(), wide.stride(0), group),
+        cache_arguments(cache),
         ELEMENTS[cache.keys.dtype],
         (
             layout.kv_lengths.numel(),
@@ -82,7 +84,7 @@ def _attend_share(
     """A task is a few tokens of one span under one KV head. Threads take them in turn."""
     spans, starts, kv_lengths, tables, table_stride = layout
     _, _, block_size, kv_heads, head_dim = cache
-    group = queries[3]
+    _, _, _, group = queries
     tokens_per_task = max(1, _TASK_ROWS // group)
     longest = 0
     for span in range(spans):
@@ -92,14 +94,17 @@ def _attend_share(
 
     task = 0
     for span in range(spans):
-        start, end = integers(starts)[span], integers(starts)[span + 1]
-        kv_length, table = integers(kv_lengths)[span], integers(tables) + span * table_stride
+        start = integers(starts)[span]
+        end = integers(starts)[span + 1]
+        kv_length = integers(kv_lengths)[span]
+        table = integers(tables) + span * table_stride
         for head in range(kv_heads):
             for token in range(start, end, tokens_per_task):
                 if task % threads == thread:
-                    tokens = (token, min(tokens_per_task, end - token), kv_length - end + token)
+                    num_tokens = min(tokens_per_task, end - token)
+                    position = kv_length - end + token
                     _attend(
-                        tokens,
+                        (token, num_tokens, position),
                         head,
                         table,
                         kv_length,
@@ -126,23 +131,28 @@ def _attend(
     scoring: Scoring,
     mask: Mask,
 ) -> None:
+    """One task. A row is one query head of one token."""
     first_token, num_tokens, first_position = tokens
     out, source, token_stride, group = queries
     _, _, block_size, kv_heads, head_dim = cache
-    rows, stride = num_tokens * group, scratch.shape[1]
+    scale, _, _, _ = scoring
+    rows = num_tokens * group
+    stride = scratch.shape[1]
     # A scratch row holds a query (and later its output), then its scores.
     vectors = floats(scratch.ctypes.data)
     scores = vectors + padded(head_dim)
-    first_block = _visible(first_position, kv_length, mask)[0] // block_size
-    end = _visible(first_position + num_tokens - 1, kv_length, mask)[1]
+    start, _ = _visible(first_position, kv_length, mask)
+    _, end = _visible(first_position + num_tokens - 1, kv_length, mask)
+    first_block = start // block_size
     end_block = (end + block_size - 1) // block_size
 
+    # scores = (scale * Q) @ K^T
     for row in range(rows):
-        token, head = first_token + row // group, kv_head * group + row % group
+        token = first_token + row // group
+        head = kv_head * group + row % group
         query = floats(source) + token * token_stride + head * head_dim
         for i in range(head_dim):
-            vectors[row * stride + i] = query[i] * np.float32(scoring[0])
-
+            vectors[row * stride + i] = query[i] * np.float32(scale)
     for index in range(first_block, end_block):
         keys, _ = head_of_block(cache, element, table[index], kv_head)
         multiply(
@@ -153,29 +163,33 @@ def _attend(
             False,
         )
 
+    # weights = softmax(scores) where visible, and 0 elsewhere
     for row in range(rows):
-        position, head = first_position + row // group, kv_head * group + row % group
+        position = first_position + row // group
+        head = kv_head * group + row % group
         low, high = _visible(position, kv_length, mask)
         weights = scores + row * stride
-        _adjust(weights + low, high - low, low - position, head, scoring)
+        _cap_and_bias(weights + low, high - low, low - position, head, scoring)
         _softmax(weights + low, high - low)
         for i in range(first_block * block_size, low):
             weights[i] = 0
         for i in range(high, end):
             weights[i] = 0
 
+    # output = weights @ V
     for index in range(first_block, end_block):
         _, values = head_of_block(cache, element, table[index], kv_head)
+        num_slots = min(block_size, end - index * block_size)
         multiply(
             (vectors, stride),
             (scores + index * block_size, stride),
             (values, padded(head_dim), np.intp(LANES)),
-            (rows, padded(head_dim) // LANES, min(block_size, end - index * block_size)),
+            (rows, padded(head_dim) // LANES, num_slots),
             index > first_block,
         )
-
     for row in range(rows):
-        token, head = first_token + row // group, kv_head * group + row % group
+        token = first_token + row // group
+        head = kv_head * group + row % group
         result = floats(out) + (token * kv_heads * group + head) * head_dim
         for i in range(head_dim):
             result[i] = vectors[row * stride + i]
@@ -183,12 +197,17 @@ def _attend(
 
 @helper
 def _visible(position: int, kv_length: int, mask: Mask) -> tuple[int, int]:
+    """The range of key positions that a query attends to."""
     causal, window = mask
-    return max(0, position + 1 - window) if window else 0, position + 1 if causal else kv_length
+    start = max(0, position + 1 - window) if window else 0
+    end = position + 1 if causal else kv_length
+    return start, end
 
 
 @helper
-def _adjust(scores: Pointer, count: int, first_distance: int, head: int, scoring: Scoring) -> None:
+def _cap_and_bias(
+    scores: Pointer, count: int, first_distance: int, head: int, scoring: Scoring
+) -> None:
     _, soft_cap, bias, reach = scoring
     if soft_cap:
         for i in range(count):
@@ -196,7 +215,8 @@ def _adjust(scores: Pointer, count: int, first_distance: int, head: int, scoring
     if bias:
         by_distance = floats(bias) + head * (2 * reach + 1) + reach
         for i in range(count):
-            scores[i] += by_distance[min(max(first_distance + i, -reach), reach)]
+            distance = min(max(first_distance + i, -reach), reach)
+            scores[i] += by_distance[distance]
 
 
 @helper
@@ -206,6 +226,6 @@ def _softmax(scores: Pointer, count: int) -> None:
         peak = maximum(peak, scores[i])
     for i in range(count):
         scores[i] = exp(scores[i] - peak)
-    scale = np.float32(1) / total(scores, count)
+    scale = np.float32(1) / vector_sum(scores, count)
     for i in range(count):
         scores[i] *= scale

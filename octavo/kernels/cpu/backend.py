@@ -6,7 +6,7 @@ from torch import Tensor
 
 from octavo.kernels.cpu import attention, kv_cache, lora, pointwise, sampling, scoring
 from octavo.kernels.cpu.linear import PanelLinear
-from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear, LoraBank
+from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear, LinearSpec, LoraBank
 from octavo.kernels.reference import ReferenceKernels
 
 
@@ -17,13 +17,13 @@ class CpuKernels(ReferenceKernels):
     top_tokens = staticmethod(scoring.top_tokens)
 
     def __init__(self) -> None:
-        # The two share one OpenMP pool, and starting Numba resets its size to every core.
+        # Numba and torch share one OpenMP pool, and starting Numba resets its size to every core.
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)
 
-    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-        return PanelLinear(weight, bias, dtype)
+    def allocate_linear(self, spec: LinearSpec) -> Linear:
+        return PanelLinear(spec)
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         if x.dtype == torch.float32:

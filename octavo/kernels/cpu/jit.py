@@ -28,7 +28,7 @@ ELEMENTS: dict[torch.dtype, np.generic] = {
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "noise.py"]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
 
-# No reordering of sums: freshly compiled code would then round otherwise than cached code.
+# No reordering of sums: freshly compiled code would then round differently from cached code.
 _FAST_MATH = {"contract", "nsz"}
 
 
@@ -67,7 +67,10 @@ def integers(address: int) -> Pointer:
 
 @intrinsic
 def _advance(_: Any, base: Any, count: Any) -> Any:
-    return base(base, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return base(base, types.intp), build
 
 
 @overload(operator.add, strict=False)
@@ -78,7 +81,7 @@ def _add_to_pointer(base: Any, count: Any) -> Any:
 
 
 @intrinsic
-def take(_: Any, counter: Any, count: Any) -> Any:
+def fetch_add(_: Any, counter: Any, count: Any) -> Any:
     """Atomically add `count` to an array's first element, and return what it was."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -120,8 +123,9 @@ def exp(x: np.float32) -> np.float32:
     clamped = min(max(x, f(-69)), f(87))
     n = np.rint(clamped * f(1.442695041))
     r = clamped - n * f(0.693359375) + n * f(2.12194440e-4)  # ln 2, split to keep r exact
+    # exp(x) = 2^n * exp(r), and exp(r) is its Taylor series.
     series = f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040))
     series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * (f(1 / 24) + r * series))))
-    if x != x:
+    if x != x:  # NaN
         return x
     return f(0) if x < f(-69) else series * _power_of_two(n)

@@ -5,18 +5,13 @@ head_dim], with the last axis padded to whole panels. A block is then directly t
 of `multiply`, for the scores and for the output alike.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import (
-    Pointer,
-    helper,
-    integers,
-    kernel,
-    pointer,
-    prange,
-)
+from octavo.kernels.cpu.jit import Pointer, helper, integers, kernel, pointer, prange
 from octavo.kernels.cpu.tile import LANES
 from octavo.kernels.interface import CacheShape, KVCache
 
@@ -26,12 +21,14 @@ _EXPONENT_BITS = {
     torch.bfloat16: np.int16(0x7F80),
     torch.float16: np.int16(0x7C00),
 }
+_NAN_BITS = -1  # all ones are a NaN in every float type
 
 Cache = tuple[int, int, int, int, int]  # keys, values, block size, KV heads, head size
 
 
 def allocate_cache(num_blocks: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
-    slots, head_dim = (-(-size // LANES) * LANES for size in (shape.block_size, shape.head_dim))
+    slots = math.ceil(shape.block_size / LANES) * LANES
+    head_dim = math.ceil(shape.head_dim / LANES) * LANES
     return KVCache(
         keys=torch.empty(num_blocks, shape.kv_heads, shape.head_dim, slots, dtype=dtype),
         values=torch.empty(num_blocks, shape.kv_heads, shape.block_size, head_dim, dtype=dtype),
@@ -43,17 +40,18 @@ def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> Non
     assert keys.dtype == values.dtype == cache.keys.dtype
     _store(
         (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0)),
-        describe(cache),
+        cache_arguments(cache),
         _EXPONENT_BITS[keys.dtype],
         slots.data_ptr(),
         slots.numel(),
     )
 
 
-def describe(cache: KVCache) -> Cache:
+def cache_arguments(cache: KVCache) -> Cache:
     shape = cache.shape
-    addresses = cache.keys.data_ptr(), cache.values.data_ptr()
-    return *addresses, shape.block_size, shape.kv_heads, shape.head_dim
+    keys = cache.keys.data_ptr()
+    values = cache.values.data_ptr()
+    return keys, values, shape.block_size, shape.kv_heads, shape.head_dim
 
 
 @helper
@@ -95,6 +93,6 @@ def _store_token(
         value = pointer(values, exponent) + token * value_stride + head * head_dim
         block_keys, block_values = head_of_block(cache, exponent, block, head)
         for i in range(head_dim):
-            finite = value[i] & exponent != exponent
-            block_keys[i * padded(block_size) + offset] = key[i] if finite else -1  # a NaN
+            finite = (value[i] & exponent) != exponent
+            block_keys[i * padded(block_size) + offset] = key[i] if finite else _NAN_BITS
             block_values[offset * padded(head_dim) + i] = value[i] if finite else 0

@@ -10,7 +10,7 @@ from octavo.kernels.interface import LoraBank
 
 _TOKENS_PER_TURN = 2 * TILE_ROWS
 
-# What the kernel is told, in groups. Tensors are addresses.
+# The kernel's arguments, as plain tuples, which Numba dispatches fastest. Tensors are addresses.
 Rows = tuple[int, int, int, int, int, int]  # out, its stride, x, its stride, slots, tokens
 Bank = tuple[int, int, int]  # a, b, ranks
 Sizes = tuple[int, int, int, int]  # slots, inputs, largest rank, outputs
@@ -35,40 +35,53 @@ def _add_lora(threads: int, rows: Rows, bank: Bank, sizes: Sizes) -> None:
 @helper
 def _update_share(thread: int, threads: int, rows: Rows, bank: Bank, sizes: Sizes) -> None:
     """An adapter's tokens stay with one thread for a while, so that only it loads the weights."""
-    out, out_stride, x, x_stride, _, tokens = rows
+    out, out_stride, x, x_stride, slots_address, tokens = rows
+    all_a, all_b, ranks_address = bank
     num_slots, inputs, max_rank, outputs = sizes
-    ranks, slots = integers(bank[2]), integers(rows[4])
-    shrunk, seen = np.empty((TILE_ROWS, max_rank), np.float32), np.zeros(num_slots, np.intp)
+    ranks = integers(ranks_address)
+    slots = integers(slots_address)
+    scratch = np.empty((TILE_ROWS, max_rank), np.float32)
+    tokens_seen = np.zeros(num_slots, np.intp)
+
     first = 0
     while first < tokens:
-        slot, count = np.intp(slots[first]), 1
+        # A run of tokens with one adapter, at most a tile high.
+        slot = np.intp(slots[first])
+        count = 1
         while count < min(TILE_ROWS, tokens - first) and slots[first + count] == slot:
             count += 1
         if slot >= 0 and ranks[slot] > 0:
-            if (slot + seen[slot] // _TOKENS_PER_TURN) % threads == thread:
+            owner = (slot + tokens_seen[slot] // _TOKENS_PER_TURN) % threads
+            if owner == thread:
                 rank = np.intp(ranks[slot])
-                a = floats(bank[0]) + slot * inputs * max_rank, max_rank, np.intp(LANES)
-                b = floats(bank[1]) + slot * max_rank * outputs
-                left = floats(x) + first * x_stride, x_stride
-                middle = floats(shrunk.ctypes.data), max_rank
-                multiply(middle, left, a, (count, -(-rank // LANES), inputs), False)
-                target = floats(out) + first * out_stride, out_stride
-                _expand(target, middle, b, count, rank, outputs)
-            seen[slot] += count
+                rank_panels = (rank + LANES - 1) // LANES
+                a = (floats(all_a) + slot * inputs * max_rank, max_rank, np.intp(LANES))
+                b = floats(all_b) + slot * max_rank * outputs
+                source = (floats(x) + first * x_stride, x_stride)
+                shrunk = (floats(scratch.ctypes.data), max_rank)
+                target = (floats(out) + first * out_stride, out_stride)
+                multiply(shrunk, source, a, (count, rank_panels, inputs), False)
+                _expand(target, shrunk, b, count, rank, outputs)
+            tokens_seen[slot] += count
         first += count
 
 
 @helper
 def _expand(
     out: tuple[Pointer, int],
-    left: tuple[Pointer, int],
+    shrunk: tuple[Pointer, int],
     b: Pointer,
     rows: int,
     rank: int,
     width: int,
 ) -> None:
-    multiply(out, left, (b, width, LANES), (rows, width // LANES, rank), True)
+    """out += shrunk @ b. `out` is not padded, so columns past the last whole panel are scalar."""
+    multiply(out, shrunk, (b, width, LANES), (rows, width // LANES, rank), True)
+    out_start, out_stride = out
+    shrunk_start, shrunk_stride = shrunk
     for row in range(rows):
+        out_row = out_start + row * out_stride
+        shrunk_row = shrunk_start + row * shrunk_stride
         for column in range(width - width % LANES, width):
             for k in range(rank):
-                out[0][row * out[1] + column] += left[0][row * left[1] + k] * b[k * width + column]
+                out_row[column] += shrunk_row[k] * b[k * width + column]

@@ -4,9 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, integers, kernel, prange
-from octavo.kernels.cpu.tile import total
+from octavo.kernels.cpu.tile import vector_sum
 
-# Both are x * sigmoid(a*x + b*x^3).
+# Both are x * sigmoid(a*x + b*x^3). These are their a and b.
 SIGMOID_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 0.07135481627260025)}
 
 
@@ -24,17 +24,17 @@ def add_norm(
 
 
 def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-    table = cos_sin.data_ptr(), cos_sin.shape[1]
+    table = (cos_sin.data_ptr(), cos_sin.shape[1])
     _rotate(x.data_ptr(), x.stride(0), positions.data_ptr(), table, *x.shape)
 
 
 def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
     tokens, width = x.shape
-    width //= 1 + gated
+    if gated:
+        width //= 2
     out = x.new_empty((tokens, width))
-    _activate(
-        out.data_ptr(), x.data_ptr(), x.stride(0), SIGMOID_GATES[activation], gated, tokens, width
-    )
+    gate = SIGMOID_GATES[activation]
+    _activate(out.data_ptr(), x.data_ptr(), x.stride(0), gate, gated, tokens, width)
     return out
 
 
@@ -60,10 +60,12 @@ def _add_norm_token(
 ) -> None:
     weight, bias = affine
     update = floats(x) + token * x_stride
-    stream, result = floats(residual) + token * width, floats(out) + token * width
+    stream = floats(residual) + token * width
+    result = floats(out) + token * width
     for i in range(width):
         stream[i] += update[i]
-    mean = np.float32(total(stream, width) / width) if bias else np.float32(0)
+    # With a bias this is LayerNorm, and without one RMSNorm, which does not centre.
+    mean = np.float32(vector_sum(stream, width) / width) if bias else np.float32(0)
     scale = _inverse_deviation(stream, mean, width, eps, result)
     for i in range(width):
         result[i] = (stream[i] - mean) * scale * floats(weight)[i]
@@ -78,7 +80,8 @@ def _inverse_deviation(
 ) -> np.float32:
     for i in range(count):
         scratch[i] = (values[i] - mean) * (values[i] - mean)
-    return np.float32(1 / np.sqrt(total(scratch, count) / count + eps))
+    variance = vector_sum(scratch, count) / count
+    return np.float32(1 / np.sqrt(variance + eps))
 
 
 @kernel
@@ -113,8 +116,13 @@ def _rotate_token(
         first = floats(x) + token * stride + head * head_dim
         second = first + half
         for i in range(half):
-            a, b = first[i], second[i]
-            first[i], second[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+            a = first[i]
+            b = second[i]
+            # Both come before either store, which could alias the table and force a reload.
+            rotated_a = a * cos[i] - b * sin[i]
+            rotated_b = b * cos[i] + a * sin[i]
+            first[i] = rotated_a
+            second[i] = rotated_b
 
 
 @kernel
@@ -129,8 +137,10 @@ def _activate(
 def _activate_token(
     token: int, out: int, x: int, stride: int, gate: tuple[float, float], gated: bool, width: int
 ) -> None:
-    linear, cubic = np.float32(gate[0]), np.float32(gate[1])
-    source, result = floats(x) + token * stride, floats(out) + token * width
+    linear = np.float32(gate[0])
+    cubic = np.float32(gate[1])
+    source = floats(x) + token * stride
+    result = floats(out) + token * width
     for i in range(width):
         value = source[i]
         result[i] = value / (np.float32(1) + exp(-value * (linear + cubic * value * value)))

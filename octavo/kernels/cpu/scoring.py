@@ -5,20 +5,27 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, kernel, maximum, prange
-from octavo.kernels.cpu.tile import total
+from octavo.kernels.cpu.tile import vector_sum
 from octavo.kernels.interface import Survey
 
 _CHUNK = 256
 
 
-def survey(logits: Tensor, bars: Tensor) -> Survey:
+def survey(logits: Tensor, thresholds: Tensor) -> Survey:
     rows, width = logits.shape
-    out = Survey(
-        logits.new_empty(rows), logits.new_empty(rows), torch.empty(rows, dtype=torch.int32)
+    peaks = logits.new_empty(rows)
+    log_sums = logits.new_empty(rows)
+    num_above = torch.empty(rows, dtype=torch.int32)
+    _survey(
+        peaks.numpy(),
+        log_sums.numpy(),
+        num_above.numpy(),
+        thresholds.contiguous().numpy(),
+        logits.data_ptr(),
+        logits.stride(0),
+        width,
     )
-    arrays = (tensor.numpy() for tensor in (*out, bars.contiguous()))
-    _survey(*arrays, logits.data_ptr(), logits.stride(0), width)
-    return out
+    return Survey(peaks, log_sums, num_above)
 
 
 def top_tokens(logits: Tensor, count: int) -> Tensor:
@@ -32,27 +39,34 @@ def _survey(
     peaks: np.ndarray,
     log_sums: np.ndarray,
     num_above: np.ndarray,
-    bars: np.ndarray,
+    thresholds: np.ndarray,
     logits: int,
     stride: int,
     width: int,
 ) -> None:
     for row in prange(len(peaks)):
-        found = _survey_row(logits, np.intp(row) * stride, width, bars[row])
+        found = _survey_row(logits, np.intp(row) * stride, width, thresholds[row])
         peaks[row], log_sums[row], num_above[row] = found
 
 
 @helper
-def _survey_row(logits: int, offset: int, width: int, bar: float) -> tuple[float, float, np.intp]:
+def _survey_row(
+    logits: int, offset: int, width: int, threshold: float
+) -> tuple[float, float, np.intp]:
     row = floats(logits) + offset
-    peak, mass, num_above = _peak(row, width), np.float64(0), np.intp(0)
+    peak = _peak(row, width)
+    mass = np.float64(0)
+    num_above = np.intp(0)
     weights = np.empty(_CHUNK, np.float32)
     for start in range(0, width, _CHUNK):  # short float32 sums, added up in float64
-        chunk, size, count = row + start, min(_CHUNK, width - start), np.int32(0)
+        chunk = row + start
+        size = min(_CHUNK, width - start)
+        count = np.int32(0)
         for i in range(size):
             weights[i] = exp(chunk[i] - peak)
-            count = np.int32(count + (chunk[i] > bar))
-        mass += total(floats(weights.ctypes.data), size)
+            # Counted without a branch and in 32 bits, so that the loop vectorises.
+            count = np.int32(count + (chunk[i] > threshold))
+        mass += vector_sum(floats(weights.ctypes.data), size)
         num_above += count
     return peak, np.log(mass), num_above
 
@@ -66,7 +80,8 @@ def _top_tokens(out: np.ndarray, logits: int, stride: int, width: int) -> None:
 @helper
 def _select(best: np.ndarray, logits: int, offset: int, width: int) -> None:
     """An insertion sort that skips every chunk whose peak is too low, which soon is nearly all."""
-    row, count = floats(logits) + offset, len(best)
+    row = floats(logits) + offset
+    count = len(best)
     for start in range(0, width, _CHUNK):
         size = min(_CHUNK, width - start)
         if start >= count and _peak(row + start, size) <= row[best[-1]]:

@@ -21,10 +21,11 @@ TILE_ROWS = 6
 CPU_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 
 # How many LANES-wide sums a tile of several panels can keep in registers, beside its operands.
-_SUMS = 24 if "+avx512f" in CPU_FEATURES else 4
+_MAX_ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
 _PREFETCH_BYTES = 1024
 
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -40,21 +41,24 @@ def multiply(
 
     Each matrix is its start and its row stride; `right` also has the stride between its panels.
     """
+    out_start, out_stride = out
+    left_start, left_stride = left
+    right_start, right_stride, panel_stride = right
     rows, panels, depth = size
     for row in range(0, rows, TILE_ROWS):
         panel = 0
         while panel < panels:
             panel += _largest_tile(
-                (out[0] + row * out[1] + panel * LANES, out[1]),
-                (left[0] + row * left[1], left[1]),
-                (right[0] + panel * right[2], right[1], right[2]),
+                (out_start + row * out_stride + panel * LANES, out_stride),
+                (left_start + row * left_stride, left_stride),
+                (right_start + panel * panel_stride, right_stride, panel_stride),
                 (min(rows - row, TILE_ROWS), panels - panel, depth),
                 accumulate,
             )
 
 
 @helper
-def total(values: Pointer, count: int) -> float:
+def vector_sum(values: Pointer, count: int) -> float:
     """A vectorised float32 sum, whose order is the same on every machine."""
     whole = count - count % LANES
     result: float = _sum_of_vectors(values, whole // LANES)
@@ -72,7 +76,7 @@ def _sum_of_vectors(_: Any, values: Any, count: Any) -> Any:
             vector = builder.load(builder.gep(vectors, [loop.index]), align=4)
             builder.store(builder.fadd(builder.load(sums), vector), sums)
         result = builder.load(sums)
-        for distance in (8, 4, 2, 1):
+        for distance in (8, 4, 2, 1):  # a butterfly over the lanes
             partners = ir.VectorType(_INT32, LANES)([lane ^ distance for lane in range(LANES)])
             result = builder.fadd(result, builder.shuffle_vector(result, result, partners))
         return builder.extract_element(result, _INT32(0))
@@ -85,13 +89,13 @@ def _largest_tile(_: Any, out: Any, left: Any, right: Any, size: Any, accumulate
     """Run the widest tile that fits `size`, and return how many panels it covered."""
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        *operands, (rows, panels, depth) = (cgutils.unpack_tuple(builder, a) for a in args[:4])
+        operands = [cgutils.unpack_tuple(builder, matrix) for matrix in args[:3]]
+        rows, panels, depth = cgutils.unpack_tuple(builder, args[3])
         done = builder.append_basic_block()
         with builder.goto_block(done):
             covered = builder.phi(_INT64)
         for height in range(TILE_ROWS, 0, -1):
-            widest = next((width for width in (4, 2) if height * width <= _SUMS), 1)
-            for width in sorted({widest, 1}, reverse=True):
+            for width in _tile_widths(height):
                 fits = builder.and_(
                     builder.icmp_signed("==", rows, _INT64(height)),
                     builder.icmp_signed(">=", panels, _INT64(width)),
@@ -107,21 +111,31 @@ def _largest_tile(_: Any, out: Any, left: Any, right: Any, size: Any, accumulate
     return types.intp(out, left, right, size, types.boolean), build
 
 
+def _tile_widths(height: int) -> tuple[int, ...]:
+    """In panels: the widest tile whose sums fit in registers, then one for what is left over."""
+    for width in (4, 2):
+        if height * width <= _MAX_ACCUMULATORS:
+            return width, 1
+    return (1,)
+
+
 def _emit_tile(
     builder: Any, height: int, width: int, element: Any, operands: Any, depth: Any, accumulate: Any
 ) -> None:
-    (out, out_stride), (left, left_stride), (right, right_stride, panel_stride) = operands
+    """Emit the loop over `depth` for `height` rows and `width` panels, unrolled over both."""
+    out, out_stride = operands[0]
+    left, left_stride = operands[1]
+    right, right_stride, panel_stride = operands[2]
 
     def offset(base: Any, index: int, stride: Any) -> Any:
         return builder.gep(base, [builder.mul(_INT64(index), stride)])
 
+    def output_vector(row: int, panel: int) -> Any:
+        out_row = offset(out, row, out_stride)
+        return builder.bitcast(offset(out_row, panel, _INT64(LANES)), _FLOATS.as_pointer())
+
     cells = list(product(range(height), range(width)))
-    targets = {
-        (row, panel): builder.bitcast(
-            offset(offset(out, row, out_stride), panel, _INT64(LANES)), _FLOATS.as_pointer()
-        )
-        for row, panel in cells
-    }
+    targets = {cell: output_vector(*cell) for cell in cells}
     sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
     with builder.if_then(accumulate):
         for cell in cells:
@@ -150,6 +164,8 @@ def _emit_tile(
 
 
 def _load_widened(builder: Any, address: Any, element: Any, half: int) -> Any:
+    """`LANES` values as float32. Of paired bfloat16, `half` picks the first or the second."""
+
     def load(scalar: Any) -> Any:
         vector = ir.VectorType(scalar, LANES)
         return builder.load(builder.bitcast(address, vector.as_pointer()), align=2)
@@ -166,7 +182,7 @@ def _load_widened(builder: Any, address: Any, element: Any, half: int) -> Any:
         return load(ir.FloatType())
     if element == types.int16:  # float16
         return builder.fpext(load(ir.HalfType()), _FLOATS)
-    widened = builder.zext(load(ir.IntType(16)), words)
+    widened = builder.zext(load(ir.IntType(16)), words)  # one bfloat16
     return builder.bitcast(builder.shl(widened, words([16] * LANES)), _FLOATS)
 
 
@@ -174,8 +190,10 @@ def _prefetch(builder: Any, address: Any) -> None:
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [_INT64(_PREFETCH_BYTES)])
-    read, keep_close, data = _INT32(0), _INT32(3), _INT32(1)
-    builder.call(function, [ahead, read, keep_close, data])
+    for_reading = _INT32(0)
+    highest_locality = _INT32(3)
+    data_cache = _INT32(1)
+    builder.call(function, [ahead, for_reading, highest_locality, data_cache])
 
 
 def _broadcast(builder: Any, scalar: Any) -> Any:

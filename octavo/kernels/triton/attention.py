@@ -20,26 +20,31 @@ _LONG_PREFILL_ROWS = 256
 
 def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec) -> Tensor:
     tokens, heads, head_dim = queries.shape
-    spans, kv_heads = len(layout.kv_lengths), cache.shape.kv_heads
+    spans = len(layout.kv_lengths)
+    kv_heads = cache.shape.kv_heads
     group = heads // kv_heads
-    decoding, bias = layout.max_query_length == 1, spec.distance_bias
-    rows, keys, options = _tiling(
-        layout.max_query_length * group, head_dim, queries.dtype, bias is not None
-    )
-    rows = max(rows, triton.next_power_of_2(group))
+    decoding = layout.max_query_length == 1
+    bias = spec.distance_bias
+    max_rows = layout.max_query_length * group
+    tile_rows, tile_keys, options = _tiling(max_rows, head_dim, queries.dtype, bias is not None)
+    tile_rows = max(tile_rows, triton.next_power_of_2(group))
     tile_dim = max(_MIN_DOT, triton.next_power_of_2(head_dim))
-    # Neither grid depends on a length, which only the device knows. A span wastes under one tile.
-    most_keys = layout.block_tables.shape[1] * cache.shape.block_size
-    splits = (
-        min(_DECODE_PROGRAMS // (spans * kv_heads), triton.cdiv(most_keys, keys), _MAX_SPLITS) or 1
-    )
-    grid = (spans, kv_heads, splits) if decoding else (tokens // (rows // group) + spans, kv_heads)
 
+    # Neither grid depends on a span's length, which only the device knows.
     out = queries.new_empty(queries.shape)
-    parts = log_totals = None
+    grid: tuple[int, ...]
     if decoding:
+        max_keys = layout.block_tables.shape[1] * cache.shape.block_size
+        splits_to_fill_gpu = _DECODE_PROGRAMS // (spans * kv_heads)
+        splits = max(1, min(splits_to_fill_gpu, triton.cdiv(max_keys, tile_keys), _MAX_SPLITS))
+        grid = (spans, kv_heads, splits)
         parts = out.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
         log_totals = parts.new_empty((tokens, heads, splits))
+    else:
+        tile_tokens = tile_rows // group
+        grid = (tokens // tile_tokens + spans, kv_heads)  # a span has at most one partial tile
+        parts = None
+        log_totals = None
     _attention[grid](
         out,
         parts,
@@ -64,8 +69,8 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
         SOFT_CAP=spec.soft_cap,
         BIAS_REACH=0 if bias is None else bias.shape[1] // 2,
         DECODING=decoding,
-        TILE_ROWS=rows,
-        TILE_KEYS=keys,
+        TILE_ROWS=tile_rows,
+        TILE_KEYS=tile_keys,
         TILE_DIM=tile_dim,
         **options,
     )
@@ -83,18 +88,20 @@ def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: Attent
 
 
 def _tiling(
-    most_rows: int, head_dim: int, dtype: torch.dtype, is_biased: bool
+    max_rows: int, head_dim: int, dtype: torch.dtype, is_biased: bool
 ) -> tuple[int, int, dict[str, int]]:
     """Rows and keys of a tile, and launch options, chosen so that no register spills."""
     if dtype == torch.float32:  # without tensor cores
         return _MIN_DOT, _MIN_DOT, {"num_warps": 8, "num_stages": 1}
     if head_dim > 128:
-        return _MIN_DOT if most_rows <= _MIN_DOT else 32, 32, {"num_warps": 8, "num_stages": 2}
-    if most_rows <= _MIN_DOT:
+        rows = _MIN_DOT if max_rows <= _MIN_DOT else 32
+        return rows, 32, {"num_warps": 8, "num_stages": 2}
+    if max_rows <= _MIN_DOT:
         return _MIN_DOT, 64, {"num_warps": 4, "num_stages": 3}
-    if most_rows <= _LONG_PREFILL_ROWS or is_biased:
-        # Left to itself, ptxas would spill a little to fit one more program on a multiprocessor.
-        return 64, 32 if head_dim > 64 else 64, {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
+    if max_rows <= _LONG_PREFILL_ROWS or is_biased:
+        keys = 32 if head_dim > 64 else 64
+        # Without maxnreg, ptxas would spill a little to fit one more program on a multiprocessor.
+        return 64, keys, {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
     return 128, 64, {"num_warps": 8, "num_stages": 2}  # two of Hopper's warp groups
 
 
@@ -141,7 +148,8 @@ def _attention(
     TILE_DIM: tl.constexpr,
 ):
     TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
     if DECODING:
         span = tile
         first_token = tl.load(query_starts + span)
@@ -157,7 +165,8 @@ def _attention(
     last_token = tl.minimum(first_token + TILE_TOKENS, end_token) - 1
 
     # Spare rows repeat the last token, so that every row has something to attend to.
-    rows, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)
+    rows = tl.arange(0, TILE_ROWS)
+    dims = tl.arange(0, TILE_DIM)
     in_head = dims[None, :] < HEAD_DIM
     tokens = tl.minimum(first_token + rows // GROUP, last_token)
     heads = kv_head * GROUP + rows % GROUP
@@ -165,6 +174,7 @@ def _attention(
     sources = tokens.to(tl.int64) * query_stride + heads * HEAD_DIM
     query = tl.load(queries + sources[:, None] + dims[None, :], mask=in_head, other=0.0)
 
+    # This program reads the keys in [low, high).
     low = 0
     if WINDOW > 0:
         low = tl.maximum(kv_length - end_token + first_token + 1 - WINDOW, 0)
@@ -172,9 +182,9 @@ def _attention(
     if CAUSAL:
         high = kv_length - end_token + last_token + 1
     if DECODING:
-        share = tl.cdiv(high - low, tl.num_programs(2) * TILE_KEYS) * TILE_KEYS
-        low += tl.program_id(2) * share
-        high = tl.minimum(high, low + share)
+        split_keys = tl.cdiv(high - low, tl.num_programs(2) * TILE_KEYS) * TILE_KEYS
+        low += tl.program_id(2) * split_keys
+        high = tl.minimum(high, low + split_keys)
 
     # Online softmax. The peak starts finite, since a row's first keys may all be masked.
     peak = tl.full([TILE_ROWS], -1e30, tl.float32)
@@ -192,7 +202,7 @@ def _attention(
         # "ieee" keeps float32 from being rounded to TF32; 16-bit inputs are not affected.
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale  # [rows, keys]
         distances = key_positions[None, :] - positions[:, None]
-        if SOFT_CAP > 0:
+        if SOFT_CAP > 0:  # tanh(x) = 2 * sigmoid(2x) - 1
             scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
         if BIAS_REACH > 0:
             clamped = tl.minimum(tl.maximum(distances, -BIAS_REACH), BIAS_REACH)
@@ -217,17 +227,15 @@ def _attention(
     real = first_token + rows // GROUP <= last_token
     if DECODING:
         targets = targets * tl.num_programs(2) + tl.program_id(2)
-        total = tl.where(
-            total == 0, 1.0, total
-        )  # a split with no keys; its peak gives it no weight
+        # A split with no keys must not divide by 0. Its low peak gives it no weight in the merge.
+        total = tl.where(total == 0, 1.0, total)
         tl.store(log_totals + targets, peak + tl.log(total), mask=real)
         cells = parts + targets[:, None] * HEAD_DIM + dims[None, :]
         tl.store(cells, weighted / total[:, None], mask=real[:, None] & in_head)
     else:
         result = (weighted / total[:, None]).to(out.dtype.element_ty)
-        tl.store(
-            out + targets[:, None] * HEAD_DIM + dims[None, :], result, mask=real[:, None] & in_head
-        )
+        cells = out + targets[:, None] * HEAD_DIM + dims[None, :]
+        tl.store(cells, result, mask=real[:, None] & in_head)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -240,10 +248,12 @@ def _merge_splits(
     TILE_SPLITS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ):
-    """Each split of one token's head weighs as much as its keys' share of the softmax."""
+    """Averages the splits of one token's head, each weighted by its share of the softmax."""
     head = tl.program_id(0).to(tl.int64)
-    splits, dims = tl.arange(0, TILE_SPLITS), tl.arange(0, TILE_DIM)
-    cells, used = head * num_splits + splits, splits < num_splits
+    splits = tl.arange(0, TILE_SPLITS)
+    dims = tl.arange(0, TILE_DIM)
+    cells = head * num_splits + splits
+    used = splits < num_splits
     logs = tl.load(log_totals + cells, mask=used, other=float("-inf"))
     weights = tl.exp(logs - tl.max(logs))
     inside = used[:, None] & (dims < HEAD_DIM)[None, :]

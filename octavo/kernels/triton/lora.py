@@ -15,9 +15,10 @@ _WIDTH_TILE = 128
 
 
 def add_lora(out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
-    (tokens, outputs), (num_slots, inputs, max_rank) = out.shape, bank.a.shape
+    tokens, outputs = out.shape
+    num_slots, inputs, max_rank = bank.a.shape
     shrunk = x.new_empty((tokens, max_rank))
-    grid = triton.cdiv(tokens, _TOKEN_TILE), num_slots
+    grid = (triton.cdiv(tokens, _TOKEN_TILE), num_slots)
     tiles = {"TOKENS": _TOKEN_TILE, "RANKS": RANK_TILE, "WIDTH": _WIDTH_TILE, "MAX_RANK": max_rank}
     _shrink[(*grid, max_rank // RANK_TILE)](
         shrunk, x, bank.a, bank.ranks, slots, x.stride(0), tokens, INPUTS=inputs, **tiles
@@ -42,7 +43,9 @@ def _shrink(
     WIDTH: tl.constexpr,
     MAX_RANK: tl.constexpr,
 ):
-    slot, first_rank = tl.program_id(1).to(tl.int64), tl.program_id(2) * RANKS
+    """shrunk = x @ a"""
+    slot = tl.program_id(1).to(tl.int64)
+    first_rank = tl.program_id(2) * RANKS
     tokens, served = _tokens_of(slot, slots, num_tokens, TOKENS)
     if (tl.max(served.to(tl.int32)) > 0) & (first_rank < tl.load(ranks + slot)):
         columns = first_rank + tl.arange(0, RANKS)[None, :]
@@ -72,21 +75,22 @@ def _expand(
     WIDTH: tl.constexpr,
     MAX_RANK: tl.constexpr,
 ):
+    """out += shrunk @ b"""
     slot = tl.program_id(1).to(tl.int64)
     tokens, served = _tokens_of(slot, slots, num_tokens, TOKENS)
     rank = tl.load(ranks + slot)
     if (tl.max(served.to(tl.int32)) > 0) & (rank > 0):
         columns = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]
-        targets, inside = out + tokens * out_stride + columns, columns < OUTPUTS
+        targets = out + tokens * out_stride + columns
+        inside = columns < OUTPUTS
         total = tl.load(targets, mask=served & inside, other=0.0).to(tl.float32)
         for start in range(0, MAX_RANK, RANKS):
             if start < rank:
                 k = start + tl.arange(0, RANKS)
                 left = tl.load(shrunk + tokens * MAX_RANK + k, mask=served, other=0.0)
                 cells = b + (slot * MAX_RANK + k[:, None]) * OUTPUTS + columns
-                total = tl.dot(
-                    left, tl.load(cells, mask=inside, other=0.0), total, input_precision="ieee"
-                )
+                right = tl.load(cells, mask=inside, other=0.0)
+                total = tl.dot(left, right, total, input_precision="ieee")
         tl.store(targets, total.to(out.dtype.element_ty), mask=served & inside)
 
 
@@ -94,4 +98,5 @@ def _expand(
 def _tokens_of(slot, slots, num_tokens, TOKENS: tl.constexpr):
     """This program's tokens, and which of them use `slot`; both [TOKENS, 1]."""
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    return tokens, tl.load(slots + tokens, mask=tokens < num_tokens, other=-1) == slot
+    token_slots = tl.load(slots + tokens, mask=tokens < num_tokens, other=-1)
+    return tokens, token_slots == slot

@@ -39,7 +39,8 @@ def norm_heads(x: Tensor, norm: HeadNorm) -> None:
 
 
 def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-    (tokens, heads, head_dim), half = x.shape, cos_sin.shape[1] // 2
+    tokens, heads, head_dim = x.shape
+    half = cos_sin.shape[1] // 2
     _rotate[(tokens,)](
         x,
         positions,
@@ -55,7 +56,8 @@ def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     tokens, width = x.shape
-    width //= 1 + gated
+    if gated:
+        width //= 2
     out = x.new_empty((tokens, width))
     _activate[(tokens, triton.cdiv(width, _ACTIVATION_TILE))](
         out, x, x.stride(0), WIDTH=width, KIND=activation, GATED=gated, TILE=_ACTIVATION_TILE
@@ -85,10 +87,12 @@ def _add_norm(
 @triton.jit
 def _norm_head(x, weights, stride, eps, WIDTH: tl.constexpr, TILE: tl.constexpr):
     dims = tl.arange(0, TILE)
-    columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
+    columns = tl.program_id(1) * WIDTH + dims
+    inside = dims < WIDTH
     cells = x + tl.program_id(0).to(tl.int64) * stride + columns
     head = tl.load(cells, mask=inside, other=0.0).to(tl.float32)
-    head *= tl.rsqrt(tl.sum(head * head) / WIDTH + eps) * tl.load(weights + columns, mask=inside)
+    inverse_rms = tl.rsqrt(tl.sum(head * head) / WIDTH + eps)
+    head *= inverse_rms * tl.load(weights + columns, mask=inside)
     tl.store(cells, head.to(x.dtype.element_ty), mask=inside)
 
 
@@ -105,7 +109,8 @@ def _rotate(
     TILE_HALF: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, TILE_HALF)[None, :]
+    heads = tl.arange(0, TILE_HEADS)[:, None]
+    dims = tl.arange(0, TILE_HALF)[None, :]
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
     cos = tl.load(angles, mask=dims < HALF, other=0.0)
     sin = tl.load(angles + HALF, mask=dims < HALF, other=0.0)
@@ -136,7 +141,6 @@ def _activate(
         tl.static_assert(KIND == "gelu_tanh")
         value *= tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
     if GATED:
-        value *= tl.load(x + token * stride + WIDTH + columns, mask=inside, other=0.0).to(
-            tl.float32
-        )
+        up = tl.load(x + token * stride + WIDTH + columns, mask=inside, other=0.0)
+        value *= up.to(tl.float32)
     tl.store(out + token * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)

@@ -39,16 +39,17 @@ def gumbel_argmax(scores: Tensor, floors: Tensor, seeds: Tensor, positions: Tens
 
 @triton.jit
 def _cutoffs(out, scores, top_k, top_p, stride, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
-    """No score is above 0, so the bits of its magnitude, its depth, order it like an integer."""
+    """A score's depth is the bits of its magnitude. No score is above 0, so deeper means lower."""
     row = tl.program_id(0).to(tl.int64)
     scores += row * stride
-    count, share = tl.load(top_k + row), tl.load(top_p + row)
+    k = tl.load(top_k + row)
+    p = tl.load(top_p + row)
     depth = tl.full([], _INFINITY_BITS, tl.int32)
-    if count < VOCAB_SIZE:
-        depth = _bisect(scores, depth, count.to(tl.float32), False, VOCAB_SIZE, TILE)
-    if share < 1:
+    if k < VOCAB_SIZE:
+        depth = _bisect(scores, depth, k.to(tl.float32), False, VOCAB_SIZE, TILE)
+    if p < 1:
         mass = _weight(scores, depth, True, VOCAB_SIZE, TILE)
-        depth = _bisect(scores, depth, share * mass, True, VOCAB_SIZE, TILE)
+        depth = _bisect(scores, depth, p * mass, True, VOCAB_SIZE, TILE)
     tl.store(out + row, -depth.to(tl.float32, bitcast=True))
 
 
@@ -61,13 +62,14 @@ def _bisect(
     while low < high:
         middle = low + (high - low) // 2
         enough = _weight(scores, middle, BY_MASS, VOCAB_SIZE, TILE) >= target
-        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
+        low = tl.where(enough, low, middle + 1)
+        high = tl.where(enough, middle, high)
     return high
 
 
 @triton.jit
 def _weight(scores, depth, BY_MASS: tl.constexpr, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr):
-    """The number, or the mass, of the tokens that are no deeper."""
+    """The number, or the mass, of the tokens that lie no deeper than `depth`."""
     total = tl.zeros([TILE], tl.float32)
     for start in range(0, VOCAB_SIZE, TILE):
         tokens = start + tl.arange(0, TILE)
@@ -88,7 +90,9 @@ def _mix(z):
 def _tile_winners(
     peaks, winners, scores, floors, seeds, positions, stride, vocab_size, TILE: tl.constexpr
 ):
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """The best noisy score in one tile of one row, and its token."""
+    row = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(1)
     tokens = tile * TILE + tl.arange(0, TILE)
     seed = tl.load(seeds + row).to(tl.uint64, bitcast=True)
     key = _mix(_mix(seed) + (tl.load(positions + row) + 1).to(tl.uint64) * _GAMMA)

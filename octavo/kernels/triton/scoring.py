@@ -10,22 +10,24 @@ from octavo.kernels.interface import Survey
 _TILE = 4096
 
 
-def survey(logits: Tensor, bars: Tensor) -> Survey:
+def survey(logits: Tensor, thresholds: Tensor) -> Survey:
     rows, width = logits.shape
     tiles = triton.cdiv(width, _TILE)
     peaks, masses = logits.new_empty((2, rows, tiles))
     counts = logits.new_empty((rows, tiles), dtype=torch.int32)
+    thresholds = thresholds.contiguous()
     _survey_tiles[(rows, tiles)](
-        peaks, masses, counts, logits, bars.contiguous(), logits.stride(0), width, TILE=_TILE
+        peaks, masses, counts, logits, thresholds, logits.stride(0), width, TILE=_TILE
     )
     peak = peaks.amax(dim=1, keepdim=True)
     total = (masses * (peaks - peak).exp()).sum(dim=1)
     return Survey(peak[:, 0], total.log(), counts.sum(dim=1, dtype=torch.int32))
 
 
-@triton.jit(do_not_specialize=["masses", "bars"])
-def _survey_tiles(peaks, masses, counts, logits, bars, stride, width, TILE: tl.constexpr):
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+@triton.jit(do_not_specialize=["masses", "thresholds"])
+def _survey_tiles(peaks, masses, counts, logits, thresholds, stride, width, TILE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(1)
     tokens = tile * TILE + tl.arange(0, TILE)
     values = tl.load(logits + row * stride + tokens, mask=tokens < width, other=float("-inf"))
     peak = tl.max(values)
@@ -33,4 +35,5 @@ def _survey_tiles(peaks, masses, counts, logits, bars, stride, width, TILE: tl.c
     cell = row * tl.num_programs(1) + tile
     tl.store(peaks + cell, peak)
     tl.store(masses + cell, tl.sum(tl.exp(values - shift)))
-    tl.store(counts + cell, tl.sum((values > tl.load(bars + row)).to(tl.int32)))
+    above = values > tl.load(thresholds + row)
+    tl.store(counts + cell, tl.sum(above.to(tl.int32)))

@@ -56,6 +56,7 @@ def test_bad_options_are_named(tiny, options, message):
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
         ({"num_hidden_layers": 1}, "unexpected weights: model.layers.1"),
         ({"intermediate_size": 80}, r"gate_proj.weight has shape \(72, 48\)"),
+        ({"intermediate_size": 10**12}, "gate_proj.weight has shape"),  # not a lack of memory
     ],
 )
 def test_a_checkpoint_that_would_run_wrongly_is_refused(folder, changes, message):

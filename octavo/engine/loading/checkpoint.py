@@ -1,0 +1,64 @@
+"""The tensors in a checkpoint's files, by name."""
+
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo.engine.errors import ConfigError
+from octavo.engine.loading.table import Shard, StoredTensor
+
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass(frozen=True, slots=True)
+class FileTensor:
+    """Implements `StoredTensor` for a tensor in a safetensors file."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __getitem__(self, shard: Shard) -> Tensor:
+        # Each read maps the file anew, so that its pages do not stay resident.
+        with safe_open(self.path, "pt") as file:
+            values: Tensor = file.get_slice(self.name)[shard]
+        return values
+
+
+def open_checkpoint(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Reads no values, except from a `.bin` file that is too old to be mapped."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        if path.suffix == ".bin":
+            tensors.update(_open_pickle(path))
+        else:
+            tensors.update(_open_safetensors(path))
+    return tensors
+
+
+def _open_safetensors(path: Path) -> dict[str, FileTensor]:
+    tensors = {}
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
+                header = file.get_slice(name)
+                # A header has only the format's code for a type. Rare ones are asked of the tensor.
+                dtype = _FLOAT_TYPES.get(header.get_dtype()) or file.get_tensor(name).dtype
+                tensors[name] = FileTensor(path, name, tuple(header.get_shape()), dtype)
+    except SafetensorError as error:
+        raise ConfigError(f"{path} is damaged or not a safetensors file: {error}") from None
+    return tensors
+
+
+def _open_pickle(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: tensor.detach() for name, tensor in content.items()}
+    except Exception:  # torch's own message would suggest turning `weights_only` off
+        raise ConfigError(f"{path} is damaged, or holds more than tensors") from None

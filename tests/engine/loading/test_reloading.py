@@ -1,0 +1,247 @@
+"""A second `load` of other weights equals a fresh start on them, bit for bit."""
+
+import gc
+import shutil
+from functools import partial
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from octavo import LLM, ConfigError, SamplingParams
+from octavo.engine.loading.checkpoint import FileTensor, open_checkpoint
+from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading.loader import load_model
+from octavo.engine.loading.table import load
+from octavo.engine.models.registry import describe
+from octavo.kernels import load_kernels
+from octavo.kernels.collectives import Group
+from octavo.kernels.interface import LinearSpec
+from tests.support.tiny_models import FAMILIES, TINY_MODELS, random_prompts
+
+MODELS = [*TINY_MODELS, *FAMILIES, "opt-350m"]
+CPU = torch.device("cpu")
+LAST = "model.layers.1.mlp.down_proj.weight"  # so that a write made too early would show
+
+
+def tensors_in(folder, dtype, seed=None):
+    """A checkpoint's tensors as `dtype`. With a seed, all their values are different."""
+    tensors = {}
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        tensors |= load_file(path)
+    if seed is not None:
+        generator = torch.Generator().manual_seed(seed)
+        for name, tensor in tensors.items():
+            tensors[name] = tensor + 0.1 * torch.randn(tensor.shape, generator=generator)
+    return {name: tensor.to(dtype) for name, tensor in tensors.items()}
+
+
+def save(tensors, like, folder):
+    shutil.copytree(like, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def start(folder, backend="cpu", dtype=torch.float32, rank=0, size=1, dummy=False):
+    files = ModelFiles(str(folder))
+    description = describe(files, size)
+    build = partial(description.model_class, description.config, max_length=None)
+    paths = None if dummy else files.weights()
+    with torch.inference_mode():  # as an engine does
+        return load_model(build, paths, load_kernels(backend), dtype, CPU, Group(rank, size))
+
+
+def held_tensors(model):
+    """Every tensor that the model refers to, so also any copy that the table does not know of."""
+    found = []
+    seen = {}
+    pending = [model]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, type | ModuleType):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, FunctionType):
+            pending += item.__closure__ or ()
+        else:
+            pending += gc.get_referents(item)
+    return found
+
+
+def bits(model):
+    return [tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in held_tensors(model)]
+
+
+def addresses(model):
+    return [tensor.data_ptr() for tensor in held_tensors(model)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        (torch.float32, torch.float32),
+        (torch.bfloat16, torch.float32),
+        (torch.float16, torch.float32),
+        (torch.float32, torch.float16),
+        (torch.bfloat16, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_every_tensor_is_as_after_a_fresh_start_and_has_not_moved(
+    tiny, tmp_path, name, backend, stored, dtype
+):
+    old = save(tensors_in(tiny(name), stored), tiny(name), tmp_path / "old")
+    new = save(tensors_in(tiny(name), stored, seed=1), tiny(name), tmp_path / "new")
+    for rank, size in [(0, 1), (1, 2)]:
+        model, table = start(old, backend, dtype, rank, size)
+        fresh, _ = start(new, backend, dtype, rank, size)
+        before = addresses(model)
+        assert bits(model) != bits(fresh)
+
+        load(table, open_checkpoint([new / "model.safetensors"]))
+        assert bits(model) == bits(fresh)
+        assert addresses(model) == before
+
+
+def generate(llm):
+    params = SamplingParams(seed=0, max_tokens=4, ignore_eos=True, logprobs=3)
+    [output] = llm.generate(random_prompts(21), params)
+    [sample] = output.outputs
+    return sample.token_ids, sample.logprobs.arrays.logprobs.tobytes()
+
+
+def engine(folder, **options):
+    return LLM(folder, device="cpu", enable_prefix_caching=False, num_kv_blocks=32, **options)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_an_engine_that_has_run_answers_like_a_fresh_one(tiny, tmp_path, name, backend, stored):
+    update = tensors_in(tiny(name), stored, seed=1)
+    old = save(tensors_in(tiny(name), stored), tiny(name), tmp_path / "old")
+    new = save(update, tiny(name), tmp_path / "new")
+    expected = generate(engine(new, kernel_backend=backend))
+    llm = engine(old, kernel_backend=backend)
+    assert generate(llm) != expected
+
+    load(llm._engine.runner.weights, update)
+    assert generate(llm) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "stored"),
+    [
+        ({"load_format": "dummy"}, torch.float32),
+        ({}, torch.bfloat16),  # into float32 storage, where a fresh start keeps 16 bits
+    ],
+)
+def test_the_first_weights_leave_no_trace(tiny, tmp_path, options, stored):
+    update = tensors_in(tiny("llama"), stored, seed=1)
+    llm = engine(tiny("llama"), **options)
+    load(llm._engine.runner.weights, update)
+    assert generate(llm) == generate(engine(save(update, tiny("llama"), tmp_path / "new")))
+
+
+def test_onednn_multiplies_by_the_new_weights(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("octavo.kernels.cpu.linear.HAS_BFLOAT16", True)
+    monkeypatch.setattr("octavo.kernels.cpu.linear._BFLOAT16_ROWS", 2)
+    update = tensors_in(tiny("gpt2"), torch.float32, seed=1)
+    new = save(update, tiny("gpt2"), tmp_path / "new")
+    llm = engine(tiny("gpt2"), dtype="bfloat16")
+    generate(llm)
+    load(llm._engine.runner.weights, update)
+    assert generate(llm) == generate(engine(new, dtype="bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda update: update.pop(LAST), f"lacks the weight {LAST}"),
+        (lambda update: update.update(extra=torch.ones(1)), "unexpected weights: extra$"),
+        (  # the head is tied, so it has no storage of its own
+            lambda update: update.update({"lm_head.weight": update["model.embed_tokens.weight"]}),
+            "unexpected weights: lm_head.weight",
+        ),
+        (lambda update: update.update({LAST: update[LAST].T}), rf"{LAST} has shape \(72, 48\)"),
+        (lambda update: update.update({LAST: update[LAST].char()}), f"{LAST} is torch.int8"),
+        (
+            lambda update: update.update({LAST: update[LAST].float()}),
+            f"{LAST} is torch.float32, and would be rounded: it is held in torch.bfloat16",
+        ),
+        (lambda update: update.update({LAST: update[LAST].half()}), "would be rounded"),
+    ],
+)
+def test_a_refused_update_changes_nothing(tiny, tmp_path, spoil, message):
+    folder = save(tensors_in(tiny("llama"), torch.bfloat16), tiny("llama"), tmp_path / "old")
+    model, table = start(folder)
+    before = bits(model)
+    update = tensors_in(tiny("llama"), torch.bfloat16, seed=1)
+    spoil(update)
+    with pytest.raises(ConfigError, match=message):
+        load(table, update)
+    assert bits(model) == before
+
+
+def test_a_trainers_tensors_are_copied(tiny):
+    model, table = start(tiny("llama"), "reference")
+    update = tensors_in(tiny("llama"), torch.float32, seed=1)
+    load(table, {name: torch.nn.Parameter(tensor) for name, tensor in update.items()})
+    loaded = bits(model)
+    for tensor in update.values():
+        tensor.zero_()
+    assert bits(model) == loaded
+
+
+@pytest.mark.parametrize(("other", "itemsize"), [(torch.bfloat16, 2), (torch.float16, 4)], ids=str)
+def test_a_fused_product_stays_narrow_only_if_its_parts_have_one_type(
+    tiny, tmp_path, other, itemsize
+):
+    tensors = tensors_in(tiny("llama"), torch.bfloat16)
+    name = "model.layers.0.self_attn.k_proj.weight"
+    tensors[name] = torch.randn(tensors[name].shape).to(other)
+    model, _ = start(save(tensors, tiny("llama"), tmp_path / "model"))
+    qkv = model.decoder.blocks[0].attention.qkv.linear
+    assert qkv.weight.tensor.itemsize == itemsize
+    assert torch.equal(qkv.rows(torch.arange(64, 96)), tensors[name].float())
+
+
+def test_a_rank_reads_only_its_shards(tiny, monkeypatch):
+    sizes = []
+    read = FileTensor.__getitem__
+
+    def counting_read(stored, shard):
+        values = read(stored, shard)
+        sizes.append(values.numel())
+        return values
+
+    monkeypatch.setattr(FileTensor, "__getitem__", counting_read)
+    start(tiny("llama-biased"), rank=1, size=2)
+    whole = tensors_in(tiny("llama-biased"), torch.float32)
+    assert 0.48 < sum(sizes) / sum(tensor.numel() for tensor in whole.values()) < 0.52
+
+
+def test_a_model_does_not_keep_its_checkpoint_alive(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    torch.save(tensors_in(folder, torch.float32), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert len(held_tensors(start(folder))) == len(held_tensors(start(folder, dummy=True)))
+
+
+@pytest.mark.parametrize("inputs", [6, 7])  # bfloat16 is stored in pairs only if they divide
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_a_write_to_packed_rows_changes_only_those(inputs, stored):
+    spec = LinearSpec(53, inputs, False, torch.float32, stored, CPU)
+    linear = load_kernels("cpu").allocate_linear(spec)
+    expected = torch.empty(53, inputs)
+    for start_row, stop_row in [(0, 53), (3, 9), (16, 32), (15, 17), (5, 50), (48, 53), (0, 33)]:
+        values = torch.randn(inputs, stop_row - start_row).to(stored).T
+        linear.weight.write(slice(start_row, stop_row), values)
+        expected[start_row:stop_row] = values
+        assert torch.equal(linear.rows(torch.arange(53)), expected)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.engine.adapters import Adapter
+from octavo.engine.cache.groups import CacheGroup
 from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.request import Request
 
@@ -15,7 +16,7 @@ class Limits:
     max_model_len: int
     max_logprobs: int
     block_size: int
-    num_kv_blocks: int
+    num_kv_blocks: int  # each as large as one block of every layer
     eos_token_ids: list[int]
     decoder_start_token_id: int | None = None  # set only for encoder-decoder models
     max_logits_bytes: int = 0
@@ -25,84 +26,46 @@ class Limits:
     max_lora_rank: int = 0
     max_lora_bytes: int = 0
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's
+    cache_groups: list[CacheGroup] = field(default_factory=lambda: [CacheGroup("full", [0])])
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""
-        params = request.params
-        num_virtual = self._check_table(request)
-        if self.decoder_start_token_id is None:
-            self._check_prompt("prompt", request.prompt_token_ids, _reserve(request), num_virtual)
-        else:
-            self._check_prompt("prompt", request.encoder_token_ids, 0, num_virtual)
-            self._check_prompt(
-                "decoder_prompt_token_ids", request.prompt_token_ids, _reserve(request)
-            )
+        self._check_prompts(request)
         if request.adapter is not None:
             self.check_adapter("lora_request", request.adapter)
-        if request.draft_token_ids and params.beam_width:
-            raise InvalidRequestError("draft_token_ids", "is not supported in a beam search")
-        self.check_ids("draft_token_ids", request.draft_token_ids)
-        for word in request.stop_word_ids:
-            self.check_ids("stop_words_list", word)
-        self.check_ids("stop_token_ids", params.stop_token_ids or ())
-        self.check_ids("logit_bias", params.logit_bias or ())
-        for word in request.bad_word_ids:
-            self.check_ids("bad_words", word)
-        most = min(self.max_logprobs, self.vocab_size)
-        for param in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, param) or 0) > most:
-                raise InvalidRequestError(
-                    param, f"is {count}, above the limit of {most} (max_logprobs)"
-                )
-
-        new_tokens = self.max_new_tokens(request)
-        # The last new token is never run, so it needs no slot.
-        if max(new_tokens - 1, 0) > self._spare_slots(request):
-            blocks = self.blocks_for(len(request.encoder_token_ids))
-            blocks += self.blocks_for(self._prompt_positions(request) + max(new_tokens - 1, 0))
-            raise InvalidRequestError(
-                "prompt" if self._spare_slots(request) < 0 else "max_tokens",
-                f"is too large: {len(request.input_token_ids)} prompt tokens and {new_tokens} new"
-                f" ones need {blocks} KV blocks, but the cache has {self.num_kv_blocks} of"
-                f" {self.block_size} tokens (num_kv_blocks)",
-            )
-        if request.resumed and any(0 < len(ids) >= new_tokens for ids in request.resumed.values()):
-            raise InvalidRequestError("max_tokens", "was reached on a replica with a larger cache")
-        if params.min_tokens > new_tokens:
-            raise InvalidRequestError(
-                "min_tokens", f"is {params.min_tokens}, but there is room for only {new_tokens}"
-            )
+        self._check_options(request)
+        self._check_room(request)
         param, count = self.count_logits(request)
-        if 4 * count > self.max_logits_bytes:
+        num_bytes = 4 * count  # float32
+        if num_bytes > self.max_logits_bytes:
             raise InvalidRequestError(
                 param,
-                f"could return {count // self.vocab_size} positions, or {4 * count:,} bytes, above"
+                f"could return {count // self.vocab_size} positions, or {num_bytes:,} bytes, above"
                 f" the limit of {self.max_logits_bytes:,} (max_logits_bytes)",
             )
 
     def count_logits(self, request: Request) -> tuple[str, int]:
-        """The most that it can return, and the option that asks for most of them."""
-        params, new_tokens = request.params, self.max_new_tokens(request)
-        rows = {
-            "return_prompt_logits": params.return_prompt_logits * len(request.prompt_token_ids),
-            "return_logits": params.return_logits * (params.beam_width or params.n) * new_tokens,
-        }
-        return max(rows, key=rows.__getitem__), sum(rows.values()) * self.vocab_size
+        """The option that asks for most of its logits, and the most that it can return in all."""
+        params = request.params
+        prompt_rows = len(request.prompt_token_ids) if params.return_prompt_logits else 0
+        output_rows = 0
+        if params.return_logits:
+            output_rows = (params.beam_width or params.n) * self.max_new_tokens(request)
+        param = "return_logits" if output_rows > prompt_rows else "return_prompt_logits"
+        return param, (prompt_rows + output_rows) * self.vocab_size
 
     def check_adapter(self, param: str, adapter: Adapter) -> None:
         if not self.projections:
             raise InvalidRequestError(param, "needs enable_lora")
-        for option, size in {
-            "max_lora_rank": adapter.rank,
-            "max_lora_bytes": adapter.num_bytes,
-        }.items():
-            if size > (limit := getattr(self, option)):
+        for option, size, limit in [
+            ("max_lora_rank", adapter.rank, self.max_lora_rank),
+            ("max_lora_bytes", adapter.num_bytes, self.max_lora_bytes),
+        ]:
+            if size > limit:
                 raise InvalidRequestError(param, f"needs {option} of {size:,}, but it is {limit:,}")
         for family, (layers, *shape) in adapter.shapes.items():
-            name, (own_layers, *own_shape) = (
-                family.replace("{}", str(layers - 1)),
-                self.projections.get(family, [0]),
-            )
+            name = family.replace("{}", str(layers - 1))
+            own_layers, *own_shape = self.projections.get(family, [0])
             if layers > own_layers:
                 raise InvalidRequestError(
                     param, f"adapts {name}, which is no projection in this model's blocks"
@@ -111,6 +74,15 @@ class Limits:
                 raise InvalidRequestError(
                     param,
                     f"is for another model: {name} has inputs and outputs {shape}, not {own_shape}",
+                )
+
+    def check_ids(self, param: str, token_ids: Collection[int], num_virtual: int = 0) -> None:
+        size = self.vocab_size + num_virtual
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < size:
+                raise InvalidRequestError(
+                    param,
+                    f"has token id {token_id}, outside the vocabulary (0 to {size - 1})",
                 )
 
     def max_new_tokens(self, request: Request) -> int:
@@ -123,7 +95,58 @@ class Limits:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
+    def _check_prompts(self, request: Request) -> None:
+        num_virtual = self._check_table(request)
+        reserve = _reserve(request)
+        if self.decoder_start_token_id is None:
+            self._check_prompt("prompt", request.prompt_token_ids, reserve, num_virtual)
+        else:
+            self._check_prompt("prompt", request.encoder_token_ids, 0, num_virtual)
+            self._check_prompt("decoder_prompt_token_ids", request.prompt_token_ids, reserve)
+
+    def _check_options(self, request: Request) -> None:
+        params = request.params
+        if request.draft_token_ids and params.beam_width:
+            raise InvalidRequestError("draft_token_ids", "is not supported in a beam search")
+        self.check_ids("draft_token_ids", request.draft_token_ids)
+        for word in request.stop_word_ids:
+            self.check_ids("stop_words_list", word)
+        self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_ids("logit_bias", params.logit_bias or ())
+        for word in request.bad_word_ids:
+            self.check_ids("bad_words", word)
+        most = min(self.max_logprobs, self.vocab_size)
+        for param in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, param) or 0
+            if count > most:
+                raise InvalidRequestError(
+                    param, f"is {count}, above the limit of {most} (max_logprobs)"
+                )
+
+    def _check_room(self, request: Request) -> None:
+        new_tokens = self.max_new_tokens(request)
+        new_slots = max(new_tokens - 1, 0)  # the last new token is never run
+        spare_slots = self._spare_slots(request)
+        if new_slots > spare_slots:
+            blocks = self.blocks_for(len(request.encoder_token_ids))
+            blocks += self.blocks_for(self._prompt_positions(request) + new_slots)
+            raise InvalidRequestError(
+                "prompt" if spare_slots < 0 else "max_tokens",
+                f"is too large: {len(request.input_token_ids)} prompt tokens and {new_tokens} new"
+                f" ones need {blocks} KV blocks, but the cache has {self.num_kv_blocks} of"
+                f" {self.block_size} tokens (num_kv_blocks)",
+            )
+        resumed = request.resumed or {}
+        if any(output and len(output) >= new_tokens for output in resumed.values()):
+            raise InvalidRequestError("max_tokens", "was reached on a replica with a larger cache")
+        min_tokens = request.params.min_tokens
+        if min_tokens > new_tokens:
+            raise InvalidRequestError(
+                "min_tokens", f"is {min_tokens}, but there is room for only {new_tokens}"
+            )
+
     def _spare_slots(self, request: Request) -> int:
+        """Left for its output if it ran alone, and no sliding window freed anything."""
         blocks = self.num_kv_blocks - self.blocks_for(len(request.encoder_token_ids))
         return blocks * self.block_size - self._prompt_positions(request)
 
@@ -132,7 +155,8 @@ class Limits:
 
     def _check_table(self, request: Request) -> int:
         """Returns the number of virtual token ids."""
-        if (table := request.prompt_table) is None:
+        table = request.prompt_table
+        if table is None:
             return 0
         if not 0 < len(table) <= self.max_model_len or table.shape[1:] != (self.hidden_size,):
             raise InvalidRequestError(
@@ -153,15 +177,6 @@ class Limits:
                 problem += ", which leaves no room for output"
             raise ContextLengthError.of(param, problem, self.max_model_len)
         self.check_ids(param, token_ids, num_virtual)
-
-    def check_ids(self, param: str, token_ids: Collection[int], num_virtual: int = 0) -> None:
-        size = self.vocab_size + num_virtual
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < size:
-                raise InvalidRequestError(
-                    param,
-                    f"has token id {token_id}, outside the vocabulary (0 to {size - 1})",
-                )
 
 
 def _reserve(request: Request) -> int:

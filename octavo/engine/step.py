@@ -10,10 +10,12 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.request import Request
 from octavo.engine.scores import TokenScores
 
-NULL_BLOCK = 0  # never given to a sequence; padding points at it
+NULL_BLOCK = 0  # never given to a sequence; padding and freed table entries point at it
 FAILED = -1  # in place of a sampled token
 NO_ADAPTER = -1
 MAX_DRAFTED_PER_STEP = 256  # each takes a row of logits, like a sequence
+
+TableUpdate = tuple[int, int, int, int]  # cache group, row, index in the table, block
 
 
 class Span(NamedTuple):
@@ -46,19 +48,25 @@ class Spans(NamedTuple):
         cells = np.fromiter(chain.from_iterable(spans), np.int32)
         return Spans(*cells.reshape(-1, len(Span._fields)).T)
 
-    def after_single_tokens(self, rows: list[int], positions: list[int]) -> "Spans":
+    def after_decodes(self, rows: list[int], positions: list[int]) -> "Spans":
         """Put spans in front that each run one position and sample."""
         table = np.zeros((len(self), len(rows) + len(self.rows)), np.int32)
         table[:, len(rows) :] = self
         front = Spans(*table[:, : len(rows)])
-        front.rows[:], front.starts[:], front.samples[:] = rows, positions, 1
+        front.rows[:] = rows
+        front.starts[:] = positions
         front.ends[:] = front.starts + 1
+        front.samples[:] = 1
         return Spans(*table)
 
     @property
+    def lengths(self) -> np.ndarray:
+        return self.ends - self.starts
+
+    @property
     def offsets(self) -> np.ndarray:
-        """Added to a position, its place among the step's tokens."""
-        return (self.ends - self.starts).cumsum() - self.ends
+        """Add a span's offset to one of its positions, to get its index in the step's tokens."""
+        return self.lengths.cumsum() - self.ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +78,7 @@ class RowSetup:
     seed: int
     token_ids: list[int]
     stop_token_ids: frozenset[int]
-    blocks: list[int]
-    encoder_blocks: list[int] = field(default_factory=list)
+    block_tables: list[list[int]]  # one per cache group
     encode: bool = False  # the encoder's blocks are still to be filled
     adapter_slot: int = NO_ADAPTER
     num_candidates: int = 0  # if set, it reports its best tokens instead of sampling one
@@ -81,7 +88,7 @@ class RowSetup:
 class StepPlan:
     spans: Spans
     setups: list[RowSetup] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, block
+    table_updates: list[TableUpdate] = field(default_factory=list)  # applied after the setups
     new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
     masks: list[np.ndarray] = field(default_factory=list)  # see `Guide.masks`; in order of spans
     # These two come before everything else.

@@ -1,12 +1,13 @@
 """A runner whose "KV" for a token is the whole history that led to it."""
 
 import zlib
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import FAILED, NULL_BLOCK, Candidates, Span, StepResult
+from octavo.engine.step import FAILED, NULL_BLOCK, Candidates, RowSetup, Span, StepResult
 
 VOCAB_SIZE = 4
 EOS = 3
@@ -42,19 +43,51 @@ def next_logprobs(request, history):
 
 
 def candidates_of(request, history):
-    order = np.argsort(-(logprobs := next_logprobs(request, history)))
+    logprobs = next_logprobs(request, history)
+    order = np.argsort(-logprobs)
     return order, logprobs[order], logprobs[order], np.arange(VOCAB_SIZE) + 1
 
 
+@dataclass
+class Row:
+    setup: RowSetup
+    token_ids: list[int]
+    tables: list[list[int]]
+
+
 class FakeRunner:
-    def __init__(self, block_size):
-        self.block_size = block_size
+    """Fails unless every position that a span attends to holds that span's own history."""
+
+    def __init__(self, limits):
+        self.block_size = limits.block_size
+        self.groups = limits.cache_groups
         self.slots = {}
-        self.rows = {}  # row: (setup, token ids, blocks)
+        self.rows = {}
         self.adapters = {}
         self.num_tokens_run = 0
 
     def run(self, plan):
+        self._prepare(plan)
+        spans = list(map(Span, *(column.tolist() for column in plan.spans)))
+        assert len({span.row for span in spans}) == len(spans)
+        for span in spans:
+            self._store(span)
+        outputs = defaultdict(list)
+        for span in spans:
+            self._attend(span)
+            self._score_prompt(span, outputs)
+            self._sample(span, outputs)
+        candidates = [np.array(field) for field in zip(*outputs["candidates"], strict=True)]
+        return StepResult(
+            outputs["token_ids"],
+            TokenScores.join(outputs["scores"]) if outputs["scores"] else None,
+            TokenScores.join(outputs["prompt_scores"]),
+            np.array(outputs["logits"]),
+            np.array(outputs["prompt_logits"]),
+            Candidates(*candidates) if candidates else None,
+        )
+
+    def _prepare(self, plan):
         self.slots |= {
             (target, offset): self.slots.get((source, offset))
             for target, source in plan.block_copies.items()
@@ -62,74 +95,87 @@ class FakeRunner:
         }
         self.adapters |= plan.adapters
         for setup in plan.setups:
-            self.rows[setup.row] = setup, list(setup.token_ids), list(setup.blocks)
-            for position in range(len(setup.request.encoder_token_ids) * setup.encode):
-                self._write(
-                    setup.encoder_blocks, position, (context(self._request(setup)), position)
-                )
+            row = Row(setup, list(setup.token_ids), [list(table) for table in setup.block_tables])
+            self.rows[setup.row] = row
+            if setup.encode:
+                self._encode(row)
         for row, position, token in plan.new_tokens:
-            self.rows[row][1][position : position + 1] = [token]
-        for row, index, block in plan.new_blocks:
-            assert index == len(self.rows[row][2])
-            self.rows[row][2].append(block)
+            self.rows[row].token_ids[position : position + 1] = [token]
+        for group, row, index, block in plan.table_updates:
+            table = self.rows[row].tables[group]
+            if block == NULL_BLOCK:
+                table[index] = block
+            else:
+                assert index == len(table)
+                table.append(block)
 
-        spans = list(map(Span, *(column.tolist() for column in plan.spans)))
-        assert len({span.row for span in spans}) == len(spans)
-        for row, start, end, write_from, *_ in spans:
-            setup, token_ids, blocks = self.rows[row]
-            assert start < end <= len(token_ids)
-            self.num_tokens_run += end - start
-            for position in range(max(start, write_from), end):
-                self._write(
-                    blocks, position, (context(self._request(setup)), token_ids[: position + 1])
-                )
+    def _encode(self, row):
+        for index, group in enumerate(self.groups):
+            if group.kind == "encoder":
+                for position in range(len(row.setup.request.encoder_token_ids)):
+                    self.slots[self._slot(row, index, position)] = self._kv(row, index, position)
 
-        sampled, scores, prompt_scores, logits, prompt_logits, candidates = [], [], [], [], [], []
-        for span in spans:
-            setup, token_ids, _ = self.rows[span.row]
-            request = self._request(setup)
-            self._check_history(span.row, span.end)
-            scoring = range(span.score_from, span.score_until)
-            assert all(span.start <= position < span.end for position in scoring)
-            prompt_scores.append(scores_of(request, [token_ids[: p + 2] for p in scoring], 4))
-            if span.returns_logits:
-                prompt_logits += logits_of(request, token_ids, range(span.start, span.end))
-            given = list(token_ids)
-            for position in range(span.end - span.samples + 1, span.end + 1):
-                history = given[:position]
-                token = next_token(request, setup.seed, history)
-                token_ids[position : position + 1] = [token]
-                sampled.append(FAILED if setup.seed == POISON else token)
-                if request.params.logprobs is not None:
-                    scores.append(scores_of(request, [[*history, token]], VOCAB_SIZE))
-                if request.params.return_logits:
-                    logits += logits_of(request, history, [position - 1])
-                if setup.num_candidates:
-                    candidates.append(candidates_of(request, history))
-        return StepResult(
-            sampled,
-            TokenScores.join(scores) if scores else None,
-            TokenScores.join(prompt_scores),
-            np.array(logits),
-            np.array(prompt_logits),
-            Candidates(*map(np.array, zip(*candidates, strict=True))) if candidates else None,
-        )
+    def _store(self, span):
+        row = self.rows[span.row]
+        assert span.start < span.end <= len(row.token_ids)
+        self.num_tokens_run += span.end - span.start
+        for index, group in enumerate(self.groups):
+            if group.kind != "encoder":
+                for position in range(max(span.start, span.write_from), span.end):
+                    self.slots[self._slot(row, index, position)] = self._kv(row, index, position)
 
-    def _request(self, setup):
+    def _attend(self, span):
+        row = self.rows[span.row]
+        for index, group in enumerate(self.groups):
+            visible = {
+                "full": range(span.end),
+                "window": range(max(span.start + 1 - group.window, 0), span.end),
+                "encoder": range(len(row.setup.request.encoder_token_ids)),
+            }
+            for position in visible[group.kind]:
+                stored = self.slots[self._slot(row, index, position)]
+                assert stored == self._kv(row, index, position)
+
+    def _score_prompt(self, span, outputs):
+        row = self.rows[span.row]
+        request = self._request(row)
+        scoring = range(span.score_from, span.score_until)
+        assert all(span.start <= position < span.end for position in scoring)
+        histories = [row.token_ids[: position + 2] for position in scoring]
+        outputs["prompt_scores"].append(scores_of(request, histories, 4))
+        if span.returns_logits:
+            positions = range(span.start, span.end)
+            outputs["prompt_logits"] += logits_of(request, row.token_ids, positions)
+
+    def _sample(self, span, outputs):
+        row = self.rows[span.row]
+        request = self._request(row)
+        given = list(row.token_ids)
+        for position in range(span.end - span.samples + 1, span.end + 1):
+            history = given[:position]
+            token = next_token(request, row.setup.seed, history)
+            row.token_ids[position : position + 1] = [token]
+            outputs["token_ids"].append(FAILED if row.setup.seed == POISON else token)
+            if request.params.logprobs is not None:
+                outputs["scores"].append(scores_of(request, [[*history, token]], VOCAB_SIZE))
+            if request.params.return_logits:
+                outputs["logits"] += logits_of(request, history, [position - 1])
+            if row.setup.num_candidates:
+                outputs["candidates"].append(candidates_of(request, history))
+
+    def _request(self, row):
         """With whichever adapter is in its slot by now."""
-        return replace(setup.request, adapter=self.adapters.get(setup.adapter_slot))
+        return replace(row.setup.request, adapter=self.adapters.get(row.setup.adapter_slot))
 
-    def _check_history(self, row, end):
-        setup, token_ids, blocks = self.rows[row]
-        own = context(self._request(setup))
-        for position in range(end):
-            assert self._read(blocks, position) == (own, token_ids[: position + 1])
-        for position in range(len(setup.request.encoder_token_ids)):
-            assert self._read(setup.encoder_blocks, position) == (own, position)
+    def _kv(self, row, group, position):
+        setup = row.setup
+        is_encoder = self.groups[group].kind == "encoder"
+        history = position if is_encoder else row.token_ids[: position + 1]
+        adapter = self.adapters.get(setup.adapter_slot)
+        return group, context(setup.request), adapter and adapter.digest, history
 
-    def _write(self, blocks, position, value):
-        assert blocks[position // self.block_size] != NULL_BLOCK
-        self.slots[blocks[position // self.block_size], position % self.block_size] = value
-
-    def _read(self, blocks, position):
-        return self.slots[blocks[position // self.block_size], position % self.block_size]
+    def _slot(self, row, group, position):
+        index, offset = divmod(position, self.block_size)
+        block = row.tables[group][index]
+        assert block != NULL_BLOCK, "it was freed"
+        return block, offset

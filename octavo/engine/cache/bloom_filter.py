@@ -5,7 +5,7 @@ first clear bit, so even a Bloom filter of 100,000 keys overstates a hit by half
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,7 +13,9 @@ BLOOM_BITS = 2**18
 
 
 def bit_indices(keys: Sequence[bytes]) -> np.ndarray:
-    return (np.frombuffer(b"".join(keys), "<u4")[::4] % BLOOM_BITS).astype(np.intp)
+    """From the first four of each key's 16 bytes."""
+    first_words = np.frombuffer(b"".join(keys), "<u4")[::4]
+    return (first_words % BLOOM_BITS).astype(np.intp)
 
 
 def unpack_bloom_filter(packed: bytes) -> np.ndarray:
@@ -24,10 +26,49 @@ def unpack_bloom_filter(packed: bytes) -> np.ndarray:
 class BloomFilter:
     def __init__(self) -> None:
         self._counts = np.zeros(BLOOM_BITS, np.uint16).data  # a memoryview indexes faster
+        self._references: dict[bytes, int] = {}  # from the key's own block, and from its children
+        self._parents: dict[bytes, bytes] = {}
 
-    def add(self, key: bytes, count: int) -> None:
-        self._counts[int.from_bytes(key[:4], "little") % BLOOM_BITS] += count
+    def add(self, key: bytes, ancestors: Iterable[bytes] = ()) -> None:
+        """`ancestors`, nearest first, stay in the filter for as long as `key` does.
+
+        A model with only sliding windows can resume a prompt whose first blocks were evicted, but
+        a router would stop counting at their bits.
+        """
+        if not self._retain(key):
+            return
+        for parent in ancestors:
+            self._parents[key] = parent
+            if not self._retain(parent):
+                return
+            key = parent
+
+    def remove(self, key: bytes) -> None:
+        while self._release(key) and key in self._parents:
+            key = self._parents.pop(key)
 
     def packed(self) -> bytes:
         bits = np.packbits(np.asarray(self._counts) > 0, bitorder="little")
         return zlib.compress(bits.tobytes(), 1)
+
+    def _retain(self, key: bytes) -> bool:
+        """Returns whether the key is new."""
+        if key in self._references:
+            self._references[key] += 1
+            return False
+        self._references[key] = 1
+        self._counts[_bit_index(key)] += 1
+        return True
+
+    def _release(self, key: bytes) -> bool:
+        """Returns whether the key is gone."""
+        remaining = self._references.pop(key) - 1
+        if remaining:
+            self._references[key] = remaining
+            return False
+        self._counts[_bit_index(key)] -= 1
+        return True
+
+
+def _bit_index(key: bytes) -> int:
+    return int.from_bytes(key[:4], "little") % BLOOM_BITS

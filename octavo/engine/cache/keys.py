@@ -18,7 +18,8 @@ _TOKEN_BYTES = array("i").itemsize
 def root_key(request: Request) -> bytes:
     """Everything besides the decoder's tokens on which its KV depends."""
     salt = (request.cache_salt or "").encode(errors="surrogatepass")
-    adapter, table = request.adapter, request.prompt_table
+    adapter = request.adapter
+    table = request.prompt_table
     parts = [
         _hash(b"salt", salt),
         _hash(b"adapter", b"" if adapter is None else adapter.digest.encode()),
@@ -30,13 +31,16 @@ def root_key(request: Request) -> bytes:
 
 def extend_keys(keys: list[bytes], root: bytes, token_ids: Sequence[int], block_size: int) -> None:
     """Add the keys of the full blocks of `token_ids` that `keys` does not cover yet."""
-    first, last = len(keys) * block_size, len(token_ids) // block_size * block_size
-    packed, size = _pack(token_ids[first:last]), block_size * _TOKEN_BYTES
+    first = len(keys) * block_size
+    last = len(token_ids) // block_size * block_size
+    packed = _pack(token_ids[first:last])
+    size = block_size * _TOKEN_BYTES
     key = keys[-1] if keys else root
     for start in range(0, len(packed), size):
         hasher = _BLOCK_HASHER.copy()  # cheaper than a new one
         hasher.update(key + packed[start : start + size])
-        keys.append(key := hasher.digest())
+        key = hasher.digest()
+        keys.append(key)
 
 
 def encoder_keys(root: bytes, num_blocks: int) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""The device's few adapter slots, lent to the sequences that run."""
+"""Which LoRA adapter is in which of the device's few slots."""
 
 from collections import Counter, OrderedDict
 
@@ -10,28 +10,42 @@ class LoraSlots:
     """An adapter that nobody uses stays in its slot until another needs it."""
 
     def __init__(self, num_slots: int) -> None:
-        self.loads: dict[int, Adapter] = {}  # by slot, for the next plan to take
         self._num_slots = num_slots
         self._slots: OrderedDict[str, int] = OrderedDict()  # by digest, least recently used first
-        self._holders = Counter[int]()
+        self._holders = Counter[int]()  # only of slots that are in use
+        self._loads: dict[int, Adapter] = {}
 
     def has_room_for(self, adapter: Adapter | None) -> bool:
-        return (
-            adapter is None or adapter.digest in self._slots or len(self._holders) < self._num_slots
-        )
+        if adapter is None or adapter.digest in self._slots:
+            return True
+        return len(self._holders) < self._num_slots
 
     def acquire(self, adapter: Adapter | None) -> int:
         if adapter is None:
             return NO_ADAPTER
-        if (slot := self._slots.pop(adapter.digest, None)) is None:
-            if (slot := len(self._slots)) == self._num_slots:
-                idle = next(key for key, held in self._slots.items() if held not in self._holders)
-                slot = self._slots.pop(idle)
-            self.loads[slot] = adapter
+        slot = self._slots.pop(adapter.digest, None)
+        if slot is None:
+            slot = self._vacate_slot()
+            self._loads[slot] = adapter
         self._slots[adapter.digest] = slot
         self._holders[slot] += 1
         return slot
 
     def release(self, slot: int) -> None:
-        if slot != NO_ADAPTER:
-            self._holders -= Counter([slot])  # which drops a count of zero
+        if slot == NO_ADAPTER:
+            return
+        self._holders[slot] -= 1
+        if self._holders[slot] == 0:
+            del self._holders[slot]
+
+    def take_loads(self) -> dict[int, Adapter]:
+        """By slot. The next step must begin with them."""
+        loads = self._loads
+        self._loads = {}
+        return loads
+
+    def _vacate_slot(self) -> int:
+        if len(self._slots) < self._num_slots:
+            return len(self._slots)
+        idle = next(digest for digest, slot in self._slots.items() if slot not in self._holders)
+        return self._slots.pop(idle)

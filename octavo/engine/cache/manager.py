@@ -1,146 +1,187 @@
-"""Which blocks and adapter slot each sequence holds, and how much of its work they save."""
+"""Admits, grows, forks and frees allocations, in all cache groups or in none."""
 
-import numpy as np
+from dataclasses import replace
+from itertools import chain, zip_longest
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.cache.keys import encoder_keys, extend_keys
+from octavo.engine.cache.allocation import Allocation
+from octavo.engine.cache.groups import pool_size
 from octavo.engine.cache.lora_slots import LoraSlots
+from octavo.engine.cache.policies import policy_for
 from octavo.engine.cache.pool import BlockPool
-from octavo.engine.cache.prompt_scores import PromptScores
+from octavo.engine.cache.prefix_cache import PrefixCache
+from octavo.engine.cache.tokens import Tokens
 from octavo.engine.limits import Limits
-from octavo.engine.scheduling.sequence import Sequence
+from octavo.engine.step import NULL_BLOCK, TableUpdate
 
 
 class CacheManager:
-    """Blocks are published as soon as their work is planned, not when it is done.
+    """A block may be freed with spans still in flight: whoever gets it next runs after them."""
 
-    Requests that arrive together then compute a shared prefix once. This is sound because steps run
-    in order, and every layer stores all of a step's KV before it attends.
-    """
+    def __init__(
+        self, limits: Limits, *, token_budget: int, prefix_caching: bool, max_loras: int
+    ) -> None:
+        groups = limits.cache_groups
+        self.block_size = limits.block_size
+        self._num_kv_blocks = limits.num_kv_blocks
+        self._policies = [policy_for(group, self.block_size, token_budget) for group in groups]
+        self._block_copies: dict[int, int] = {}
+        self.pool = BlockPool(pool_size(groups, limits.num_kv_blocks))
+        self.prefixes = PrefixCache(self.pool, self._policies, limits, prefix_caching)
+        self.lora_slots = LoraSlots(max_loras)
 
-    def __init__(self, limits: Limits, prefix_caching: bool, num_adapter_slots: int) -> None:
-        self._leases = LoraSlots(num_adapter_slots)
-        self._copies: dict[int, int] = {}
-        self.pool = BlockPool(limits.num_kv_blocks)
-        self._limits = limits
-        self._block_size = limits.block_size
-        self._prefix_caching = prefix_caching
+    @property
+    def num_used_blocks(self) -> int:
+        """In the unit of `num_kv_blocks`, a block of every layer, rounded up."""
+        used = self.pool.num_blocks - self.pool.num_free
+        return -(-used * self._num_kv_blocks // self.pool.num_blocks)
 
-    def has_slot_for(self, sequence: Sequence) -> bool:
-        return self._leases.has_room_for(sequence.request.adapter)
+    def admit(
+        self,
+        tokens: Tokens,
+        *,
+        row: int,
+        adapter: Adapter | None,
+        length: int,
+        rerun_from: int,
+        encoder_budget: float,
+    ) -> Allocation | None:
+        """Blocks to run `length` positions, cached where possible; None if something falls short.
 
-    def admit(self, sequence: Sequence, encoder_budget: float) -> int | None:
-        """Give a sequence blocks for all its known tokens, cached ones where possible.
-
-        Returns the number of tokens to encode, or None if the blocks or the budget fall short.
+        Positions from `rerun_from` run even if they are cached, because their logits are needed.
         """
-        encoder_length = len(sequence.request.encoder_token_ids)
-        keys = encoder_keys(sequence.root_key, self._limits.blocks_for(encoder_length))
-        encoder_hits = self.pool.acquire_prefix(keys)
-        if len(encoder_hits) < len(keys):  # an encoder runs whole or not at all
-            self.pool.release(encoder_hits)
-            encoder_hits = []
-        to_encode = 0 if encoder_hits else encoder_length
+        hit = self.prefixes.longest_hit(tokens, rerun_from) * self.block_size
+        start = min(hit, rerun_from)
 
-        extend_keys(sequence.keys, sequence.root_key, sequence.token_ids, self._block_size)
-        hits = self.pool.acquire_prefix(sequence.keys)
-        missing = self._limits.blocks_for(sequence.length) - len(hits)
-        if (
-            to_encode > encoder_budget
-            or missing + len(keys) - len(encoder_hits) > self.pool.num_free
-        ):
-            self.pool.release(encoder_hits + hits)
+        tables = []
+        num_missing = []
+        num_to_encode = 0
+        for group, policy in enumerate(self._policies):
+            reserved = policy.reserved(tokens, start, length)
+            filled = range(reserved.start, policy.num_filled(tokens, hit))
+            cached = self.prefixes.acquire(group, tokens, filled)
+            if len(cached) < len(filled):  # within a hit, only an encoder's can be missing
+                num_to_encode = tokens.encoder_length
+            tables.append([NULL_BLOCK] * reserved.start + cached)
+            num_missing.append(len(reserved) - len(cached))
+        if num_to_encode > encoder_budget or sum(num_missing) > self.pool.num_free:
+            self._release_tables(tokens, tables)
             return None
 
-        sequence.adapter_slot = self._leases.acquire(sequence.request.adapter)
-        sequence.blocks = hits + self.pool.allocate(missing)
-        sequence.encoder_blocks = encoder_hits or self.pool.allocate(len(keys))
-        if self._prefix_caching:
-            for key, block in zip(keys, sequence.encoder_blocks, strict=True):
-                self.pool.publish(key, block)
-        num_reused = self._skip_cached_work(sequence, len(hits))
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = (
-                encoder_length - to_encode if encoder_length else num_reused
-            )
-        return to_encode
+        for table, count in zip(tables, num_missing, strict=True):
+            table += self.pool.allocate(count)
+        allocation = Allocation(
+            tokens,
+            row,
+            self.lora_slots.acquire(adapter),
+            tables,
+            self.prefixes.epoch,
+            num_computed=start,
+            write_from=hit,
+            num_published=start // self.block_size,
+            num_to_encode=num_to_encode,
+        )
+        if num_to_encode:
+            self.prefixes.publish_encoder_blocks(allocation)
+        return allocation
 
-    def fork(self, parent: Sequence, child: Sequence) -> bool:
-        """Share the parent's full blocks, and copy the one that both will write to."""
-        num_full, num_partial = divmod(parent.num_computed, self._block_size)
-        if num_partial and not self.pool.num_free:
-            return False
-        child.blocks, child.encoder_blocks = parent.blocks[:num_full], parent.encoder_blocks
-        self.pool.share(child.encoder_blocks + child.blocks)
-        if num_partial:
-            child.blocks += self.pool.allocate(1)
-            self._copies[child.blocks[-1]] = parent.blocks[num_full]
-        child.adapter_slot = self._leases.acquire(child.request.adapter)
-        child.num_computed = parent.num_computed
-        return True
+    def can_grow(self, allocation: Allocation, end: int) -> bool:
+        """Whether it can compute up to `end` without anybody being preempted."""
+        num_missing = 0
+        for policy, table in zip(self._policies, allocation.tables, strict=True):
+            needed = policy.needed(allocation.tokens, allocation.num_computed, end)
+            if needed.stop > len(table):
+                num_missing += needed.stop - len(table)
+            if needed.start:
+                passed = _held_before(table, needed.start)
+                num_missing -= sum(self.pool.has_one_holder(table[index]) for index in passed)
+        return num_missing <= self.pool.num_free
 
-    def capacity(self, sequence: Sequence) -> int:
-        return len(sequence.blocks) * self._block_size
+    def grow(self, allocation: Allocation, end: int) -> list[TableUpdate]:
+        """Count positions up to `end` as computed: free the blocks left behind, and add new ones.
 
-    def spare_slots(self, sequence: Sequence) -> int:
-        """How many more tokens it could compute without anybody being preempted."""
-        free_slots = self.pool.num_free * self._block_size
-        return self.capacity(sequence) + free_slots - sequence.num_computed
+        Only the span's start decides what is freed, so rejecting a draft needs nothing back.
+        """
+        row = allocation.row
+        updates = []
+        missing = []
+        for group, table in enumerate(allocation.tables):
+            needed = self._policies[group].needed(allocation.tokens, allocation.num_computed, end)
+            if needed.start:
+                for index in _held_before(table, needed.start):
+                    self.pool.release([table[index]])
+                    table[index] = NULL_BLOCK
+                    updates.append((group, row, index, NULL_BLOCK))
+            if needed.stop > len(table):
+                missing.append((group, needed.stop - len(table)))
+        # Only now, because `can_grow` counts on what every group frees.
+        for group, count in missing:
+            table = allocation.tables[group]
+            for block in self.pool.allocate(count):
+                updates.append((group, row, len(table), block))
+                table.append(block)
+        allocation.num_computed = end
+        return updates
 
-    def grow(self, sequence: Sequence) -> list[tuple[int, int]]:
-        """Add the blocks that its planned tokens lack, and return each with its index."""
-        held = len(sequence.blocks)
-        if held * self._block_size >= sequence.num_computed:
-            return []
-        sequence.blocks += self.pool.allocate(self._limits.blocks_for(sequence.num_computed) - held)
-        return list(enumerate(sequence.blocks[held:], held))
+    def fork(
+        self, parent: Allocation, tokens: Tokens, *, row: int, adapter: Adapter | None
+    ) -> Allocation | None:
+        """Share the parent's filled blocks, and copy those that both will write to."""
+        position = parent.num_computed
+        tables = []
+        partial = []
+        for group, policy in enumerate(self._policies):
+            num_filled = policy.num_filled(tokens, position)
+            num_begun = policy.needed(tokens, position, position).stop
+            tables.append(parent.tables[group][:num_filled])
+            partial += [(group, block) for block in parent.tables[group][num_filled:num_begun]]
+        if len(partial) > self.pool.num_free:
+            return None
 
-    def take_transfers(self) -> tuple[dict[int, int], dict[int, Adapter]]:
-        """The blocks to copy and the adapters to load before the next step."""
-        transfers = self._copies, self._leases.loads
-        self._copies, self._leases.loads = {}, {}
-        return transfers
+        self.pool.share(block for block in chain(*tables) if block != NULL_BLOCK)
+        for group, source in partial:
+            [target] = self.pool.allocate(1)
+            tables[group].append(target)
+            self._block_copies[target] = source
+        adapter_slot = self.lora_slots.acquire(adapter)
+        return replace(
+            parent,
+            tokens=tokens,
+            row=row,
+            adapter_slot=adapter_slot,
+            tables=tables,
+            num_to_encode=0,
+            is_set_up=False,
+        )
 
-    def publish(self, sequence: Sequence) -> None:
-        """Publish the blocks that are full of known tokens whose KV is planned."""
-        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self._block_size
-        if num_full <= sequence.num_published or not self._prefix_caching:
-            return
-        extend_keys(sequence.keys, sequence.root_key, sequence.token_ids, self._block_size)
-        scores = sequence.prompt_scores
-        for index in range(sequence.num_published, num_full):
-            block_scores = None if scores is None else scores.of_block(index)
-            self.pool.publish(sequence.keys[index], sequence.blocks[index], block_scores)
-        sequence.num_published = num_full
+    def free(self, allocation: Allocation) -> None:
+        self._release_tables(allocation.tokens, allocation.tables)
+        self.lora_slots.release(allocation.adapter_slot)
 
-    def release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.encoder_blocks + sequence.blocks)
-        self._leases.release(sequence.adapter_slot)
-        sequence.blocks, sequence.encoder_blocks, sequence.num_computed = [], [], 0
-        sequence.coasts_until = 0
+    def take_block_copies(self) -> dict[int, int]:
+        """Target to source. The next step must begin with them."""
+        copies = self._block_copies
+        self._block_copies = {}
+        return copies
 
-    def _skip_cached_work(self, sequence: Sequence, num_hits: int) -> int:
-        """Set where the sequence starts, and return how many of its tokens were reused."""
-        num_reused = sequence.write_from = num_hits * self._block_size
-        # The last token always runs, since its logits are needed; if cached, with its write off.
-        last = sequence.length - 1
-        start = min(num_reused, last)
-        sequence.num_published = num_hits
-        if sequence.owes_prompt and sequence.request.params.prompt_logprobs is not None:
-            scores = sequence.prompt_scores = self._cached_scores(sequence, num_hits)
-            num_reused = min(num_reused, scores.first_missing)
-            sequence.num_published = num_reused // self._block_size
-            # The first unscored token gets its score from the position before it.
-            start = min(start, max(scores.first_missing - 1, 0))
-        if sequence.owes_prompt and sequence.request.params.return_prompt_logits:
-            size = (sequence.prompt_length, self._limits.vocab_size)
-            sequence.prompt_logits = np.empty(size, np.float32)
-            start = num_reused = 0  # logits are too large to cache
-        sequence.num_computed = start
-        return min(num_reused, last)
+    def _release_tables(self, tokens: Tokens, tables: list[list[int]]) -> None:
+        """The pool evicts the last first. A hit needs every group, so they lose their tails alike.
 
-    def _cached_scores(self, sequence: Sequence, num_hits: int) -> PromptScores:
-        top_k = sequence.request.params.prompt_logprobs or 0
-        first_block = sequence.request.first_scored // self._block_size
-        cached = self.pool.prefix_scores(sequence.keys[first_block:num_hits], top_k)
-        return PromptScores(first_block, cached, sequence.prompt_length, top_k, self._block_size)
+        An encoder's blocks go after all of those, since losing one loses them all.
+        """
+        encoder_blocks = []
+        decoder_tables = []
+        for policy, table in zip(self._policies, tables, strict=True):
+            num_encoded = policy.num_filled(tokens, 0)
+            encoder_blocks += table[:num_encoded]
+            decoder_tables.append(table[num_encoded:])
+        by_position = chain.from_iterable(zip_longest(*decoder_tables, fillvalue=NULL_BLOCK))
+        self.pool.release(encoder_blocks + [block for block in by_position if block != NULL_BLOCK])
+
+
+def _held_before(table: list[int], end: int) -> range:
+    """The indices below `end` that still have a block. Those that were freed come before them."""
+    start = end
+    while start > 0 and table[start - 1] != NULL_BLOCK:
+        start -= 1
+    return range(start, end)

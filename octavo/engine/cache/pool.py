@@ -28,24 +28,31 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         while len(self._blank) < count:
-            self.forget([next(iter(self._evictable))])
+            self._forget(next(iter(self._evictable)))
         blocks = [self._blank.pop() for _ in range(count)]
         for block in blocks:
             self._holders[block] = 1
         return blocks
 
+    def is_cached(self, key: bytes) -> bool:
+        return key in self._block_by_key
+
+    def has_one_holder(self, block: int) -> bool:
+        return self._holders[block] == 1
+
     def acquire_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """Hold the cached blocks for `keys`, up to the first miss."""
         blocks = []
         for key in keys:
-            if (block := self._block_by_key.get(key)) is None:
+            block = self._block_by_key.get(key)
+            if block is None:
                 break
             self._holders[block] += 1
             self._evictable.pop(block, None)
             blocks.append(block)
         return blocks
 
-    def share(self, blocks: list[int]) -> None:
+    def share(self, blocks: Iterable[int]) -> None:
         """Add a holder to blocks that have one."""
         for block in blocks:
             self._holders[block] += 1
@@ -61,12 +68,21 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, key: bytes, block: int, scores: TokenScores | None = None) -> None:
-        """Make a block findable, with its own tokens' scores. The first block to a key wins."""
+    def publish(
+        self,
+        key: bytes,
+        block: int,
+        scores: TokenScores | None = None,
+        ancestors: Iterable[bytes] = (),
+    ) -> None:
+        """Make a block findable, with its own tokens' scores. The first block to a key wins.
+
+        For `ancestors`, see `BloomFilter.add`.
+        """
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
-            self.bloom_filter.add(key, 1)
+            self.bloom_filter.add(key, ancestors)
         if scores is not None and not self.prefix_scores([key], scores.top_k):
             self._scores_by_key[key] = scores
 
@@ -80,17 +96,16 @@ class BlockPool:
             found.append(scores)
         return found
 
-    def forget(self, blocks: Iterable[int]) -> None:
-        """Take blocks out of the prefix cache. Those who hold them keep them."""
-        for block in blocks:
-            if (key := self._key_by_block.pop(block, None)) is None:
-                continue
-            del self._block_by_key[key]
-            self.bloom_filter.add(key, -1)
-            self._scores_by_key.pop(key, None)
-            if block in self._evictable:
-                del self._evictable[block]
-                self._blank.append(block)
-
     def forget_all(self) -> None:
-        self.forget(list(self._key_by_block))
+        """Empty the prefix cache. Those who hold blocks keep them."""
+        for block in list(self._key_by_block):
+            self._forget(block)
+
+    def _forget(self, block: int) -> None:
+        key = self._key_by_block.pop(block)
+        del self._block_by_key[key]
+        self.bloom_filter.remove(key)
+        self._scores_by_key.pop(key, None)
+        if block in self._evictable:
+            del self._evictable[block]
+            self._blank.append(block)

@@ -24,7 +24,9 @@ class PromptScores:
         ]
 
     def of_block(self, index: int) -> TokenScores | None:
-        return self._blocks[index - self._first_block] if index >= self._first_block else None
+        if index < self._first_block:
+            return None
+        return self._blocks[index - self._first_block]
 
     def write(self, first_token: int, scores: TokenScores) -> None:
         done = 0

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.projection import Projection
-from octavo.kernels.interface import AttentionSpec, HeadNorm, Kernels, KVCache
+from octavo.kernels.interface import AttentionSpec, HeadNorm, Kernels
 
 
 class Rotary(NamedTuple):
     cos_sin: Tensor
-    norm: HeadNorm | None = None  # comes first
+    norm: HeadNorm | None = None  # applied before the rotation
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,20 +23,20 @@ class SelfAttention:
     spec: AttentionSpec
     rotary: Rotary | None = None
 
-    def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        kv_heads = cache.shape.kv_heads
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        kv = cache.kv
+        kv_heads = kv.shape.kv_heads
         # [tokens, all heads, head_dim]
-        qkv = self.qkv(x, batch).view(x.shape[0], -1, cache.shape.head_dim)
+        qkv = self.qkv(x, batch).view(x.shape[0], -1, kv.shape.head_dim)
         if self.rotary is not None:
             queries_and_keys = qkv[:, :-kv_heads]
             if self.rotary.norm is not None:
                 self.kernels.norm_heads(queries_and_keys, self.rotary.norm)
             self.kernels.rotate(queries_and_keys, batch.positions, self.rotary.cos_sin)
-        queries, keys, values = qkv.split_with_sizes(
-            (qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads), 1
-        )
-        self.kernels.store_kv(keys, values, cache, batch.slots)
-        attended = self.kernels.attention(queries, cache, batch.layout, self.spec)
+        query_heads = qkv.shape[1] - 2 * kv_heads
+        queries, keys, values = qkv.split_with_sizes((query_heads, kv_heads, kv_heads), 1)
+        self.kernels.store_kv(keys, values, kv, batch.group_slots[cache.group])
+        attended = self.kernels.attention(queries, kv, batch.group_layouts[cache.group], self.spec)
         return self.output(attended.flatten(1), batch)
 
 
@@ -48,13 +48,18 @@ class CrossAttention:
     output: Projection
     spec: AttentionSpec
 
-    def store(self, encoded: Tensor, batch: Batch, cache: KVCache) -> None:
-        key_value = self.key_value(encoded, batch).view(encoded.shape[0], -1, cache.shape.head_dim)
+    def store(self, encoded: Tensor, batch: Batch, cache: LayerCache) -> None:
+        """Keep the KV of the encoder's output. `batch` is the encoder's."""
+        assert cache.cross is not None
+        kv = cache.cross.kv
+        key_value = self.key_value(encoded, batch).view(encoded.shape[0], -1, kv.shape.head_dim)
         keys, values = key_value.chunk(2, dim=1)
-        self.kernels.store_kv(keys, values, cache, batch.slots)
+        self.kernels.store_kv(keys, values, kv, batch.group_slots[cache.cross.group])
 
-    def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        assert batch.cross_layout is not None
-        queries = self.query(x, batch).view(x.shape[0], -1, cache.shape.head_dim)
-        attended = self.kernels.attention(queries, cache, batch.cross_layout, self.spec)
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        assert cache.cross is not None
+        kv = cache.cross.kv
+        queries = self.query(x, batch).view(x.shape[0], -1, kv.shape.head_dim)
+        layout = batch.group_layouts[cache.cross.group]
+        attended = self.kernels.attention(queries, kv, layout, self.spec)
         return self.output(attended.flatten(1), batch)

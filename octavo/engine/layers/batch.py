@@ -1,6 +1,7 @@
 """All that a model sees of a step."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -16,14 +17,32 @@ class LayerCache:
     cross: "LayerCache | None" = None  # the same, for its cross-attention
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Batch:
-    """The spans of one step, laid end to end."""
+    """The spans of one step, laid end to end.
+
+    Cache groups are an axis of the tensors, so that more of them cost no more copies.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens], where each token's KV goes, or -1
-    layout: PagedLayout
-    cross_layout: PagedLayout | None = None  # the same queries, over the encoder's blocks
+    slots: Tensor  # [groups, tokens], where each token's KV goes, or -1
+    query_starts: Tensor  # [spans + 1]
+    kv_lengths: Tensor  # [groups, spans]
+    block_tables: Tensor  # [groups, spans, blocks]
+    max_query_length: int
     adapter_slots: Tensor | None = None  # [tokens], or -1; None if no token has an adapter
     virtual: tuple[Tensor, Tensor] | None = None  # where token ids are -1, and their embeddings
+
+    @cached_property
+    def group_slots(self) -> tuple[Tensor, ...]:
+        return self.slots.unbind()
+
+    @cached_property
+    def group_layouts(self) -> list[PagedLayout]:
+        return [
+            PagedLayout(self.query_starts, kv_lengths, tables, self.max_query_length)
+            for kv_lengths, tables in zip(
+                self.kv_lengths.unbind(), self.block_tables.unbind(), strict=True
+            )
+        ]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.engine.cache.groups import CacheGroup
 from octavo.engine.layers.attention import CrossAttention, SelfAttention
-from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
-from octavo.kernels.interface import KVCache
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Block:
     feed_forward: FeedForward
     cross: tuple[AddNorm, CrossAttention] | None = None
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         x = self.attention(self.attention_norm(x, residual), batch, cache)
         if self.cross is not None:
             norm, cross_attention = self.cross
@@ -35,9 +35,27 @@ class Stack:
     blocks: list[Block]
     final_norm: AddNorm
 
-    def __call__(self, x: Tensor, batch: Batch, caches: list[KVCache]) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
         # Float32 in every dtype: T5's stream outgrows float16, and all models gain accuracy.
         residual = x.new_zeros(x.shape, dtype=torch.float32)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block(x, residual, batch, cache)
         return self.final_norm(x, residual)
+
+
+def declare_cache_groups(blocks: list[Block], max_length: int) -> list[CacheGroup]:
+    """A group for each kind of attention in a decoder. The full one comes first."""
+    layers_by_window: dict[int, list[int]] = {}
+    for layer, block in enumerate(blocks):
+        window = block.attention.spec.window
+        if window >= max_length:  # it never hides anything
+            window = 0
+        layers_by_window.setdefault(window, []).append(layer)
+    groups = [
+        CacheGroup("window" if window else "full", layers, window)
+        for window, layers in sorted(layers_by_window.items())
+    ]
+    cross_layers = [layer for layer, block in enumerate(blocks) if block.cross is not None]
+    if cross_layers:
+        groups.append(CacheGroup("encoder", cross_layers))
+    return groups

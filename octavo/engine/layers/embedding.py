@@ -17,6 +17,7 @@ class TokenEmbedding:
     def __call__(self, batch: Batch) -> Tensor:
         if batch.virtual is None:
             return self.rows(batch.token_ids)
-        x, (places, embeddings) = self.rows(batch.token_ids.clamp(min=0)), batch.virtual
+        places, embeddings = batch.virtual
+        x = self.rows(batch.token_ids.clamp(min=0))
         x[places] = embeddings.to(x.dtype)
         return x

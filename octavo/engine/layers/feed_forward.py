@@ -19,5 +19,8 @@ class FeedForward:
     widen: bool = False  # `down` works in float32
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        inner = self.up(x, batch).float() if self.widen else self.up(x, batch)
-        return self.down(self.kernels.activate(inner, self.activation, self.gated), batch)
+        inner = self.up(x, batch)
+        if self.widen:
+            inner = inner.float()
+        activated = self.kernels.activate(inner, self.activation, self.gated)
+        return self.down(activated, batch)

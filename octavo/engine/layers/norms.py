@@ -24,5 +24,5 @@ class AddNorm:
 
     def alone(self, x: Tensor) -> Tensor:
         """The norm of `x` itself, in the weight's type."""
-        nothing = x.new_zeros(x.shape, dtype=torch.float32)
-        return self.kernels.add_norm(x, nothing, self.weight, self.bias, self.eps)
+        zeros = x.new_zeros(x.shape, dtype=torch.float32)
+        return self.kernels.add_norm(x, zeros, self.weight, self.bias, self.eps)

@@ -4,10 +4,16 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.blocks import Block
 from octavo.engine.layers.embedding import Layer
 from octavo.engine.loading.builder import LayerBuilder
-from octavo.kernels.interface import KVCache
+
+
+class Decoder(Protocol):
+    @property
+    def blocks(self) -> list[Block]:
+        """Their attention layers determine the model's cache groups."""
 
 
 class Model(Protocol):
@@ -22,13 +28,16 @@ class Model(Protocol):
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         """`config` is transformers' config; `max_length` is the user's, if any."""
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        """Final hidden states, [tokens, hidden]."""
+    @property
+    def decoder(self) -> Decoder: ...
+
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        """Final hidden states, [tokens, hidden]. There is a cache for each decoder layer."""
 
 
 @runtime_checkable
 class Encoder(Protocol):
     """What an encoder-decoder model has besides."""
 
-    def encode(self, batch: Batch, caches: list[KVCache]) -> None:
+    def encode(self, batch: Batch, caches: list[LayerCache]) -> None:
         """Run whole inputs, and leave each decoder layer's cross-attention KV in their slots."""

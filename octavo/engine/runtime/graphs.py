@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
-from octavo.kernels.interface import PagedLayout
 
 _LARGEST = 512  # beyond this, launches cost little beside the work
 
 
 def graph_sizes(max_num_seqs: int) -> list[int]:
     largest = min(max_num_seqs, _LARGEST)
-    return [*(size for size in (1, 2, 4, 8, *range(16, _LARGEST, 16)) if size < largest), largest]
+    sizes = [1, 2, 4, 8, *range(16, _LARGEST, 16)]
+    return [size for size in sizes if size < largest] + [largest]
 
 
 class DecodeGraphs:
@@ -30,7 +30,9 @@ class DecodeGraphs:
     ) -> None:
         """`padding` is a batch of the largest size, made of padding alone."""
         self._forward = forward
-        self._inputs = _with_table_width(padding, table_width)
+        tables = padding.block_tables
+        widest_tables = F.pad(tables, (0, table_width - tables.shape[-1]))
+        self._inputs = replace(padding, block_tables=widest_tables)
         self._hidden = forward(self._inputs).clone()
         self.sizes = graph_sizes(len(self._hidden))
         self._pool = torch.cuda.graph_pool_handle() if self._hidden.is_cuda else None
@@ -46,7 +48,8 @@ class DecodeGraphs:
     def run(self, batch: Batch) -> Tensor:
         """The result is valid until the next call."""
         for fixed, fresh in zip(_tensors(self._inputs), _tensors(batch), strict=True):
-            fixed[tuple(map(slice, fresh.shape))] = fresh
+            front = tuple(slice(length) for length in fresh.shape)
+            fixed[front] = fresh
         size = len(batch.token_ids)
         self._replays[size]()
         return self._hidden[:size]
@@ -67,33 +70,29 @@ class DecodeGraphs:
         return graph.replay
 
 
-def _layouts(batch: Batch) -> list[PagedLayout]:
-    return [layout for layout in (batch.layout, batch.cross_layout) if layout is not None]
-
-
 def _tensors(batch: Batch) -> list[Tensor]:
-    tensors = [batch.token_ids, batch.positions, batch.slots]
-    tensors += [] if batch.adapter_slots is None else [batch.adapter_slots]
-    for layout in _layouts(batch):
-        tensors += [layout.query_starts, layout.kv_lengths, layout.block_tables]
+    tensors = [
+        batch.token_ids,
+        batch.positions,
+        batch.slots,
+        batch.query_starts,
+        batch.kv_lengths,
+        batch.block_tables,
+    ]
+    if batch.adapter_slots is not None:
+        tensors.append(batch.adapter_slots)
     return tensors
 
 
 def _front(batch: Batch, size: int) -> Batch:
-    def front(x: PagedLayout) -> PagedLayout:
-        return PagedLayout(
-            x.query_starts[: size + 1], x.kv_lengths[:size], x.block_tables[:size], 1
-        )
-
-    own, cross = front(batch.layout), batch.cross_layout and front(batch.cross_layout)
-    adapter_slots = None if batch.adapter_slots is None else batch.adapter_slots[:size]
-    per_token = batch.token_ids[:size], batch.positions[:size], batch.slots[:size]
-    return Batch(*per_token, own, cross, adapter_slots)
-
-
-def _with_table_width(batch: Batch, width: int) -> Batch:
-    def wide(x: PagedLayout) -> PagedLayout:
-        return replace(x, block_tables=F.pad(x.block_tables, (0, width - x.block_tables.shape[1])))
-
-    cross = batch.cross_layout and wide(batch.cross_layout)
-    return replace(batch, layout=wide(batch.layout), cross_layout=cross)
+    """Views of the first `size` one-token spans."""
+    return Batch(
+        token_ids=batch.token_ids[:size],
+        positions=batch.positions[:size],
+        slots=batch.slots[:, :size],
+        query_starts=batch.query_starts[: size + 1],
+        kv_lengths=batch.kv_lengths[:, :size],
+        block_tables=batch.block_tables[:, :size],
+        max_query_length=1,
+        adapter_slots=None if batch.adapter_slots is None else batch.adapter_slots[:size],
+    )

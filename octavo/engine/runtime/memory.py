@@ -26,16 +26,18 @@ def count_kv_blocks(runner: Runner, config: EngineConfig, reserved_before: int) 
     else:
         option = "cpu_memory_utilization"
         budget = int(_free_host_memory() * config.cpu_memory_utilization / runner.group.size)
-    budget = min(map(int, runner.group.gather(torch.tensor([budget], device=runner.device))))
-    block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in runner.caches)
-    if (affordable := budget // block_bytes - 1) < 1:
+    budget = _least_of_ranks(budget, runner.group, runner.device)
+    caches = [layer.kv for layer in runner.layer_caches]
+    block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in caches)
+    affordable = budget // block_bytes - 1  # the null block takes one
+    if affordable < 1:
         raise ConfigError(
             f"no memory is left for the KV cache on {runner.device}: raise {option}, or lower"
             " max_num_batched_tokens or max_num_seqs"
         )
     rows = runner.rows
-    running = rows.count * rows.table_width * (1 + rows.has_encoder)
-    return min(affordable, running + _CACHED_TOKENS // config.block_size)
+    blocks_per_row = 2 * rows.table_width if rows.has_encoder else rows.table_width
+    return min(affordable, rows.count * blocks_per_row + _CACHED_TOKENS // config.block_size)
 
 
 def weight_bytes(paths: list[Path], dtype: str) -> int:
@@ -49,7 +51,7 @@ def check_weights_fit(needed: int, group: Group) -> None:
 
     The ranks share one host, so they need room for all shards. None loads before all have looked.
     """
-    free = min(map(int, group.gather(torch.tensor([_free_host_memory()]))))
+    free = _least_of_ranks(_free_host_memory(), group, torch.device("cpu"))
     if needed > free:
         raise ConfigError(
             f"the weights need at least {needed / 1e9:.1f} GB of memory,"
@@ -61,6 +63,11 @@ def release_memory() -> None:
     """Hand what a dropped engine held back to the system."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def _least_of_ranks(value: int, group: Group, device: torch.device) -> int:
+    values = group.gather(torch.tensor([value], device=device))
+    return min(int(each) for each in values)
 
 
 def _gpu_budget(runner: Runner, utilization: float, reserved_before: int) -> int:

@@ -3,30 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch
+from octavo.engine.cache.groups import CacheGroup, split_groups
+from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.blocks import declare_cache_groups
 from octavo.engine.loading.table import WeightTable
 from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import DecodeGraphs, graph_sizes
+from octavo.engine.runtime.kv_cache import allocate_tensors, assign_layers, copy_blocks
 from octavo.engine.runtime.rows import Rows, expand
 from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.runtime.scoring import score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import (
-    FAILED,
-    NO_ADAPTER,
-    NULL_BLOCK,
-    Candidates,
-    Spans,
-    StepPlan,
-    StepResult,
-)
+from octavo.engine.step import FAILED, NO_ADAPTER, Candidates, Spans, StepPlan, StepResult
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import CacheShape, Kernels, KVCache
 
@@ -36,11 +33,18 @@ _LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**26}
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
     """Triton kernels, events and graphs go to the current GPU, wherever their tensors are."""
-    with (
-        torch.inference_mode(),
-        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-    ):
+    current_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with torch.inference_mode(), current_device:
         yield
+
+
+class _Samples(NamedTuple):
+    """The tensors to download about a step's sampled positions. What nobody wants is empty."""
+
+    token_ids: Sequence[Tensor] = ()
+    scores: Sequence[Tensor] = ()
+    logits: Sequence[Tensor] = ()
+    candidates: Sequence[Tensor] = ()
 
 
 class Runner:
@@ -69,25 +73,28 @@ class Runner:
         self.dtype = dtype
         self.device = device
         self.cache_shape = CacheShape(block_size, model.kv_heads, model.head_dim)
+        self.cache_groups: list[CacheGroup] = []
         self.caches: list[KVCache] = []
+        self.layer_caches: list[LayerCache] = []  # each names one of `caches`
         self.graphs: DecodeGraphs | None = None
         self._adapter_graphs: DecodeGraphs | None = None
         self._encoder = model if isinstance(model, Encoder) else None
-        self.rows = Rows(
-            num_rows, model.max_length, block_size, vocab_size, self._encoder is not None, device
-        )
+        self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
         self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prompt_top_k = np.zeros(num_rows, np.int32)
         self._returns_logits = np.zeros(num_rows, np.bool_)
         self._slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self.caches = [
-            self.kernels.allocate_cache(num_blocks + 1, self.cache_shape, self.dtype, self.device)
-            for _ in range(self.model.num_layers)
-        ]
-        for cache in self.caches:
-            cache.keys[NULL_BLOCK] = cache.values[NULL_BLOCK] = 0
+    def allocate_cache(self, num_kv_blocks: int) -> None:
+        """Take the memory of that many blocks of every layer, for all cache groups to share."""
+        declared = declare_cache_groups(self.model.decoder.blocks, self.model.max_length)
+        groups = split_groups(declared, num_kv_blocks, self.rows.block_size, self.token_budget)
+        self.cache_groups = groups
+        self.caches = allocate_tensors(
+            self.kernels, groups, num_kv_blocks, self.cache_shape, self.dtype, self.device
+        )
+        self.layer_caches = assign_layers(groups, self.caches)
+        self.rows.make_tables(groups)
 
     def capture_graphs(self) -> None:
         self.graphs = self._capture(with_adapters=False)
@@ -104,23 +111,36 @@ class Runner:
             downloads = [download(tensors) for tensors in outputs]
 
         def wait() -> StepResult:
-            token_ids, scores, logits, best, prompt_scores, prompt_logits = (
-                get() for get in downloads
-            )
+            arrays = [finish() for finish in downloads]
+            token_ids, scores, logits, candidates, prompt_scores, prompt_logits = arrays
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
                 TokenScores(*scores) if scores else None,
                 TokenScores(*prompt_scores) if prompt_scores else None,
                 logits[0] if logits else None,
                 np.concatenate(prompt_logits) if prompt_logits else None,
-                Candidates(*best) if best else None,
+                Candidates(*candidates) if candidates else None,
             )
 
         return wait
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The hidden states of the plan's tokens, perhaps followed by padding."""
-        self._copy_blocks(plan.block_copies)
+        self._prepare(plan)
+        to_encode = [setup for setup in plan.setups if setup.encode]
+        if self._encoder is not None and to_encode:
+            self._encoder.encode(self.rows.encoder_batch(to_encode), self.layer_caches)
+
+        size = self._graph_size(plan.spans)
+        if size is None:
+            return self.model.forward(self.rows.batch(plan.spans), self.layer_caches)
+        batch = self.rows.batch(self.rows.padded(plan.spans, size))
+        return self._graphs_for(batch).run(batch)
+
+    def _prepare(self, plan: StepPlan) -> None:
+        """Bring blocks, adapters and rows up to date."""
+        if plan.block_copies:
+            copy_blocks(self.caches, plan.block_copies)
         for slot, adapter in plan.adapters.items():
             if self.adapters.load(slot, adapter):
                 self._adapter_graphs = None
@@ -129,59 +149,50 @@ class Runner:
             self._sampler.set_row(setup)
             self._prompt_top_k[setup.row] = setup.request.params.prompt_logprobs or 0
             self._returns_logits[setup.row] = setup.request.params.return_logits
-        if self._encoder and (inputs := [setup for setup in plan.setups if setup.encode]):
-            self._encoder.encode(self.rows.encoder_batch(inputs), self.caches)
 
-        spans = plan.spans
-        decoding = (spans.ends - spans.starts == 1).all() and not self.rows.have_virtual_tokens(
-            spans
-        )
-        if self.graphs and decoding and (size := self.graphs.size_for(len(spans.rows))):
-            batch = self.rows.batch(self.rows.padded(spans, size))
-            return self._graphs_for(batch).run(batch)
-        return self.model.forward(self.rows.batch(spans), self.caches)
+    def _graph_size(self, spans: Spans) -> int | None:
+        """None if the step has to run eagerly."""
+        if self.graphs is None or (spans.lengths != 1).any():
+            return None
+        if self.rows.have_virtual_tokens(spans):
+            return None
+        return self.graphs.size_for(len(spans.rows))
 
     def _graphs_for(self, batch: Batch) -> DecodeGraphs:
         """Those with adapters are captured at their first use, and again if a bank has moved."""
         assert self.graphs is not None
         if batch.adapter_slots is None:
             return self.graphs
-        self._adapter_graphs = self._adapter_graphs or self._capture(with_adapters=True)
+        if self._adapter_graphs is None:
+            self._adapter_graphs = self._capture(with_adapters=True)
         return self._adapter_graphs
 
     def _capture(self, with_adapters: bool) -> DecodeGraphs:
-        model, caches, rows = self.model, self.caches, self.rows
+        rows = self.rows
         padding = rows.batch(rows.padded(Spans.of([]), graph_sizes(rows.count)[-1]))
         if with_adapters:
-            padding = replace(padding, adapter_slots=torch.full_like(padding.slots, NO_ADAPTER))
-        return DecodeGraphs(lambda batch: model.forward(batch, caches), padding, rows.table_width)
+            no_adapters = torch.full_like(padding.positions, NO_ADAPTER)
+            padding = replace(padding, adapter_slots=no_adapters)
+        # Not a method of the runner: a reference cycle would keep its memory after it is dropped.
+        forward = partial(self.model.forward, caches=self.layer_caches)
+        return DecodeGraphs(forward, padding, rows.table_width)
 
-    def _copy_blocks(self, copies: dict[int, int]) -> None:
-        if copies:
-            targets, sources = upload(np.array(list(copies.items())).T, self.device)
-            for cache in self.caches:
-                cache.keys[targets], cache.values[targets] = (
-                    cache.keys[sources],
-                    cache.values[sources],
-                )
-
-    def _sample(
-        self, hidden: Tensor, spans: Spans, masks: list[np.ndarray]
-    ) -> tuple[Sequence[Tensor], ...]:
-        """The tokens, their scores, logits and candidates. What nobody wants is empty."""
+    def _sample(self, hidden: Tensor, spans: Spans, masks: list[np.ndarray]) -> _Samples:
         if not spans.samples.any():
-            return (), (), (), ()
-        rows, ends = expand(spans.rows, spans.ends - spans.samples + 1, spans.samples)
-        last_tokens = np.repeat(spans.offsets, spans.samples) + ends - 1
-        indices, row_of, position_of = upload_indices(self.device, last_tokens, rows, ends)
+            return _Samples()
+        # The positions that the new tokens will have, each chosen by the one before it.
+        rows, positions = expand(spans.rows, spans.ends - spans.samples + 1, spans.samples)
+        last_tokens = np.repeat(spans.offsets, spans.samples) + positions - 1
+        indices, row_of, position_of = upload_indices(self.device, last_tokens, rows, positions)
         logits = self.model.head(hidden[indices])
         wanted = np.flatnonzero(self._returns_logits[rows])
-        returned = [logits[upload(wanted, self.device)]] if wanted.size else []  # a raw copy
-        sampled = self._sampler.sample(logits, rows, ends, masks)
+        # Copied first, because the sampler edits logits in place.
+        returned = [logits[upload(wanted, self.device)]] if wanted.size else []
+        sampled = self._sampler.sample(logits, rows, positions, masks)
         self.group.broadcast(sampled.token_ids)  # a GPU's sums may round differently on each rank
         self.rows.token_ids[row_of, position_of] = sampled.token_ids.int()
         token_ids = torch.where(sampled.finite, sampled.token_ids, FAILED)
-        return [token_ids], sampled.scores or (), returned, sampled.candidates
+        return _Samples([token_ids], sampled.scores or (), returned, sampled.candidates)
 
     def _score_prompts(self, hidden: Tensor, spans: Spans) -> Sequence[Tensor]:
         counts = spans.score_until - spans.score_from
@@ -201,7 +212,7 @@ class Runner:
     def _prompt_logits(self, hidden: Tensor, spans: Spans) -> Iterable[Tensor]:
         if not spans.returns_logits.any():
             return ()
-        tokens = np.flatnonzero(np.repeat(spans.returns_logits, spans.ends - spans.starts))
+        tokens = np.flatnonzero(np.repeat(spans.returns_logits, spans.lengths))
         return self._logits(hidden, upload(tokens, self.device))
 
     def _logits(self, hidden: Tensor, indices: Tensor) -> Iterator[Tensor]:

@@ -33,13 +33,12 @@ def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
             runner = _load(config, files, description, device, group)
             num_blocks = _warm_up(runner, config, reserved_before)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(
-            error, MemoryError | torch.OutOfMemoryError
-        ) and "allocate memory" not in str(error):
-            raise  # a CPU's allocator has no class of its own
+        if not _is_out_of_memory(error):
+            raise
         raise ConfigError(
             f"{config.model!r} and its KV cache do not fit on {device}: {error}"
         ) from None
+    sampling_defaults = description.sampling_defaults if config.generation_config == "auto" else {}
     return runner, Limits(
         vocab_size=runner.vocab_size,
         max_model_len=runner.model.max_length,
@@ -53,15 +52,16 @@ def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
         projections=runner.adapters.shapes(),
         max_lora_rank=config.max_lora_rank,
         max_lora_bytes=config.max_lora_bytes,
-        sampling_defaults=description.sampling_defaults
-        if config.generation_config == "auto"
-        else {},
+        sampling_defaults=sampling_defaults,
+        cache_groups=runner.cache_groups,
     )
 
 
 def choose_devices(config: EngineConfig) -> list[torch.device]:
     """One per rank: the GPU that was named, and those after it."""
-    name, size, count = config.device, config.tensor_parallel_size, torch.cuda.device_count()
+    name = config.device
+    size = config.tensor_parallel_size
+    count = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and count == 0):
         return [torch.device("cpu")] * size
     first = int(name.partition(":")[2] or 0)
@@ -116,6 +116,12 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
         runner.capture_graphs()
         warmup.check_graphs(runner)
     return num_blocks
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return "allocate memory" in str(error)  # a CPU's allocator has no class of its own
 
 
 def _choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:

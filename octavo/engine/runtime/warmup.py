@@ -19,8 +19,9 @@ _CHECKED_SPANS = 3  # not a graph's size, so padding is checked too
 
 def compile_kernels(runner: Runner) -> None:
     """On a GPU, each of these lengths picks another attention tile."""
-    for length in (1, 2, 33, 257) if runner.device.type == "cuda" else (2,):
-        runner.launch(_plan(runner, [min(length, runner.rows.max_length)], _DEMANDING))()
+    lengths = (1, 2, 33, 257) if runner.device.type == "cuda" else (2,)
+    for length in lengths:
+        _run(runner, _plan(runner, [min(length, runner.rows.max_length)], _DEMANDING))
 
 
 def compile_lora_kernels(runner: Runner, max_rank: int) -> None:
@@ -31,7 +32,7 @@ def compile_lora_kernels(runner: Runner, max_rank: int) -> None:
     setups = [replace(setup, adapter_slot=0) for setup in plan.setups]
     largest = max_rank if runner.device.type == "cuda" else 1
     for rank in range(1, largest + 1, RANK_TILE):
-        runner.launch(replace(plan, setups=setups, adapters={0: runner.adapters.blank(rank)}))()
+        _run(runner, replace(plan, setups=setups, adapters={0: runner.adapters.blank(rank)}))
     runner.adapters.clear()
 
 
@@ -39,10 +40,10 @@ def run_largest_step(runner: Runner) -> None:
     """As many rows and tokens as a step can have, all of them scored and sampled."""
     rows = runner.rows
     count = min(rows.count, runner.token_budget)
-    lengths = [min(-(-runner.token_budget // count), rows.max_length)] * count
+    lengths = [min(math.ceil(runner.token_budget / count), rows.max_length)] * count
     if rows.has_encoder:  # one input may overdraw the budget
         lengths[0] = rows.max_length
-    runner.launch(_plan(runner, lengths, _DEMANDING, drafted=True))()
+    _run(runner, _plan(runner, lengths, _DEMANDING, drafted=True))
 
 
 def check_kernels(runner: Runner) -> None:
@@ -59,49 +60,64 @@ def check_kernels(runner: Runner) -> None:
 
 def check_graphs(runner: Runner) -> None:
     """Decode the last slot of a few blocks of random KV, with the graph and then without."""
-    count = min(_CHECKED_SPANS, runner.rows.count, len(runner.caches[0].keys) - 1)
+    num_groups = len(runner.cache_groups)
+    num_blocks = len(runner.caches[0].keys) - 1
+    count = min(_CHECKED_SPANS, runner.rows.count, num_blocks // num_groups)
+    if count == 0:  # no request fits in such a cache
+        return
+    used = slice(1, 1 + count * num_groups)
     generator = torch.Generator(runner.device).manual_seed(0)
     for cache in runner.caches:
-        cache.keys[1 : count + 1].normal_(generator=generator)
-        cache.values[1 : count + 1].normal_(generator=generator)
+        cache.keys[used].normal_(generator=generator)
+        cache.values[used].normal_(generator=generator)
     length = min(runner.rows.block_size, runner.rows.max_length)
-    setups = [_setup(runner, row, length, SamplingParams(), block=row + 1) for row in range(count)]
+    setups = []
+    for row in range(count):
+        tables = [[1 + row * num_groups + group] for group in range(num_groups)]
+        setups.append(_setup(runner, row, length, SamplingParams(), tables))
     plan = StepPlan(Spans.of([Span(row, length - 1, length) for row in range(count)]), setups)
 
     replayed = runner.forward(plan)[:count].float().clone()
-    eager = runner.model.forward(runner.rows.batch(plan.spans), runner.caches).float()
+    eager = runner.model.forward(runner.rows.batch(plan.spans), runner.layer_caches).float()
     # Padding changes which matrix product runs, so rounding differs a little.
-    if (
-        not (replayed - eager).norm()
-        <= (1e-3 if runner.dtype == torch.float32 else 0.1) * eager.norm()
-    ):
+    tolerance = 1e-3 if runner.dtype == torch.float32 else 0.1
+    is_close = (replayed - eager).norm() <= tolerance * eager.norm()  # false for NaN too
+    if not is_close:
         raise ConfigError(
             f"CUDA graphs do not match eager execution on {runner.device}. Use enforce_eager=True"
             " (--enforce-eager), or kernel_backend='reference' (--kernel-backend reference)."
         )
 
 
+def _run(runner: Runner, plan: StepPlan) -> None:
+    wait = runner.launch(plan)
+    wait()
+
+
 def _plan(
     runner: Runner, lengths: list[int], params: SamplingParams, drafted: bool = False
 ) -> StepPlan:
     """Whole prompts that live in the null block, with the decoder's writes off."""
-    samples = 1 + math.ceil(MAX_DRAFTED_PER_STEP / len(lengths)) * drafted
-    setups = [_setup(runner, row, length, params, NULL_BLOCK) for row, length in enumerate(lengths)]
-    spans = [
-        Span(
-            row, 0, length, write_from=length, score_until=length - 1, samples=min(samples, length)
-        )
-        for row, length in enumerate(lengths)
-    ]
+    drafted_per_span = math.ceil(MAX_DRAFTED_PER_STEP / len(lengths)) if drafted else 0
+    setups = []
+    spans = []
+    for row, length in enumerate(lengths):
+        table = [NULL_BLOCK] * math.ceil(length / runner.rows.block_size)
+        setup = _setup(runner, row, length, params, [table] * len(runner.cache_groups))
+        setups.append(replace(setup, encode=runner.rows.has_encoder))
+        samples = min(1 + drafted_per_span, length)
+        span = Span(row, 0, length, write_from=length, score_until=length - 1, samples=samples)
+        spans.append(span)
     return StepPlan(Spans.of(spans), setups)
 
 
-def _setup(runner: Runner, row: int, length: int, params: SamplingParams, block: int) -> RowSetup:
+def _setup(
+    runner: Runner, row: int, length: int, params: SamplingParams, tables: list[list[int]]
+) -> RowSetup:
     token_ids = [(row + position) % runner.vocab_size for position in range(length)]
-    blocks = [block] * -(-length // runner.rows.block_size)
-    if not runner.rows.has_encoder:
-        return RowSetup(row, Request("", token_ids, params, 0), 0, token_ids, frozenset(), blocks)
-    request = Request("", token_ids, params, 0, encoder_token_ids=token_ids)
+    request = Request("", token_ids, params, seed=0)
+    if runner.rows.has_encoder:
+        request.encoder_token_ids = token_ids
     return RowSetup(
-        row, request, 0, token_ids, frozenset(), blocks, blocks, encode=block == NULL_BLOCK
+        row, request, seed=0, token_ids=token_ids, stop_token_ids=frozenset(), block_tables=tables
     )

@@ -1,4 +1,4 @@
-"""Guesses at a sequence's next tokens. A wrong guess costs time, and never changes the output."""
+"""Proposes a sequence's next tokens. A wrong draft costs time, and never changes the output."""
 
 from collections.abc import Iterable
 from itertools import takewhile
@@ -25,19 +25,26 @@ class Drafter:
         self._history += _as_text(token_ids[len(self._history) :])
         output = self._history[self._prompt_length :]
         if len(output) < len(self._draft) and self._draft.startswith(output):
-            guess = self._draft[len(output) :]
+            proposal = self._draft[len(output) :]
         else:
-            guess = (
+            proposal = (
                 self._continuation(self._draft, _REJOINED_TOKENS)
                 or self._continuation(self._source, self._lookup_tokens)
                 or self._continuation(self._history, self._lookup_tokens)
             )
-        return list(takewhile(self._vocab_size.__gt__, map(ord, guess[:most])))  # none virtual
+        # Ids beyond the vocabulary are a prompt table's virtual tokens, which are never sampled.
+        proposed_ids = map(ord, proposal[:most])
+        return list(takewhile(lambda token_id: token_id < self._vocab_size, proposed_ids))
 
     def _continuation(self, text: str, count: int) -> str:
-        for length in _MATCH_LENGTHS if count else ():
-            ending = self._history[-length:]
-            if len(ending) == length and (start := text.find(ending, 0, len(text) - 1)) >= 0:
+        """Up to `count` tokens that follow the longest match of the latest tokens in `text`."""
+        if count == 0:
+            return ""
+        for length in _MATCH_LENGTHS:
+            if len(self._history) < length:
+                continue
+            start = text.find(self._history[-length:], 0, len(text) - 1)
+            if start >= 0:
                 return text[start + length : start + length + count]
         return ""
 

@@ -1,96 +1,166 @@
-"""One step's plan while it is being made."""
+"""One step's plan, from its first span until its result is retired."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from octavo.engine.cache.allocation import Allocation
 from octavo.engine.cache.manager import CacheManager
-from octavo.engine.cache.prompt_scores import PromptScores
+from octavo.engine.scheduling.prompt_scoring import PromptScoring
 from octavo.engine.scheduling.sequence import Sequence
-from octavo.engine.step import MAX_DRAFTED_PER_STEP, RowSetup, Span, Spans, StepPlan
+from octavo.engine.step import MAX_DRAFTED_PER_STEP, RowSetup, Span, Spans, StepPlan, TableUpdate
 
 
-class Planned(NamedTuple):
+class PlannedSpan(NamedTuple):
     """What is needed to read a span's result. By then the sequence may have moved on or ended."""
 
     sequence: Sequence
     span: Span
     reaches_end: bool
     draft: list[int]
-    prompt_scores: PromptScores | None
-    prompt_logits: np.ndarray | None
+    scoring: PromptScoring | None
 
 
-class Planning:
-    def __init__(self, ledger: CacheManager, budget: int) -> None:
+class PlanBuilder:
+    def __init__(self, cache: CacheManager, budget: int) -> None:
         self.budget = budget
-        self.planned: list[Planned] = []
-        self.coasting: list[Sequence] = []  # their spans are one token each, and come first
-        self._ledger = ledger
+        # The decode fast path: one token each, in a block that they have. Their spans come first.
+        self.decodes: list[Sequence] = []
+        self.planned: list[PlannedSpan] = []
+        self._cache = cache
         self._draft_budget = MAX_DRAFTED_PER_STEP
         self._setups: list[RowSetup] = []
-        self._new_blocks: list[tuple[int, int, int]] = []
+        self._table_updates: list[TableUpdate] = []
         self._new_tokens: list[tuple[int, int, int]] = []
         self._masks: list[np.ndarray] = []
 
-    def add(self, sequence: Sequence, length: int, reserved: int, encode: bool = False) -> None:
-        """Its slots must be free. Guesses never take the last `reserved` tokens of the budget."""
-        row, num_known = sequence.row, len(sequence.token_ids)
-        if not sequence.is_set_up:
-            self._setups.append(sequence.set_up(encode))
-        elif sequence.has_unsent_token:
-            self._new_tokens.append((row, num_known - 1, sequence.token_ids[-1]))
-        sequence.has_unsent_token = False
-
-        reaches_end = sequence.num_computed + length == sequence.length
-        draft = []
-        if reaches_end and sequence.drafter is not None:
-            spare_slots = self._ledger.spare_slots(sequence) - length
-            draft = sequence.guess(
-                min(self.budget - length - reserved, self._draft_budget, spare_slots)
-            )
-        if reaches_end and sequence.guide is not None:
-            self._masks.append(sequence.guide.masks(draft))
-            del draft[len(self._masks[-1]) - 1 :]
-        if draft:
-            self._new_tokens += [(row, *cell) for cell in enumerate(draft, num_known)]
-            self._draft_budget -= len(draft)
-        span = sequence.start_span(length, len(draft))
-        self._new_blocks += [(row, *cell) for cell in self._ledger.grow(sequence)]
-        self._ledger.publish(sequence)
-        self.budget -= span.end - span.start
-        self.planned.append(
-            Planned(
-                sequence, span, reaches_end, draft, sequence.prompt_scores, sequence.prompt_logits
-            )
-        )
-        if reaches_end:
-            sequence.owes_prompt = False
-            sequence.prompt_scores = sequence.prompt_logits = None
-            if not (sequence.drafter or sequence.guide or sequence.num_candidates):
-                sequence.coasts_until = min(
-                    self._ledger.capacity(sequence), sequence.max_length - 2
-                )
-
     @property
     def is_empty(self) -> bool:
-        return not self.planned and not self.coasting
+        return not self.planned and not self.decodes
+
+    def add(self, sequence: Sequence, length: int, reserved: int) -> None:
+        """The cache must have room. Drafts never take the last `reserved` tokens of the budget."""
+        allocation = sequence.allocation
+        assert allocation is not None
+        self._update_row(sequence, allocation)
+
+        start = allocation.num_computed
+        end = start + length
+        reaches_end = end == sequence.length
+        draft: list[int] = []
+        if reaches_end and sequence.drafter is not None:
+            draft = self._propose_draft(sequence, allocation, end, self.budget - length - reserved)
+        if reaches_end and sequence.guide is not None:
+            masks = sequence.guide.masks(draft)
+            self._masks.append(masks)
+            del draft[len(masks) - 1 :]  # from the first token that the grammar forbids
+        for position, token_id in enumerate(draft, end):
+            self._new_tokens.append((allocation.row, position, token_id))
+        self._draft_budget -= len(draft)
+        self.budget -= length + len(draft)
+
+        scoring = sequence.scoring
+        span = _start_span(sequence, allocation, end, reaches_end, len(draft))
+        self._table_updates += self._cache.grow(allocation, span.end)
+        self._cache.prefixes.publish(allocation, None if scoring is None else scoring.scores)
+        self.planned.append(PlannedSpan(sequence, span, reaches_end, draft, scoring))
+        if reaches_end:
+            sequence.scoring = None
+            if not (sequence.drafter or sequence.guide or sequence.search):
+                end_of_block = end + -end % self._cache.block_size
+                allocation.fast_path_end = min(end_of_block, sequence.stop_rule.max_length - 2)
 
     def finish(self) -> StepPlan:
-        rows = [sequence.row for sequence in self.coasting]
-        positions = [sequence.num_computed for sequence in self.coasting]
-        for sequence in self.coasting:
-            sequence.num_computed += 1
-            sequence.num_spans_in_flight += 1
-            sequence.num_tokens_in_flight += 1
-        spans = Spans.of([planned.span for planned in self.planned]).after_single_tokens(
-            rows, positions
-        )
+        rows = []
+        positions = []
+        for sequence in self.decodes:
+            allocation = sequence.allocation
+            assert allocation is not None
+            rows.append(allocation.row)
+            positions.append(allocation.num_computed)
+            allocation.num_computed += 1
+            in_flight = sequence.in_flight
+            in_flight.num_spans += 1
+            in_flight.num_tokens += 1
+        spans = Spans.of([planned.span for planned in self.planned])
         return StepPlan(
-            spans,
-            self._setups,
-            self._new_blocks,
-            self._new_tokens,
-            self._masks,
-            *self._ledger.take_transfers(),
+            spans=spans.after_decodes(rows, positions),
+            setups=self._setups,
+            table_updates=self._table_updates,
+            new_tokens=self._new_tokens,
+            masks=self._masks,
+            block_copies=self._cache.take_block_copies(),
+            adapters=self._cache.lora_slots.take_loads(),
         )
+
+    def _update_row(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Tell the device what it does not know about the sequence."""
+        search = sequence.search
+        if not allocation.is_set_up:
+            self._setups.append(_row_setup(sequence, allocation))
+            allocation.is_set_up = True
+        elif search is not None and search.has_unsent_token:
+            token_ids = sequence.tokens.ids
+            self._new_tokens.append((allocation.row, len(token_ids) - 1, token_ids[-1]))
+        if search is not None:
+            search.has_unsent_token = False
+
+    def _propose_draft(
+        self, sequence: Sequence, allocation: Allocation, start: int, most: int
+    ) -> list[int]:
+        """A draft is not worth a preemption, so it takes only blocks that are free."""
+        draft = sequence.propose_draft(min(most, self._draft_budget))
+        while draft and not self._cache.can_grow(allocation, start + len(draft)):
+            draft.pop()
+        return draft
+
+
+def _row_setup(sequence: Sequence, allocation: Allocation) -> RowSetup:
+    request = sequence.request
+    if request.adapter is not None:  # a plan goes to every rank, and they have the weights
+        request = replace(request, adapter=None)
+    return RowSetup(
+        row=allocation.row,
+        request=request,
+        seed=request.seed + sequence.index,
+        token_ids=list(sequence.tokens.ids),
+        stop_token_ids=sequence.stop_rule.token_ids,
+        block_tables=[list(table) for table in allocation.tables],
+        encode=allocation.num_to_encode > 0,
+        adapter_slot=allocation.adapter_slot,
+        num_candidates=sequence.num_candidates,
+    )
+
+
+def _start_span(
+    sequence: Sequence, allocation: Allocation, end: int, reaches_end: bool, num_drafted: int
+) -> Span:
+    """The span up to `end` and through the draft, which now counts as in flight."""
+    start = allocation.num_computed
+    num_samples = num_drafted
+    may_generate = sequence.tokens.prompt_length <= end < sequence.stop_rule.max_length
+    if reaches_end and may_generate:
+        num_samples += 1
+
+    in_flight = sequence.in_flight
+    in_flight.num_spans += 1
+    in_flight.num_tokens += num_samples
+    needs_host = num_drafted > 0 or sequence.search is not None or sequence.guide is not None
+    in_flight.awaits_host = needs_host and num_samples > 0
+
+    score_from = score_until = start
+    returns_logits = False
+    if sequence.scoring is not None:
+        score_from, score_until = sequence.scoring.scoring_positions(start, end)
+        returns_logits = sequence.scoring.logits is not None
+    return Span(
+        allocation.row,
+        start,
+        end + num_drafted,
+        allocation.write_from,
+        score_from,
+        score_until,
+        returns_logits,
+        num_samples,
+    )

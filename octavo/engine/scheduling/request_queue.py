@@ -1,59 +1,74 @@
-"""Who waits and who runs: the queue, and the rows of the device."""
+"""Who waits and who runs."""
 
 from collections import OrderedDict
 from itertools import islice
 
+from octavo.engine.cache.allocation import Allocation
 from octavo.engine.cache.manager import CacheManager
-from octavo.engine.scheduling.sequence import NO_ROW, Sequence
+from octavo.engine.scheduling.sequence import Sequence
 
 _LOOK_AHEAD = 1024
 
 
 class RequestQueue:
-    """A sequence that runs has a row, and holds blocks in the ledger. No other holds any."""
+    """A sequence has an allocation, with one of the device's rows, exactly while it is running."""
 
-    def __init__(self, ledger: CacheManager, num_rows: int) -> None:
+    def __init__(self, cache: CacheManager, num_rows: int) -> None:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.num_preemptions = 0
-        self._ledger = ledger
+        self._cache = cache
         self._free_rows = list(reversed(range(num_rows)))
-        self._promised: dict[Sequence, int] = {}  # rows for the forks that it will soon make
+        self._reserved_rows: dict[Sequence, int] = {}  # for the forks that it will soon make
 
-    def next_in_line(self) -> Sequence | None:
-        """Plain sequences may pass one that lacks an adapter slot, since they never hold one."""
+    def next_waiting(self) -> Sequence | None:
+        """If the first request waits for a LoRA slot, admit the next one that has no adapter."""
         first = next(iter(self.waiting), None)
-        if first is None or self._ledger.has_slot_for(first):
+        if first is None or self._cache.lora_slots.has_room_for(first.request.adapter):
             return first
-        return next((s for s in islice(self.waiting, _LOOK_AHEAD) if not s.request.adapter), None)
+        for sequence in islice(self.waiting, _LOOK_AHEAD):
+            if sequence.request.adapter is None:
+                return sequence
+        return None
 
-    def admit(self, sequence: Sequence, encoder_budget: float) -> int | None:
-        """Returns the number of tokens to encode, or None if the sequence must go on waiting."""
-        spare_rows = len(self._free_rows) - sum(self._promised.values())
+    def admit(self, sequence: Sequence, encoder_budget: float) -> Allocation | None:
+        """None if the sequence must go on waiting."""
         # A preempted sequence is set up from its tokens, so they must all have arrived.
-        if sequence.num_spans_in_flight or (self.running and spare_rows <= sequence.num_forks_due):
+        if sequence.in_flight.num_spans:
             return None
-        if (to_encode := self._ledger.admit(sequence, encoder_budget)) is not None:
+        spare_rows = len(self._free_rows) - sum(self._reserved_rows.values())
+        if self.running and spare_rows <= sequence.num_forks_due:
+            return None
+        allocation = self._allocate(sequence, encoder_budget)
+        if allocation is not None:
             del self.waiting[sequence]
-            self._seat(sequence)
+            self._start(sequence, allocation)
             if sequence.num_forks_due:
-                self._promised[sequence] = sequence.num_forks_due
-        return to_encode
+                self._reserved_rows[sequence] = sequence.num_forks_due
+        return allocation
 
     def fork(self, parent: Sequence) -> Sequence:
-        """A twin that shares the parent's blocks, or else is next to compute them again."""
-        self._promised.pop(parent, None)
-        child = parent.twin()
-        if parent.row != NO_ROW and self._free_rows and self._ledger.fork(parent, child):
-            self._seat(child)
-        else:
+        """A clone that shares the parent's blocks, or else is next to compute them again."""
+        self._reserved_rows.pop(parent, None)
+        child = parent.clone()
+        allocation = None
+        if parent.allocation is not None and self._free_rows:
+            allocation = self._cache.fork(
+                parent.allocation,
+                child.tokens,
+                row=self._free_rows[-1],
+                adapter=child.request.adapter,
+            )
+        if allocation is None:
             self.wait_in_front(child)
+        else:
+            self._start(child, allocation)
         return child
 
     def preempt_youngest(self) -> Sequence:
         youngest = next(reversed(self.running))
-        self.leave(youngest)
-        if not youngest.awaits_siblings:
+        self.remove(youngest)
+        if not youngest.awaits_siblings:  # or else it queues when its search gives it a token
             self.wait_in_front(youngest)
         self.num_preemptions += 1
         return youngest
@@ -62,16 +77,47 @@ class RequestQueue:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def leave(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence) -> None:
         # Safe with its spans still in flight: whoever gets the row or a block runs after them.
         self.waiting.pop(sequence, None)
-        if sequence.row != NO_ROW:
+        if sequence.allocation is not None:
             del self.running[sequence]
-            self._promised.pop(sequence, None)
-            self._free_rows.append(sequence.row)
-            sequence.row = NO_ROW
-            self._ledger.release(sequence)
+            self._reserved_rows.pop(sequence, None)
+            self._free_rows.append(sequence.allocation.row)
+            self._cache.free(sequence.allocation)
+            sequence.allocation = None
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _allocate(self, sequence: Sequence, encoder_budget: float) -> Allocation | None:
+        tokens = sequence.tokens
+        scoring = sequence.scoring
+        # The last token always runs, since its logits are needed; if cached, with its write off.
+        num_reusable = rerun_from = sequence.length - 1
+        if scoring is not None:
+            scoring.look_up(self._cache.prefixes, tokens)
+            num_reusable = min(num_reusable, scoring.num_reusable)
+            # The first unscored token gets its score from the position before it.
+            rerun_from = min(rerun_from, max(scoring.num_reusable - 1, 0))
+        allocation = self._cache.admit(
+            tokens,
+            row=self._free_rows[-1],
+            adapter=sequence.request.adapter,
+            length=sequence.length,
+            rerun_from=rerun_from,
+            encoder_budget=encoder_budget,
+        )
+        if allocation is None:
+            return None
+
+        if scoring is not None:
+            scoring.begin()
+        if sequence.num_cached_tokens is None:
+            if tokens.encoder_length:  # that is what users call the prompt
+                sequence.num_cached_tokens = tokens.encoder_length - allocation.num_to_encode
+            else:
+                sequence.num_cached_tokens = min(allocation.write_from, num_reusable)
+        return allocation
+
+    def _start(self, sequence: Sequence, allocation: Allocation) -> None:
+        self._free_rows.pop()  # the row that the allocation was given
         self.running[sequence] = None
-        sequence.row, sequence.is_set_up = self._free_rows.pop(), False
+        sequence.allocation = allocation

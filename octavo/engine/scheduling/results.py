@@ -1,4 +1,4 @@
-"""Deals a step's result out to its spans."""
+"""Splits a step's result among its spans."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -33,26 +33,31 @@ class ResultReader:
         scores = logits = candidates = None
         if params.logprobs is not None:
             assert self._result.scores is not None
-            scores = self._result.scores.view(*self._next_rows("scores", 1), params.logprobs)
+            row = self._take_rows("scores", 1)
+            scores = self._result.scores.view(row, row + 1, params.logprobs)
         if params.return_logits:
             assert self._result.logits is not None
-            logits = self._result.logits[slice(*self._next_rows("logits", 1))]
+            row = self._take_rows("logits", 1)
+            logits = self._result.logits[row : row + 1]
         if num_candidates:
             assert self._result.candidates is not None
-            row, _ = self._next_rows("candidates", 1)
-            candidates = Candidates(
-                *(each[row, :num_candidates] for each in self._result.candidates)
-            )
+            row = self._take_rows("candidates", 1)
+            fields = [array[row, :num_candidates] for array in self._result.candidates]
+            candidates = Candidates(*fields)
         return Choice(token_id, scores, logits, candidates)
 
     def prompt_scores(self, count: int, top_k: int) -> TokenScores:
         assert self._result.prompt_scores is not None
-        return self._result.prompt_scores.view(*self._next_rows("prompt_scores", count), top_k)
+        first = self._take_rows("prompt_scores", count)
+        return self._result.prompt_scores.view(first, first + count, top_k)
 
     def prompt_logits(self, count: int) -> np.ndarray:
         assert self._result.prompt_logits is not None
-        return self._result.prompt_logits[slice(*self._next_rows("prompt_logits", count))]
+        first = self._take_rows("prompt_logits", count)
+        return self._result.prompt_logits[first : first + count]
 
-    def _next_rows(self, array: str, count: int) -> tuple[int, int]:
-        self._num_read[array] += count
-        return self._num_read[array] - count, self._num_read[array]
+    def _take_rows(self, array: str, count: int) -> int:
+        """Returns the first of them."""
+        first = self._num_read[array]
+        self._num_read[array] = first + count
+        return first

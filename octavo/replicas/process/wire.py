@@ -14,6 +14,7 @@ import numpy as np
 
 from octavo.calls.progress import Progress
 from octavo.engine.adapters import Adapter
+from octavo.engine.cache.groups import CacheGroup
 from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
@@ -55,6 +56,7 @@ _TYPES: tuple[type, ...] = (
     ResetCache,
     Reply,
     RankInfo,
+    CacheGroup,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}

@@ -15,9 +15,9 @@ from octavo.engine.runtime.startup import choose_devices
 from tests.support import peft_oracle
 
 
-@pytest.fixture(params=["llama", "t5"])
+@pytest.fixture(params=["llama", "t5", "gemma3"])
 def runner(request, tiny):
-    runner = LLM(tiny(request.param), device="cpu", max_num_seqs=6, num_kv_blocks=4)._engine.runner
+    runner = LLM(tiny(request.param), device="cpu", max_num_seqs=6, num_kv_blocks=6)._engine.runner
     with running_on(runner.device):
         yield runner
 
@@ -39,7 +39,8 @@ def test_graph_check_names_the_way_out(runner, monkeypatch):
 
 
 def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeypatch):
-    plans, launch = [], runner.launch
+    plans = []
+    launch = runner.launch
     monkeypatch.setattr(runner, "launch", lambda plan: plans.append(plan) or launch(plan))
     runner.caches[0].keys[1:] = 7
     warmup.run_largest_step(runner)
@@ -47,15 +48,14 @@ def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeyp
     assert (runner.caches[0].keys[1:] == 7).all()
 
 
-def test_the_pool_follows_free_memory(tiny, monkeypatch):
+@pytest.mark.parametrize("model", ["llama", "gemma3"])
+def test_the_pool_follows_free_memory(tiny, monkeypatch, model):
     block_bytes = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, slots, heads, head size, bytes
     monkeypatch.setattr(memory, "_free_host_memory", lambda: 202 * block_bytes)
-    assert (
-        LLM(tiny("llama"), device="cpu", cpu_memory_utilization=0.5)._engine.limits.num_kv_blocks
-        == 100
-    )
+    llm = LLM(tiny(model), device="cpu", cpu_memory_utilization=0.5)
+    assert llm._engine.limits.num_kv_blocks == 100
     with pytest.raises(ConfigError, match="cpu_memory_utilization"):
-        LLM(tiny("llama"), device="cpu", cpu_memory_utilization=0.001)
+        LLM(tiny(model), device="cpu", cpu_memory_utilization=0.001)
 
 
 def test_weights_that_cannot_fit_are_not_loaded(tiny, monkeypatch):

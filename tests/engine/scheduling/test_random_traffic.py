@@ -1,6 +1,6 @@
 """Arrivals, aborts, forks, drafts and late results in a tiny pool.
 
-The fake runner checks every block table and adapter slot.
+The fake runner checks every block table and adapter slot, and that no freed block is read.
 """
 
 from collections import defaultdict, deque
@@ -10,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.engine.adapters import Adapter
+from octavo.engine.cache.groups import CacheGroup, split_groups
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Scheduler
+from octavo.engine.step import NULL_BLOCK
 from octavo.text.streams import coalesce
 from tests.support.fake_runner import (
     EOS,
@@ -73,9 +75,31 @@ ACTIONS = st.lists(
 )
 
 
-@settings(max_examples=400)
+def decoder_layers(*windows):
+    """From a window and a number of layers for each kind; a window of 0 is full attention."""
+    groups = []
+    first = 0
+    for window, count in windows:
+        layers = list(range(first, first + count))
+        groups.append(CacheGroup("window" if window else "full", layers, window))
+        first += count
+    return groups
+
+
+WINDOWS = st.integers(1, 6)
+LAYERS = st.one_of(
+    st.just(decoder_layers((0, 1))),
+    st.builds(lambda window: decoder_layers((window, 1)), WINDOWS),
+    st.builds(lambda window: decoder_layers((0, 1), (window, 1)), WINDOWS),
+    st.builds(lambda window: decoder_layers((0, 10), (window, 19)), WINDOWS),  # these get padding
+    st.builds(lambda window: decoder_layers((window, 1), (window + 3, 1)), WINDOWS),
+)
+
+
+@settings(max_examples=600)
 @given(
     actions=ACTIONS,
+    layers=LAYERS,
     block_size=st.integers(1, 4),
     num_slots=st.integers(12, 40),
     max_num_seqs=st.integers(1, 6),
@@ -90,6 +114,7 @@ ACTIONS = st.lists(
 )
 def test_every_sample_gets_its_own_result(
     actions,
+    layers,
     block_size,
     num_slots,
     max_num_seqs,
@@ -100,30 +125,41 @@ def test_every_sample_gets_its_own_result(
     context,
     options,
 ):
-    start = 0 if has_encoder else None
+    declared = list(layers)
+    if has_encoder:
+        all_layers = sorted(layer for group in layers for layer in group.layers)
+        declared.append(CacheGroup("encoder", all_layers))
+    num_kv_blocks = num_slots // block_size
     limits = Limits(
-        VOCAB_SIZE,
-        context,
-        2,
-        block_size,
-        num_slots // block_size,
-        [EOS],
-        start,
-        2**20,
-        1,
-        {"any": []},
+        vocab_size=VOCAB_SIZE,
+        max_model_len=context,
+        max_logprobs=2,
+        block_size=block_size,
+        num_kv_blocks=num_kv_blocks,
+        eos_token_ids=[EOS],
+        decoder_start_token_id=0 if has_encoder else None,
+        max_logits_bytes=2**20,
+        hidden_size=1,
+        projections={"any": []},
+        cache_groups=split_groups(declared, num_kv_blocks, block_size, budget),
     )
     scheduler = Scheduler(
         limits, max_num_seqs=max_num_seqs, token_budget=budget, prefix_caching=caching, **options
     )
-    runner, in_flight = FakeRunner(block_size), deque()
-    requests, aborted, received = [], set(), defaultdict(list)
+    runner = FakeRunner(limits)
+    in_flight = deque()
+    requests = []
+    aborted = set()
+    received = defaultdict(list)
 
     def step():
-        if plan := scheduler.plan():
+        plan = scheduler.plan()
+        if plan is not None:
             assert (plan.spans.ends - plan.spans.starts).sum() <= budget
             assert plan.spans.rows.max() < max_num_seqs
             in_flight.append(runner.run(plan))
+            for row in plan.spans.rows:
+                check_windows(limits, runner.rows[row].tables, budget)
         if in_flight and (plan is None or len(in_flight) == depth):
             for delta in scheduler.retire(in_flight.popleft()):
                 assert (delta.request_id, delta.index) not in aborted
@@ -148,7 +184,9 @@ def test_every_sample_gets_its_own_result(
                 requests.append(request)
             case "abort", choice, index if requests:
                 request = requests[choice % len(requests)]
-                request_id, index = request.request_id, None if request.params.beam_width else index
+                request_id = request.request_id
+                if request.params.beam_width:
+                    index = None
                 scheduler.abort(request_id, index)
                 aborted.update((request_id, i) for i in range(3) if index in (None, i))
             case "step", count:
@@ -173,10 +211,21 @@ def test_every_sample_gets_its_own_result(
                 check_sample(request, limits, samples[index])
 
 
+def check_windows(limits, tables, budget):
+    for group, table in zip(limits.cache_groups, tables, strict=True):
+        if group.kind == "window":
+            num_held = len(table) - table.count(NULL_BLOCK)
+            assert (num_held - 2) * limits.block_size <= group.window + budget
+
+
 def search(request, limits):
     """Beam search over every token, by brute force: the finished histories, best first."""
-    params, prompt, width = request.params, request.prompt_token_ids, request.params.beam_width
-    beams, finished, most = [(np.float32(0), prompt)], [], limits.max_new_tokens(request)
+    params = request.params
+    prompt = request.prompt_token_ids
+    width = params.beam_width
+    most = limits.max_new_tokens(request)
+    beams = [(np.float32(0), prompt)]
+    finished = []
     for length in range(1, most + 1):
         options = [
             (score + logprob, [*history, token])
@@ -189,15 +238,18 @@ def search(request, limits):
                 beams.append((score, history))
             elif place < width:
                 finished.append((score / length, history))
-        beams, finished = beams[:width], sorted(finished, key=lambda each: -each[0])[:width]
+        beams = beams[:width]
+        finished = sorted(finished, key=lambda each: -each[0])[:width]
         if beams and len(finished) == width and beams[0][0] / length <= finished[-1][0]:
             break
     return [history for _, history in finished] or [prompt] * width
 
 
 def check_sample(request, limits, delta):
-    params, history = request.params, list(request.prompt_token_ids)
-    prompt_length, reason = len(history), "length"
+    params = request.params
+    history = list(request.prompt_token_ids)
+    prompt_length = len(history)
+    reason = "length"
     if params.beam_width:
         history = search(request, limits)[delta.index]
     for _ in range(0 if params.beam_width else limits.max_new_tokens(request)):

@@ -1,18 +1,28 @@
+from dataclasses import fields
+
 import pytest
 
+from octavo.engine.cache.bloom_filter import bit_indices, unpack_bloom_filter
+from octavo.engine.cache.groups import CacheGroup
+from octavo.engine.cache.keys import extend_keys, root_key
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Scheduler
+from octavo.engine.scheduling.sequence import Sequence
 from tests.support.fake_runner import FakeRunner
+
+FULL = [CacheGroup("full", [0])]
+WINDOWED = [CacheGroup("window", [0], 32)]
+MIXED = [CacheGroup("full", [0]), CacheGroup("window", [1], 32)]
 
 
 class Bench:
-    def __init__(self, num_blocks=64, budget=512):
-        limits = Limits(1000, 512, 4, 16, num_blocks, [])
+    def __init__(self, num_blocks=64, budget=512, groups=FULL):
+        limits = Limits(1000, 512, 4, 16, num_blocks, [], cache_groups=groups)
         self.scheduler = Scheduler(limits, max_num_seqs=8, token_budget=budget, prefix_caching=True)
-        self.runner = FakeRunner(16)
+        self.runner = FakeRunner(limits)
         self.plans = []
 
     def add(self, name, prompt, salt=None, **params):
@@ -97,3 +107,80 @@ def test_a_running_id_cannot_be_reused():
     bench.add("a", [1])
     with pytest.raises(InvalidRequestError, match="already running"):
         bench.add("a", [2])
+
+
+def test_a_sequence_has_at_most_15_fields():
+    assert len(fields(Sequence)) <= 15
+    assert "__dict__" not in dir(Sequence)  # so none can be added on the side
+
+
+@pytest.mark.parametrize("groups", [FULL, WINDOWED, MIXED])
+@pytest.mark.parametrize("params", [{"prompt_logprobs": 1}, {"beam_width": 2}])
+def test_what_began_before_a_reset_is_never_published(groups, params):
+    bench = Bench(budget=20, groups=groups)
+    bench.add("old", range(70), max_tokens=30, **params)
+    bench.step()
+    bench.scheduler.reset_prefix_cache()
+    bench.drain()
+    assert not unpack_bloom_filter(bench.scheduler.bloom_filter()).any()
+    # With its first block back, any stale ones after it would be found.
+    assert bench.cached(range(17), prompt_logprobs=1) == 0
+    assert bench.cached(range(70), prompt_logprobs=1) == 16
+    assert bench.cached(range(70), prompt_logprobs=1) == 64
+
+
+@pytest.mark.parametrize("groups", [WINDOWED, MIXED])
+def test_a_prompt_far_beyond_the_window_still_hits(groups):
+    bench = Bench(budget=24, groups=groups)
+    assert bench.cached(range(260), max_tokens=50, prompt_logprobs=1) == 0
+    assert bench.cached(range(260)) == 256
+    assert bench.cached(range(260), prompt_logprobs=1) == 256
+    assert bench.cached(range(300)) == 256
+    assert bench.cached([*range(100), 0]) == 96
+
+
+def test_a_hit_ends_where_every_group_can_resume():
+    bench = Bench(num_blocks=10, budget=16, groups=MIXED)
+    bench.cached(range(145))  # 9 full blocks in each group leave 2 of the 20 blank
+    bench.cached(range(500, 533))  # takes 6, and so evicts the window's first 4
+    # The full group has all of these, but the window group lacks block 3.
+    assert bench.cached([*range(96), 0]) == 96
+    assert bench.cached([*range(80), 0]) == 0
+
+
+def test_routers_see_a_prompt_whose_first_blocks_were_evicted():
+    def is_advertised(prompt):
+        keys = []
+        extend_keys(keys, root_key(Request("", [], SamplingParams(), 0)), prompt, 16)
+        bloom_filter = unpack_bloom_filter(bench.scheduler.bloom_filter())
+        return [bool(bloom_filter[bit // 8] >> bit % 8 & 1) for bit in bit_indices(keys)]
+
+    bench = Bench(num_blocks=10, budget=16, groups=WINDOWED)
+    bench.cached(range(145))
+    bench.cached(range(500, 565))
+    assert is_advertised(range(145)) == [True] * 9
+    assert bench.cached(range(145)) == 144
+    assert bench.cached(range(33)) == 0  # its first blocks are really gone
+    bench.cached(range(700, 859))
+    assert is_advertised(range(145)) == [False] * 9
+
+
+def test_windows_let_more_sequences_run_at_once():
+    def most_running(groups):
+        bench = Bench(num_blocks=24, budget=32, groups=groups)
+        for index in range(4):
+            bench.add(str(index), range(index, index + 200), max_tokens=100)
+        bench.drain()
+        assert bench.scheduler.stats().num_used_blocks == 0
+        return max(len(plan.spans.rows) for plan in bench.plans)
+
+    assert (most_running(FULL), most_running(WINDOWED)) == (1, 4)
+
+
+def test_usage_counts_blocks_of_all_layers():
+    bench = Bench(budget=16, groups=MIXED)
+    bench.add("a", range(160), max_tokens=9)
+    for _ in range(11):
+        bench.step()
+    # At position 160, one layer holds 11 blocks and the other 3.
+    assert bench.scheduler.stats().num_used_blocks == 7

@@ -1,0 +1,49 @@
+"""A sequence's tokens, and the keys of the blocks that they fill."""
+
+from copy import copy
+
+from octavo.engine.cache.keys import encoder_keys, extend_keys
+
+
+class Tokens:
+    """Outlives a preemption, so that no block is hashed twice."""
+
+    __slots__ = ("_block_size", "_keys", "_root_key", "encoder_length", "ids", "prompt_length")
+
+    def __init__(
+        self,
+        prompt: list[int],
+        output: list[int],
+        encoder_length: int,
+        root_key: bytes,
+        block_size: int,
+    ) -> None:
+        self.ids = prompt + output  # it only grows
+        self.prompt_length = len(prompt)
+        self.encoder_length = encoder_length
+        self._root_key = root_key
+        self._block_size = block_size
+        self._keys: list[bytes] = []
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.ids) - self.prompt_length
+
+    @property
+    def num_encoder_blocks(self) -> int:
+        return -(-self.encoder_length // self._block_size)
+
+    def keys(self) -> list[bytes]:
+        """One for each full block of `ids`."""
+        if len(self._keys) < len(self.ids) // self._block_size:
+            extend_keys(self._keys, self._root_key, self.ids, self._block_size)
+        return self._keys
+
+    def encoder_keys(self) -> list[bytes]:
+        return encoder_keys(self._root_key, self.num_encoder_blocks)
+
+    def copy(self) -> "Tokens":
+        clone = copy(self)
+        clone.ids = list(self.ids)
+        clone._keys = list(self._keys)
+        return clone

@@ -1,0 +1,61 @@
+"""The scores and logits of a prompt, while its spans fill them."""
+
+import numpy as np
+
+from octavo.engine.cache.prefix_cache import PrefixCache
+from octavo.engine.cache.prompt_scores import PromptScores
+from octavo.engine.cache.tokens import Tokens
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+from octavo.engine.scheduling.results import ResultReader
+from octavo.engine.scores import TokenScores
+from octavo.engine.step import Span
+
+
+class PromptScoring:
+    """Each admission begins it anew, with whatever the prefix cache holds by then."""
+
+    def __init__(self, request: Request, limits: Limits) -> None:
+        self.scores: PromptScores | None = None
+        self.logits: np.ndarray | None = None  # [prompt tokens, vocab]
+        self._top_k = request.params.prompt_logprobs
+        self._wants_logits = request.params.return_prompt_logits
+        self._length = len(request.prompt_token_ids)
+        self._first_block = request.first_scored // limits.block_size
+        self._limits = limits
+        self._cached: list[TokenScores] = []
+
+    @property
+    def num_reusable(self) -> int:
+        """The leading tokens for which nothing is left to report."""
+        if self._wants_logits:  # they are too large to cache
+            return 0
+        return (self._first_block + len(self._cached)) * self._limits.block_size
+
+    def look_up(self, prefixes: PrefixCache, tokens: Tokens) -> None:
+        if self._top_k is not None:
+            self._cached = prefixes.scores(tokens, self._first_block, self._top_k)
+
+    def begin(self) -> None:
+        """Make room for the results. That waits for admission, because they can be large."""
+        if self._top_k is not None:
+            self.scores = PromptScores(
+                self._first_block, self._cached, self._length, self._top_k, self._limits.block_size
+            )
+        if self._wants_logits:
+            self.logits = np.empty((self._length, self._limits.vocab_size), np.float32)
+
+    def scoring_positions(self, start: int, end: int) -> tuple[int, int]:
+        """Those of a span that yield a missing score. Position i scores token i + 1."""
+        if self.scores is None:
+            return start, start
+        first = max(start, self.scores.first_missing - 1)
+        return first, max(first, min(end, self._length - 1))
+
+    def read(self, span: Span, reader: ResultReader) -> None:
+        num_scored = span.score_until - span.score_from
+        if self.scores is not None and num_scored:
+            scores = reader.prompt_scores(num_scored, self.scores.top_k)
+            self.scores.write(span.score_from + 1, scores)
+        if self.logits is not None:
+            self.logits[span.start : span.end] = reader.prompt_logits(span.end - span.start)

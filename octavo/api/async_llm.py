@@ -4,18 +4,26 @@ import os
 import uuid
 import weakref
 from asyncio import to_thread
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
+from octavo.calls.async_loop import RunningCall
+from octavo.calls.call import Call
 from octavo.calls.lora import LoRARequest, adapter_of
-from octavo.calls.outputs import OutputBuilder, RequestOutput
+from octavo.calls.outputs import RequestOutput, request_output
+from octavo.calls.progress import Progress
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
+from octavo.engine.commands import ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
-from octavo.replicas.process.client import EngineClient, RequestStream
+from octavo.replicas.process.client import EngineClient
+from octavo.replicas.process.request_stream import RequestStream
+from octavo.text.streams import coalesce
 from octavo.text.tokenizer import load_tokenizer
 
 
@@ -40,35 +48,29 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Each output holds everything so far. Closing or cancelling this aborts the request."""
-        request_id = uuid.uuid4().hex if request_id is None else request_id
-        params = sampling_params or SamplingParams(**self._client.limits.sampling_defaults)
-        adapter = None if lora_request is None else await to_thread(adapter_of, lora_request)
-        if isinstance(params, SamplingParams) and params.structured_outputs:
-            await to_thread(self._requests.check_structure, replace(params))  # then cached
-        if request_id in self._streams:
-            raise InvalidRequestError("request_id", f"{request_id!r} is already running")
-        request = self._requests.build(request_id, prompt, params, adapter)
-        builder = OutputBuilder(request, prompt_text(prompt), self._tokenizer)
-        with self._client.submit(request) as stream:
-            self._streams[request_id] = stream
-            try:
-                async for deltas in stream:
-                    builder.add(deltas)
-                    output = builder.build()
-                    if output.error is not None:
-                        raise EngineError(output.error)
-                    if output.finished:
-                        break
-                    yield output
-            finally:
-                if self._streams.get(request_id) is stream:
-                    del self._streams[request_id]
+        if request_id is None:
+            request_id = uuid.uuid4().hex
+        request = await self._build(request_id, prompt, sampling_params, lora_request)
+        so_far: list[Delta] = []
+        with self._start(request) as running:
+            async for update in running:
+                so_far = coalesce(so_far + [delta for _, delta in update.deltas])
+                output = request_output(request, so_far, prompt_text(prompt), self._tokenizer)
+                if output.finished:
+                    break
+                yield output
         yield output  # by now its id is free, even if the caller reads no further
 
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with `finish_reason="abort"`. An unknown id is ignored."""
-        if stream := self._streams.pop(request_id, None):
+        stream = self._streams.pop(request_id, None)
+        if stream is not None:
             stream.abort()
+
+    async def reset_prefix_cache(self) -> bool:
+        """Later requests find nothing cached. Those that are running go on."""
+        await self._client.control(ResetCache())
+        return True
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this model."""
@@ -93,3 +95,50 @@ class AsyncLLM:
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
+
+    async def _build(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        lora_request: LoRARequest | None,
+    ) -> Request:
+        params = params or SamplingParams(**self._client.limits.sampling_defaults)
+        adapter = None if lora_request is None else await to_thread(adapter_of, lora_request)
+        if isinstance(params, SamplingParams) and params.structured_outputs:
+            # Compiled off the loop. `build` then finds the result in a cache.
+            await to_thread(self._requests.check_structure, replace(params))
+        if request_id in self._streams:
+            raise InvalidRequestError("request_id", f"{request_id!r} is already running")
+        return self._requests.build(request_id, prompt, params, adapter)
+
+    @contextmanager
+    def _start(self, request: Request) -> Iterator[RunningCall]:
+        """The request is submitted at once, so that `abort` can always find it."""
+        request_id = request.request_id
+        with self._client.submit(request) as stream:
+            self._streams[request_id] = stream
+            sender = _SingleAttempt(stream)
+            try:
+                with RunningCall(Call([request]), lambda _: nullcontext(sender)) as running:
+                    yield running
+            except InvalidRequestError as error:
+                # Its grammar could not be followed. Here, only a refusal is an invalid request.
+                raise EngineError(str(error)) from None
+            finally:
+                if self._streams.get(request_id) is stream:  # after `abort`, it may be another's
+                    del self._streams[request_id]
+
+
+class _SingleAttempt:
+    """The `Sender` of a request that is already submitted. There is no other engine to retry on."""
+
+    def __init__(self, stream: RequestStream) -> None:
+        self._stream = stream
+
+    async def send(self, request: Request) -> AsyncGenerator[Progress, None]:
+        async for deltas in self._stream:
+            yield Progress.local(deltas)
+
+    async def recover(self, error: EngineError) -> None:
+        raise error

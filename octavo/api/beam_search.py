@@ -26,10 +26,10 @@ class BeamSearchParams:
     stop_token_ids: Sequence[int] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        self.sampling_params()
+        self.sampling_params()  # checks every field
 
     def sampling_params(self) -> SamplingParams:
-        SamplingParams(beam_width=self.beam_width or 0)  # so that a bad width is not called `n`
+        SamplingParams(beam_width=self.beam_width or 0)  # or a bad width would be blamed on `n`
         return SamplingParams(**vars(self), n=self.beam_width, logprobs=0)
 
 
@@ -50,17 +50,18 @@ class BeamSearchOutput:
     @staticmethod
     def of(output: RequestOutput, tokenizer: Tokenizer | None) -> "BeamSearchOutput":
         prompt = [] if output.decoder_prompt_token_ids else output.prompt_token_ids
-        start = None if tokenizer is None else tokenizer.decode(prompt, skip_special_tokens=True)
-        return BeamSearchOutput(
-            [
-                BeamSearchSequence(
-                    prompt + beam.token_ids,
-                    beam.cumulative_logprob or 0.0,
-                    None if start is None else start + beam.text,
-                    beam.logprobs,
-                    beam.finish_reason,
-                    beam.stop_reason,
-                )
-                for beam in output.outputs
-            ]
-        )
+        prompt_text = None
+        if tokenizer is not None:
+            prompt_text = tokenizer.decode(prompt, skip_special_tokens=True)
+        sequences = [
+            BeamSearchSequence(
+                tokens=prompt + beam.token_ids,
+                cum_logprob=beam.cumulative_logprob or 0.0,
+                text=None if prompt_text is None else prompt_text + beam.text,
+                logprobs=beam.logprobs,
+                finish_reason=beam.finish_reason,
+                stop_reason=beam.stop_reason,
+            )
+            for beam in output.outputs
+        ]
+        return BeamSearchOutput(sequences)

@@ -6,34 +6,41 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import count
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
+from octavo.api.arguments import (
+    OneOrManyLoras,
+    OneOrManyParams,
+    adapter_per_prompt,
+    as_conversations,
+    as_prompts,
+    one_per_prompt,
+)
 from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
-from octavo.calls.likelihood import Loglikelihood, Perplexity
+from octavo.calls.blocking_loop import run_blocking
+from octavo.calls.call import Call
+from octavo.calls.likelihood import Loglikelihood, Perplexity, ScoresById, ScoringJob, prompt_scores
 from octavo.calls.lora import LoRARequest, adapter_of
-from octavo.calls.outputs import OutputBuilder, RequestOutput
+from octavo.calls.outputs import RequestOutput, request_outputs
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
-from octavo.calls.scoring import Results, ScoringJob, ScoringPlanner, Text
+from octavo.calls.scoring import ScoringPlanner, Text
+from octavo.engine.commands import ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.errors import EngineError, InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.structured import Guide
 from octavo.text.chat import ChatOptions, Message
-from octavo.text.streams import TextStream
 from octavo.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from octavo.text.grammars import Grammars
 
 logger = logging.getLogger("octavo")
-
-OneOrManyParams = SamplingParams | Sequence[SamplingParams] | None
-OneOrManyLoras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -61,14 +68,9 @@ class LLM:
         """One output per prompt, in order. Bad input raises before any work starts."""
         if (prompts is None) == (prompt_token_ids is None):
             raise InvalidRequestError("prompts", "or prompt_token_ids must be given, and not both")
-        prompt_list = _as_list(prompt_token_ids if prompts is None else prompts)
-        requests = self._build(prompt_list, sampling_params, lora_request)
-        builders = {
-            request.request_id: OutputBuilder(request, prompt_text(prompt), self._tokenizer)
-            for request, prompt in zip(requests, prompt_list, strict=True)
-        }
-        self._run(requests, builders, use_tqdm)
-        return [builder.build() for builder in builders.values()]
+        prompt_list = as_prompts(prompt_token_ids if prompts is None else prompts)
+        call = self._run(self._build(prompt_list, sampling_params, lora_request), use_tqdm)
+        return request_outputs(call, list(map(prompt_text, prompt_list)), self._tokenizer)
 
     def chat(
         self,
@@ -84,10 +86,6 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Generate the next message of one conversation, or of each of several."""
-        several = isinstance(messages, list | tuple) and any(
-            isinstance(each, list | tuple) for each in messages
-        )
-        conversations: Any = messages if several else [messages]
         options = ChatOptions(
             chat_template,
             add_generation_prompt,
@@ -95,7 +93,7 @@ class LLM:
             chat_template_kwargs,
             tools,
         )
-        prompts = [self._requests.chat_prompt(each, options) for each in conversations]
+        prompts = [self._requests.chat_prompt(each, options) for each in as_conversations(messages)]
         return self.generate(prompts, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm)
 
     def beam_search(
@@ -124,8 +122,8 @@ class LLM:
             self._requests, next(self._request_ids), adapter=adapter_of(lora_request)
         )
         jobs = planner.pairs(list(pairs))
-        results = self._score(jobs, use_tqdm)
-        return [job.loglikelihood(results) for job in jobs]
+        scores = self._score(jobs, use_tqdm)
+        return [job.loglikelihood(scores) for job in jobs]
 
     def perplexity(
         self,
@@ -147,9 +145,9 @@ class LLM:
             add_bos=add_bos,
             adapter=adapter_of(lora_request),
         )
-        jobs = planner.texts(_as_list(texts), None if sources is None else _as_list(sources))
-        results = self._score(jobs, use_tqdm)
-        return [job.perplexity(results) for job in jobs]
+        jobs = planner.texts(as_prompts(texts), None if sources is None else as_prompts(sources))
+        scores = self._score(jobs, use_tqdm)
+        return [job.perplexity(scores) for job in jobs]
 
     @property
     def max_model_len(self) -> int:
@@ -169,7 +167,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
-            self._engine.scheduler.reset_prefix_cache()
+            self._engine.execute(ResetCache())
         return True
 
     def close(self) -> None:
@@ -199,72 +197,34 @@ class LLM:
         tokenizer = self._requests.require_tokenizer("structured_outputs")
         return Grammars(tokenizer.as_json(), self._requests.limits)
 
+    def _guide_for(self, request: Request) -> Guide | None:
+        return self._grammars.guide(request.params) if request.params.structured_outputs else None
+
     def _build(
         self, prompts: list[Prompt], params: OneOrManyParams, loras: OneOrManyLoras
     ) -> list[Request]:
-        each_params = _one_each(
-            "sampling_params",
-            self.get_default_sampling_params() if params is None else params,
-            prompts,
-        )
-        each_lora = _one_each("lora_request", loras, prompts)
-        adapters = {key: adapter_of(lora) for key, lora in {id(x): x for x in each_lora}.items()}
+        if params is None:
+            params = self.get_default_sampling_params()
+        all_params = one_per_prompt("sampling_params", params, len(prompts))
+        adapters = adapter_per_prompt(loras, len(prompts))
         request_ids = [next(self._request_ids) for _ in prompts]
-        each_adapter = [adapters[id(lora)] for lora in each_lora]
-        return for_each(self._requests.build, request_ids, prompts, each_params, each_adapter)
+        return for_each(self._requests.build, request_ids, prompts, all_params, adapters)
 
-    def _score(self, jobs: list[ScoringJob], use_tqdm: bool) -> Results:
+    def _score(self, jobs: list[ScoringJob], use_tqdm: bool) -> ScoresById:
+        requests = [request for job in jobs for request in job.requests]
         # Sorted, so that a shared prefix is used up before it can be evicted.
-        requests = sorted(
-            (request for job in jobs for request in job.requests),
-            key=lambda request: (request.encoder_token_ids, request.prompt_token_ids),
-        )
-        builders = {request.request_id: OutputBuilder(request, None, None) for request in requests}
-        self._run(requests, builders, use_tqdm)
-        scored = {name: builder.build().prompt_logprobs for name, builder in builders.items()}
-        return {name: None if each is None else each.arrays for name, each in scored.items()}
+        requests.sort(key=lambda request: (request.encoder_token_ids, request.prompt_token_ids))
+        return prompt_scores(requests, self._run(requests, use_tqdm).take())
 
-    def _run(
-        self, requests: list[Request], builders: dict[str, OutputBuilder], use_tqdm: bool
-    ) -> None:
-        with self._lock, tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as progress:
-            engine = self._engine
-            streams = {
-                r.request_id: TextStream(r, self._tokenizer, engine.scheduler.abort)
-                for r in requests
-            }
-            try:
-                for request in requests:
-                    params = request.params
-                    guide = self._grammars.guide(params) if params.structured_outputs else None
-                    engine.scheduler.add(request, guide)
-                while engine.scheduler.has_work:
-                    for delta in engine.step():
-                        stream = streams[delta.request_id]
-                        if stream.push(delta):
-                            builders[delta.request_id].add([delta])
-                            progress.update(not stream.unfinished)
-                        if delta.error:
-                            logger.warning(
-                                "request %s failed: %s", delta.request_id, delta.failure()
-                            )
-            except BaseException:  # Ctrl-C too: the LLM stays usable
-                engine.reset()
-                raise
+    def _run(self, requests: list[Request], use_tqdm: bool) -> Call:
+        call = Call(requests, keep_going=True)
 
+        def report(index: int) -> None:
+            bar.update()
+            if index in call.failures:
+                request_id = requests[index].request_id
+                logger.warning("request %s failed: %s", request_id, call.failures[index])
 
-def _one_each(param: str, given: Any, prompts: list[Prompt]) -> Sequence[Any]:
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        return [given] * len(prompts)
-    if len(given) != len(prompts):
-        raise InvalidRequestError(param, f"has {len(given)} entries for {len(prompts)} prompts")
-    return given
-
-
-def _as_list(prompts: Any) -> list[Any]:
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    items = list(prompts)
-    return [items] if items and isinstance(items[0], Integral) else items
+        with self._lock, tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar:
+            run_blocking(call, self._engine, self._tokenizer, self._guide_for, report)
+        return call

@@ -1,17 +1,18 @@
-"""Turns an order into requests, and their deltas into a result."""
+"""Turns a row request into engine requests, and their output into the row's result."""
 
 import json
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from octavo.batch.config import StageConfig
 from octavo.batch.results import Json, generation_result
 from octavo.batch.settings import SETTINGS, from_json, sampling_params
-from octavo.calls.generation import Update
-from octavo.calls.outputs import OutputBuilder
+from octavo.calls.call import Update
+from octavo.calls.likelihood import prompt_scores
+from octavo.calls.outputs import request_output
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
 from octavo.engine.errors import InvalidRequestError
@@ -22,84 +23,96 @@ from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
 from octavo.protocols.openai.replies import Reply
 from octavo.protocols.openai.schemas import CompletionBody
 
-_BODIES: dict[str, type[ChatBody | CompletionBody | PerplexityBody]] = {
+_Body = ChatBody | CompletionBody | PerplexityBody
+
+_BODY_OF_URL: dict[str, type[_Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/perplexity": PerplexityBody,
 }
 
 
-class Call(NamedTuple):
+class RowPlan(NamedTuple):
     requests: list[Request]
-    result: Callable[[Update], Json]
+    render: Callable[[Update], Json]  # takes their whole output
 
 
-def plan_call(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
-    plan = _openai if "body" in order else _scoring if config.task == "score" else _generation
-    call = plan(order, builder, config)
-    for index, request in enumerate(call.requests):
+def plan_row(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:
+    """`row` is a parsed row request."""
+    if "body" in row:
+        plan = _plan_openai(row, builder, config)
+    elif config.task == "score":
+        plan = _plan_scoring(row, builder, config)
+    else:
+        plan = _plan_generation(row, builder, config)
+    # Seeded by the row's key, so that a result does not depend on when or where the row runs.
+    for index, request in enumerate(plan.requests):
         if request.params.seed is None:
-            request.seed = int(order["key"][:15], 16) + (index << 32)
-    return call
+            request.seed = int(row["key"][:15], 16) + (index << 32)
+    return plan
 
 
-def _generation(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
-    if not isinstance(
-        nested := from_json("sampling_params", order.get("sampling_params", {})), dict
-    ):
-        raise InvalidRequestError(
-            "sampling_params", f"must be an object, got {reprlib.repr(nested)}"
-        )
-    own = {name: value for name, value in nested.items() if value is not None}
-    own |= {name: value for name, value in order.items() if name in SETTINGS}
-    prompt = _prompt(order, builder, config.chat)
-    if (decoder := order.get("decoder_prompt_token_ids")) is not None:
-        prompt["decoder_prompt_token_ids"] = from_json("decoder_prompt_token_ids", decoder)
-    request = builder.build(order["key"], prompt, sampling_params(config.sampling | own))
+def _plan_generation(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:
+    settings = config.sampling | _row_settings(row)
+    prompt = _prompt(row, builder, config.chat)
+    decoder_prompt = row.get("decoder_prompt_token_ids")
+    if decoder_prompt is not None:
+        prompt["decoder_prompt_token_ids"] = from_json("decoder_prompt_token_ids", decoder_prompt)
+    request = builder.build(row["key"], prompt, sampling_params(settings))
 
-    def result(update: Update) -> Json:
-        output = OutputBuilder(request, None, None)
-        output.add(delta for _, delta in update)
-        return generation_result(output.build())
+    def render(update: Update) -> Json:
+        return generation_result(request_output(request, [delta for _, delta in update.deltas]))
 
-    return Call([request], result)
+    return RowPlan([request], render)
 
 
-def _scoring(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
-    prompt, planner = _prompt(order, builder, config.chat), ScoringPlanner(builder, order["key"])
-    text = prompt["prompt_token_ids" if "prompt_token_ids" in prompt else "prompt"]
-    if "continuation" in order or builder.limits.decoder_start_token_id is not None:
-        [job] = planner.pairs([(text, order.get("continuation", ""))])
+def _row_settings(row: Json) -> Json:
+    """A setting's own column wins over its entry in `sampling_params`."""
+    nested = from_json("sampling_params", row.get("sampling_params", {}))
+    if not isinstance(nested, dict):
+        problem = f"must be an object, got {reprlib.repr(nested)}"
+        raise InvalidRequestError("sampling_params", problem)
+    columns = {name: value for name, value in row.items() if name in SETTINGS}
+    return _without_nulls(nested) | columns
+
+
+def _plan_scoring(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:
+    prompt = _prompt(row, builder, config.chat)
+    text = prompt["prompt_token_ids"] if "prompt_token_ids" in prompt else prompt["prompt"]
+    planner = ScoringPlanner(builder, row["key"])
+    if "continuation" in row or builder.limits.decoder_start_token_id is not None:
+        [job] = planner.pairs([(text, row.get("continuation", ""))])
     else:
         [job] = planner.texts([text], None)
 
-    def result(update: Update) -> Json:
-        scores = {job.requests[index].request_id: delta.prompt_scores for index, delta in update}
-        perplexity = job.perplexity(scores).to_json()["perplexity"]
-        score = job.loglikelihood(scores)._asdict() | {"perplexity": perplexity}
+    def render(update: Update) -> Json:
+        scores = prompt_scores(job.requests, update)
+        score = job.loglikelihood(scores)._asdict()
+        score["perplexity"] = job.perplexity(scores).to_json()["perplexity"]
         return {"score": score, "error": None}
 
-    return Call(job.requests, result)
+    return RowPlan(job.requests, render)
 
 
-def _prompt(order: Json, builder: RequestBuilder, chat: bool) -> Json:
-    if "prompt_token_ids" in order:
-        return {"prompt_token_ids": from_json("prompt_token_ids", order["prompt_token_ids"])}
-    if "messages" in order:
-        return builder.chat_prompt(from_json("messages", order["messages"]))
-    prompt = order["prompt"]
+def _prompt(row: Json, builder: RequestBuilder, chat: bool) -> Json:
+    if "prompt_token_ids" in row:
+        return {"prompt_token_ids": from_json("prompt_token_ids", row["prompt_token_ids"])}
+    if "messages" in row:
+        return builder.chat_prompt(from_json("messages", row["messages"]))
+    prompt = row["prompt"]
     if isinstance(prompt, list):
         is_chat = any(isinstance(item, Mapping) for item in prompt)
         return builder.chat_prompt(prompt) if is_chat else {"prompt_token_ids": prompt}
     if not isinstance(prompt, str):
         raise InvalidRequestError("prompt", f"must be text, got {reprlib.repr(prompt)}")
-    return (
-        builder.chat_prompt([{"role": "user", "content": prompt}]) if chat else {"prompt": prompt}
-    )
+    if chat:
+        return builder.chat_prompt([{"role": "user", "content": prompt}])
+    return {"prompt": prompt}
 
 
-def _openai(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
-    body, key = _body(order, config.sampling), order["key"]
+def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:
+    body = _body(row, config.sampling)
+    key = row["key"]
     reply: Reply | PerplexityReply
     if isinstance(body, PerplexityBody):
         reply = PerplexityReply(body, builder, model=config.name, key=key)
@@ -108,30 +121,32 @@ def _openai(order: Json, builder: RequestBuilder, config: StageConfig) -> Call:
     else:
         reply = Reply(body, builder, model=config.name, key=key, created=0)
 
-    def result(update: Update) -> Json:
+    def render(update: Update) -> Json:
         content = json.loads(JSON.whole(reply.whole(update)))
-        # Like a time, the details would vary between runs.
-        content["usage"] = {k: v for k, v in content["usage"].items() if not k.endswith("details")}
+        # Like a timestamp, the counts of cached and draft tokens would vary between runs.
+        content["usage"].pop("prompt_tokens_details", None)
+        content["usage"].pop("completion_tokens_details", None)
         return {"response": {"status_code": 200, "request_id": key, "body": content}, "error": None}
 
-    return Call(reply.requests, result)
+    return RowPlan(reply.requests, render)
 
 
-def _body(order: Json, defaults: Json) -> ChatBody | CompletionBody | PerplexityBody:
-    kind = _BODIES.get(str(order["url"]))
+def _body(row: Json, job_settings: Json) -> _Body:
+    kind = _BODY_OF_URL.get(str(row["url"]))
     if kind is None:
-        problem = f"must be one of {', '.join(_BODIES)}, got {reprlib.repr(order['url'])}"
+        problem = f"must be one of {', '.join(_BODY_OF_URL)}, got {reprlib.repr(row['url'])}"
         raise InvalidRequestError("url", problem)
-    given: dict[str, Any] = {} if kind is PerplexityBody else dict(defaults)
-    if (
-        kind is ChatBody
-        and given.get("logprobs") is not None
-        and order["body"].get("logprobs") is None
-    ):
-        given |= {"logprobs": True, "top_logprobs": given["logprobs"]}
-    given |= {name: value for name, value in order["body"].items() if value is not None}
+    given = _without_nulls(row["body"])
+    defaults = {} if kind is PerplexityBody else dict(job_settings)
+    if kind is ChatBody and defaults.get("logprobs") is not None and "logprobs" not in given:
+        # The job's `logprobs` is a count, but a chat's is a switch.
+        defaults |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}
     try:
-        return kind.model_validate(given)
+        return kind.model_validate(defaults | given)
     except ValidationError as error:
         first = error.errors()[0]
         raise InvalidRequestError(str(first["loc"][0]), f"is wrong: {first['msg']}") from None
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -3,16 +3,16 @@
 from collections.abc import Container
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from octavo.calls.logprobs import Logprobs
-from octavo.calls.outputs import RequestOutput
+from octavo.calls.logprobs import Logprobs, score_columns
+from octavo.calls.outputs import CompletionOutput, RequestOutput
 from octavo.engine.errors import InvalidRequestError
 
 Json = dict[str, Any]
 
-_IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float64())
+_IDS = pa.list_(pa.int32())
+_LOGPROBS = pa.list_(pa.float64())
 _SCORES = {
     "logprobs": _LOGPROBS,
     "top_token_ids": pa.list_(_IDS),
@@ -36,7 +36,14 @@ _SCORE = pa.struct(
     }
 )
 _ERROR = pa.struct(
-    dict.fromkeys(["code", "message", "param", "file", "input"], pa.string()) | {"line": pa.int64()}
+    {
+        "code": pa.string(),
+        "message": pa.string(),
+        "param": pa.string(),
+        "file": pa.string(),
+        "input": pa.string(),
+        "line": pa.int64(),
+    }
 )
 
 RESULT_TYPES: dict[str, dict[str, pa.DataType]] = {
@@ -57,7 +64,10 @@ _NO_RESULT: dict[str, Json] = {
 
 
 def passed_name(name: str, kind: str, others: Container[str] = ()) -> str:
-    """An input column gives way to a result. What was asked of the prompt is replaced by it."""
+    """The output's name for an input column. One that has a result's name gains `input_`.
+
+    The exceptions are the two that ask about the prompt, which their results replace.
+    """
     clashes = name in RESULT_TYPES[kind] and name not in ("prompt_token_ids", "prompt_logprobs")
     while clashes:
         name = f"input_{name}"
@@ -66,31 +76,22 @@ def passed_name(name: str, kind: str, others: Container[str] = ()) -> str:
 
 
 def generation_result(output: RequestOutput) -> Json:
-    prompt = {f"prompt_{name}": rows for name, rows in _scores(output.prompt_logprobs).items()}
-    for rows in prompt.values():
-        rows[0] = None  # nothing predicts the first token
-    samples = [
-        {"text": sample.text, "token_ids": sample.token_ids, "finish_reason": sample.finish_reason}
-        | ({} if sample.logprobs is None else {"cumulative_logprob": sample.cumulative_logprob})
-        | _scores(sample.logprobs)
-        for sample in output.outputs
-    ]
-    return {
-        "prompt_token_ids": output.prompt_token_ids,
-        **prompt,
-        "outputs": samples,
-        "error": None,
-    }
+    result: Json = {"prompt_token_ids": output.prompt_token_ids}
+    if output.prompt_logprobs is not None:
+        for name, rows in _score_lists(output.prompt_logprobs).items():
+            rows[0] = None  # nothing predicts the first token
+            result[f"prompt_{name}"] = rows
+    result["outputs"] = [_sample_result(sample) for sample in output.outputs]
+    result["error"] = None
+    return result
 
 
 def error_result(error: Exception, kind: str) -> Json:
     """The job adds where the row came from."""
-    refused = isinstance(error, InvalidRequestError)
-    details = {
-        "code": "invalid_request_error" if refused else "server_error",
-        "message": printable(str(error)),
-        "param": printable(error.param) if isinstance(error, InvalidRequestError) else None,
-    }
+    details = {"code": "server_error", "message": printable(str(error)), "param": None}
+    if isinstance(error, InvalidRequestError):
+        details["code"] = "invalid_request_error"
+        details["param"] = printable(error.param)
     return _NO_RESULT[kind] | {"error": details}
 
 
@@ -99,15 +100,18 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _scores(logprobs: Logprobs | None) -> dict[str, list[Any]]:
-    if logprobs is None:
-        return {}
-    arrays = logprobs.arrays
-    values = np.maximum(arrays.logprobs, -9999)  # JSON has no infinity
-    chosen = {"logprobs": values[:, 0].tolist()}
-    if not arrays.top_k:
-        return chosen
-    return chosen | {
-        "top_token_ids": arrays.token_ids[:, 1:].tolist(),
-        "top_logprobs": values[:, 1:].tolist(),
+def _sample_result(sample: CompletionOutput) -> Json:
+    result: Json = {
+        "text": sample.text,
+        "token_ids": sample.token_ids,
+        "finish_reason": sample.finish_reason,
     }
+    if sample.logprobs is not None:
+        result["cumulative_logprob"] = sample.cumulative_logprob
+        result |= _score_lists(sample.logprobs)
+    return result
+
+
+def _score_lists(logprobs: Logprobs) -> dict[str, list[Any]]:
+    columns = score_columns(logprobs.arrays)
+    return {name: column.tolist() for name, column in columns.items() if name in _SCORES}

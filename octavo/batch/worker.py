@@ -1,27 +1,31 @@
-"""Carries out orders on one engine, which it starts again whenever it is lost."""
+"""Runs row requests on one engine, which it starts again whenever it is lost."""
 
 import asyncio
 import json
 import logging
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, aclosing, nullcontext
 
-from octavo.batch.calls import plan_call
+from octavo.batch.calls import plan_row
 from octavo.batch.config import StageConfig
 from octavo.batch.results import Json, error_result
+from octavo.calls.async_loop import RunningCall, Sender
+from octavo.calls.call import Call
+from octavo.calls.progress import Progress
 from octavo.calls.prompts import RequestBuilder
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError, InvalidRequestError
-from octavo.engine.request import Delta, Request
+from octavo.engine.request import Request
 from octavo.replicas.process.client import EngineClient
-from octavo.text.streams import coalesce
 from octavo.text.tokenizer import load_tokenizer_without_torch
 
 logger = logging.getLogger("octavo")
 
 # A request that was there twice when its engine died runs apart from other such requests. If that
 # kills the engine twice more, it is the cause.
-_LOSSES_BEFORE_SUSPECT, _MAX_LOSSES = 2, 4
+_LOSSES_BEFORE_SUSPECT = 2
+_MAX_LOSSES = 4
 _MAX_FRUITLESS_RESTARTS = 2 * _MAX_LOSSES
 
 
@@ -32,59 +36,86 @@ class BrokenEngineError(Exception):
 class Worker:
     def __init__(self, config: StageConfig, engine: EngineConfig) -> None:
         self._config = config
-        self._engine = engine
-        self._client = EngineClient(self._engine, load_tokenizer_without_torch(self._engine))
+        self._engine_config = engine
+        self._client = EngineClient(engine, load_tokenizer_without_torch(engine))
         self._builder = RequestBuilder(self._client.tokenizer, self._client.limits, seed=None)
         self._restarting = asyncio.Lock()
-        self._suspects = asyncio.Lock()
-        self._num_fruitless_restarts = 0
+        self._one_suspect_at_a_time = asyncio.Lock()
+        self._num_fruitless_restarts = 0  # since a sample last ran to its end
 
-    async def run(self, order: str, tokens: Counter[str]) -> Json:
+    async def run(self, row_request: str, tokens: Counter[str]) -> Json:
         """Whatever is wrong with the row becomes its result. Adds its work to `tokens`."""
-        content = json.loads(order)
+        row = json.loads(row_request)
         try:
-            call = plan_call(content, self._builder, self._config)
-            runs = await asyncio.gather(*map(self._complete, call.requests))
-            for request, deltas in zip(call.requests, runs, strict=True):
-                tokens["prompt_tokens"] += len(request.input_token_ids)
-                tokens["cached_tokens"] += deltas[0].num_cached_tokens
-                tokens["generated_tokens"] += sum(len(delta.token_ids) for delta in deltas)
-            return call.result([(i, delta) for i, deltas in enumerate(runs) for delta in deltas])
+            plan = plan_row(row, self._builder, self._config)
+            with RunningCall(Call(plan.requests), self._open_sender) as running:
+                update = await running.whole()
+            tokens["prompt_tokens"] += update.usage.prompt_tokens
+            tokens["cached_tokens"] += update.usage.cached_tokens
+            tokens["generated_tokens"] += update.usage.generated_tokens
+            return plan.render(update)
         except BrokenEngineError:
             raise
         except Exception as error:
             if not isinstance(error, InvalidRequestError | EngineError):
                 logger.exception("Unexpected error in a row.")
-            return error_result(error, "openai" if "body" in content else self._config.task)
+            return error_result(error, "openai" if "body" in row else self._config.task)
 
-    async def _complete(self, request: Request) -> list[Delta]:
-        losses = 0
-        while losses < _MAX_LOSSES:
-            async with self._suspects if losses >= _LOSSES_BEFORE_SUSPECT else nullcontext():
-                try:
-                    with (await self._live_client()).submit(request) as stream:
-                        deltas = coalesce([delta async for part in stream for delta in part])
-                except EngineLostError as loss:
-                    losses, reason = losses + loss.accepted, loss
-                    continue
-            self._num_fruitless_restarts = 0
-            for failure in filter(None, map(Delta.failure, deltas)):
-                raise failure
-            return deltas
-        raise EngineError(f"the engine was lost {losses} times with this row: {reason}")
+    def _open_sender(self, request: Request) -> AbstractContextManager[Sender]:
+        return nullcontext(_Retries(self._generate, self._one_suspect_at_a_time))
 
-    async def _live_client(self) -> EngineClient:
+    async def _generate(self, request: Request) -> AsyncGenerator[Progress, None]:
+        if self._client.failure is not None:
+            # Shielded: a row that fails cancels its requests, and a thread that is starting an
+            # engine would go on, and leave a process that nobody owns.
+            await asyncio.shield(self._restart())
+        with self._client.submit(request) as stream:
+            async for deltas in stream:
+                if any(delta.finish_reason for delta in deltas):
+                    self._num_fruitless_restarts = 0
+                yield Progress.local(deltas)
+
+    async def _restart(self) -> None:
         async with self._restarting:
-            if (failure := self._client.failure) is not None:
-                if self._num_fruitless_restarts == _MAX_FRUITLESS_RESTARTS:
-                    raise BrokenEngineError(f"an engine keeps failing: {failure}")
-                self._num_fruitless_restarts += 1
-                logger.warning("Starting the engine again: %s", failure)
-                self._client.close()
-                try:
-                    self._client = await asyncio.to_thread(
-                        EngineClient, self._engine, self._client.tokenizer
-                    )
-                except (ConfigError, EngineError) as error:
-                    self._client.failure = str(error)
-            return self._client
+            failure = self._client.failure
+            if failure is None:  # another request has done it meanwhile
+                return
+            if self._num_fruitless_restarts == _MAX_FRUITLESS_RESTARTS:
+                raise BrokenEngineError(f"an engine keeps failing: {failure}")
+            self._num_fruitless_restarts += 1
+            logger.warning("Starting the engine again: %s", failure)
+            self._client.close()
+            try:
+                self._client = await asyncio.to_thread(
+                    EngineClient, self._engine_config, self._client.tokenizer
+                )
+            except (ConfigError, EngineError) as error:
+                self._client.failure = str(error)
+
+
+class _Retries:
+    """The `Sender` of one request. It finds out whether that request is what kills engines."""
+
+    def __init__(
+        self,
+        generate: Callable[[Request], AsyncGenerator[Progress, None]],
+        suspects_lock: asyncio.Lock,
+    ) -> None:
+        self._generate = generate
+        self._suspects_lock = suspects_lock
+        self._num_losses = 0
+
+    async def send(self, request: Request) -> AsyncGenerator[Progress, None]:
+        is_suspect = self._num_losses >= _LOSSES_BEFORE_SUSPECT
+        turn = self._suspects_lock if is_suspect else nullcontext()
+        async with turn, aclosing(self._generate(request)) as stream:
+            async for progress in stream:
+                yield progress
+
+    async def recover(self, error: EngineError) -> None:
+        if not isinstance(error, EngineLostError):
+            raise error
+        if error.accepted:
+            self._num_losses += 1
+        if self._num_losses == _MAX_LOSSES:
+            raise EngineError(f"the engine was lost {_MAX_LOSSES} times with this row: {error}")

@@ -1,11 +1,17 @@
-"""What scoring returns."""
+"""Adds up what scoring requests return."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
+
+from octavo.calls.call import Update
+from octavo.engine.request import Request
+from octavo.engine.scores import TokenScores
+
+ScoresById = Mapping[str, TokenScores | None]  # None for a request that failed
 
 
 class Loglikelihood(NamedTuple):
@@ -30,7 +36,8 @@ class Perplexity:
     )
 
     def __post_init__(self) -> None:
-        self.perplexity = self.bits_per_byte = None
+        self.perplexity = None
+        self.bits_per_byte = None
         if self.num_tokens:
             with np.errstate(over="ignore"):
                 self.perplexity = float(np.exp(-self.logprob / self.num_tokens))
@@ -50,6 +57,44 @@ class Perplexity:
 
     def to_json(self) -> dict[str, float | None]:
         """JSON has no infinity or NaN, so they become null."""
-        names = ("perplexity", "bits_per_byte", "logprob", "num_tokens", "num_bytes")
-        values = {name: getattr(self, name) for name in names}
-        return {k: v if v is not None and math.isfinite(v) else None for k, v in values.items()}
+        content = {}
+        for name in ("perplexity", "bits_per_byte", "logprob", "num_tokens", "num_bytes"):
+            value = getattr(self, name)
+            is_finite = value is not None and math.isfinite(value)
+            content[name] = value if is_finite else None
+        return content
+
+
+@dataclass(frozen=True)
+class ScoringJob:
+    """One pair or text, and the requests that score it."""
+
+    token_ids: list[int]
+    requests: list[Request]
+    num_bytes: int | None = None
+
+    def loglikelihood(self, scores_by_id: ScoresById) -> Loglikelihood:
+        scores = self._joined(scores_by_id)
+        total = float(scores.logprobs.sum(dtype=float))
+        is_greedy = bool((scores.ranks == 1).all())
+        return Loglikelihood(total, is_greedy, len(scores))
+
+    def perplexity(self, scores_by_id: ScoresById) -> Perplexity:
+        logprobs = self._joined(scores_by_id).logprobs[:, 0]
+        total = float(logprobs.sum(dtype=float))
+        return Perplexity(total, len(logprobs), self.num_bytes, self.token_ids, logprobs)
+
+    def _joined(self, scores_by_id: ScoresById) -> TokenScores:
+        parts = []
+        for request in self.requests:
+            scores = scores_by_id[request.request_id]
+            if scores is None:
+                scores = TokenScores.zeros(len(request.prompt_token_ids), 0)
+                scores.logprobs.fill(np.nan)
+            parts.append(scores.view(request.first_scored, len(scores), 0))
+        return TokenScores.join(parts)
+
+
+def prompt_scores(requests: list[Request], whole: Update) -> ScoresById:
+    """From the whole output of a call that made these requests."""
+    return {requests[index].request_id: delta.prompt_scores for index, delta in whole.deltas}

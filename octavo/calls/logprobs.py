@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, Self, overload
 
+import numpy as np
+
 from octavo.engine.scores import TokenScores
 from octavo.text.tokenizer import Tokenizer
 
@@ -30,7 +32,9 @@ class Logprob(float):
         bytes: builtins.bytes | None = None,
     ) -> Self:
         self = super().__new__(cls, logprob)
-        self.rank, self.decoded_token, self.bytes = rank, decoded_token, bytes
+        self.rank = rank
+        self.decoded_token = decoded_token
+        self.bytes = bytes
         return self
 
     @property
@@ -78,7 +82,7 @@ class Logprobs(Sequence[Position | None]):
     def __getitem__(self, index: int | slice) -> Position | list[Position | None] | None:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # checks it, and resolves a negative one
         has_logprob = self._start + index > 0 and self.arrays.token_ids[index, 0] >= 0
         return self._position(index) if has_logprob else None
 
@@ -104,16 +108,14 @@ class Logprobs(Sequence[Position | None]):
         if self._start + index == 0:
             token_ids = [self._token_ids[0]]
         ranks = [int(self.arrays.ranks[index]), *range(1, len(token_ids))]
+        logprobs = self.arrays.logprobs[index].tolist()
         position: Position = {}
-        for token_id, logprob, rank in zip(
-            token_ids, self.arrays.logprobs[index].tolist(), ranks, strict=False
-        ):
-            position.setdefault(token_id, Logprob(logprob, rank))
+        for token_id, logprob, rank in zip(token_ids, logprobs, ranks, strict=False):
+            position.setdefault(token_id, Logprob(logprob, rank))  # the actual one may come twice
         if self._tokenizer is not None:
             end = self._start + index
-            _spell(
-                position, self._tokenizer, self._token_ids, end, end <= self._num_leading_special
-            )
+            starts_text = end <= self._num_leading_special
+            _spell(position, self._tokenizer, self._token_ids, end, starts_text)
         return position
 
     @cached_property
@@ -121,6 +123,16 @@ class Logprobs(Sequence[Position | None]):
         assert self._tokenizer is not None
         is_special = self._tokenizer.special_ids.__contains__
         return sum(1 for _ in takewhile(is_special, self._token_ids))
+
+
+def score_columns(scores: TokenScores) -> dict[str, np.ndarray]:
+    """Arrays with a row per position, for formats that have columns. No value is infinite."""
+    logprobs = np.maximum(scores.logprobs, LOWEST_LOGPROB)
+    columns = {"logprobs": logprobs[:, 0], "ranks": scores.ranks}
+    if scores.top_k:
+        columns["top_token_ids"] = scores.token_ids[:, 1:]
+        columns["top_logprobs"] = logprobs[:, 1:]
+    return columns
 
 
 def position_as_json(position: Position | None) -> dict[str, Any] | None:
@@ -143,7 +155,7 @@ def _spell(
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     for token_id in token_ids[max(end - MAX_PENDING_TOKENS, 0) : end]:
         decoder.decode(tokenizer.token_bytes(token_id, first=False))
-    pending = decoder.getstate()[0]  # the start of a character that is not whole yet
+    pending, _ = decoder.getstate()  # the start of a character that is not whole yet
 
     taken = set()
     for token_id, entry in position.items():

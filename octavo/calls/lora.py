@@ -85,9 +85,11 @@ def from_bfloat16(data: bytes | memoryview) -> np.ndarray:
 
 
 def _find_files(location: str) -> list[Path]:
-    files, paths = ModelFiles(location), []
+    files = ModelFiles(location)
+    paths = []
     for name in _FILES:
-        if (path := files.find(name)) is None:
+        path = files.find(name)
+        if path is None:
             raise ConfigError(f"{location!r} has no {name}")
         paths.append(path)
     return paths
@@ -98,16 +100,19 @@ _find_on_hub = lru_cache(maxsize=1024)(_find_files)  # or each request would ask
 
 @lru_cache(maxsize=16)
 def _read(config: Path, weights: Path, stamps: object, param: str) -> Adapter:
+    """`stamps` is only part of the cache's key."""
     return _from_peft(dict(_tensors(weights, param)), read_json(config), param)
 
 
 def _tensors(path: Path, param: str) -> Iterator[tuple[str, np.ndarray]]:
     """One at a time, so that other threads run. safetensors cannot give NumPy a bfloat16."""
     with safetensors.safe_open(path, "numpy") as header, path.open("rb") as file:
-        file.seek(8 + int.from_bytes(file.read(8), "little"))  # they follow it without gaps
+        header_bytes = int.from_bytes(file.read(8), "little")
+        file.seek(8 + header_bytes)  # the tensors follow the header without gaps
         for name in header.offset_keys():
             stored = header.get_slice(name)
-            kind, shape = stored.get_dtype(), stored.get_shape()
+            kind = stored.get_dtype()
+            shape = stored.get_shape()
             if kind not in _FLOATS:
                 raise InvalidRequestError(param, f"has {name} in {kind}, not in a float type")
             data = file.read(math.prod(shape) * np.dtype(_FLOATS[kind]).itemsize)
@@ -117,40 +122,46 @@ def _tensors(path: Path, param: str) -> Iterator[tuple[str, np.ndarray]]:
 
 def _from_peft(tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], param: str) -> Adapter:
     _check_config(config, param)
-    halves: dict[str, dict[str, np.ndarray]] = {}
+    modules: dict[str, dict[str, np.ndarray]] = {}  # each with its "A" and "B"
     for name, tensor in tensors.items():
-        if (match := _TENSOR.fullmatch(name)) is None or tensor.ndim != 2 or not tensor.size:
-            raise InvalidRequestError(
-                param, f"has {name}, but only lora_A and lora_B are supported"
-            )
-        halves.setdefault(match[1], {})[match[2]] = tensor
+        match = _TENSOR.fullmatch(name)
+        if match is None or tensor.ndim != 2 or not tensor.size:
+            problem = f"has {name}, but only lora_A and lora_B are supported"
+            raise InvalidRequestError(param, problem)
+        module, letter = match.groups()
+        modules.setdefault(module, {})[letter] = tensor
     pairs = {}
-    for module, half in halves.items():
-        if len(half) == 1:
-            raise InvalidRequestError(param, f"has only lora_{min(half)} for {module}")
+    for module, matrices in modules.items():
+        if len(matrices) == 1:
+            [letter] = matrices
+            raise InvalidRequestError(param, f"has only lora_{letter} for {module}")
         try:
-            scale = _scale(config, module, rank=len(half["A"]))
+            scale = _scale(config, module, rank=len(matrices["A"]))
         except (AttributeError, KeyError, TypeError, re.error):
             raise InvalidRequestError(param, "has no valid lora_alpha in its config") from None
-        pairs[projection_name(module)] = half["A"], half["B"] * np.float32(scale)
+        pairs[projection_name(module)] = (matrices["A"], matrices["B"] * np.float32(scale))
     return Adapter.of(pairs, param)
 
 
 def _check_config(config: Mapping[str, Any], param: str) -> None:
-    if (kind := config.get("peft_type", "LORA")) != "LORA":
+    kind = config.get("peft_type", "LORA")
+    if kind != "LORA":
         raise InvalidRequestError(param, f"has peft_type {kind}, but only LORA is supported")
-    for option in filter(config.get, _UNSUPPORTED):
-        raise InvalidRequestError(param, f"has {option}, which is not supported")
-    if (start := str(config.get("init_lora_weights"))).lower().startswith(_CHANGES_THE_BASE):
-        raise InvalidRequestError(
-            param,
-            f"has init_lora_weights {start!r}, which changes the base model; convert it first",
-        )
+    for option in _UNSUPPORTED:
+        if config.get(option):
+            raise InvalidRequestError(param, f"has {option}, which is not supported")
+    init = str(config.get("init_lora_weights"))
+    if init.lower().startswith(_CHANGES_THE_BASE):
+        problem = f"has init_lora_weights {init!r}, which changes the base model; convert it first"
+        raise InvalidRequestError(param, problem)
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    return float(
-        next(matches, config["lora_alpha"]) / (rank**0.5 if config.get("use_rslora") else rank)
-    )
+    """As PEFT computes it: the first pattern that matches the module overrides `lora_alpha`."""
+    alpha = config["lora_alpha"]
+    for pattern, own_alpha in (config.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            alpha = own_alpha
+            break
+    divisor = rank**0.5 if config.get("use_rslora") else rank
+    return float(alpha / divisor)

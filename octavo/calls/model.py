@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from octavo.calls.generation import Generation
+from octavo.calls.async_loop import RunningCall
 from octavo.calls.prompts import RequestBuilder
 from octavo.engine.adapters import Adapter
 from octavo.engine.limits import Limits
@@ -52,5 +52,5 @@ class Model(Protocol):
         Call this before tokenizing, so that a refusal is quick. `start` checks again.
         """
 
-    def start(self, requests: list[Request], prompt_output: Mapping[str, int]) -> Generation:
-        """`prompt_output` is the bytes of output that are known already, by the field that asks."""
+    def start(self, requests: list[Request], prompt_output: Mapping[str, int]) -> RunningCall:
+        """Admit a call and run it. `prompt_output` counts toward its `OutputCap`."""

@@ -1,14 +1,14 @@
-"""What the Python API returns, gathered from deltas."""
+"""What the Python API returns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from octavo.calls.call import Call
 from octavo.calls.logprobs import Logprobs
 from octavo.engine.request import Delta, FinishReason, Request
 from octavo.engine.scores import TokenScores
-from octavo.text.streams import coalesce
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -43,58 +43,73 @@ class RequestOutput:
     prompt_logits: np.ndarray | None = field(default=None, compare=False)  # row i predicts i + 1
 
 
-class OutputBuilder:
-    def __init__(self, request: Request, prompt: str | None, tokenizer: Tokenizer | None) -> None:
-        self._request = request
-        self._prompt = prompt
-        self._tokenizer = tokenizer if request.params.detokenize else None
-        self._deltas: list[Delta] = []
+def request_outputs(
+    call: Call, prompts: list[str | None], tokenizer: Tokenizer | None
+) -> list[RequestOutput]:
+    """Of a call that has ended, and from which nothing has been taken."""
+    deltas: list[list[Delta]] = [[] for _ in call.requests]
+    for index, delta in call.take().deltas:
+        deltas[index].append(delta)
+    return [
+        request_output(request, deltas[index], prompts[index], tokenizer, call.failures.get(index))
+        for index, request in enumerate(call.requests)
+    ]
 
-    def add(self, deltas: Iterable[Delta]) -> None:
-        self._deltas += deltas
 
-    def build(self) -> RequestOutput:
-        """Everything so far. Later deltas do not change the result."""
-        request = self._request
-        self._deltas = coalesce(self._deltas)
-        by_index = {delta.index: delta for delta in self._deltas}
-        samples = [by_index.get(i) or Delta(request.request_id, i) for i in range(request.params.n)]
-        error = next((str(sample.failure()) for sample in samples if sample.error), None)
-        outputs = [self._completion(sample, failed=error is not None) for sample in samples]
-        scores = samples[0].prompt_scores
-        return RequestOutput(
-            request_id=request.request_id,
-            prompt=self._prompt,
-            prompt_token_ids=request.input_token_ids,
-            prompt_logprobs=None
-            if scores is None
-            else Logprobs(scores, request.prompt_token_ids, 0, self._tokenizer),
-            outputs=outputs,
-            finished=all(output.finished() for output in outputs),
-            num_cached_tokens=samples[0].num_cached_tokens,
-            decoder_prompt_token_ids=request.prompt_token_ids
-            if request.encoder_token_ids
-            else None,
-            error=error,
-            prompt_logits=samples[0].prompt_logits,
-        )
+def request_output(
+    request: Request,
+    deltas: Iterable[Delta],
+    prompt: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    failure: Exception | None = None,
+) -> RequestOutput:
+    """`deltas` has one for each sample that has begun, with all of its output so far."""
+    if not request.params.detokenize:
+        tokenizer = None
+    samples = [Delta(request.request_id, index) for index in range(request.params.n)]
+    for delta in deltas:
+        samples[delta.index] = delta
+    outputs = [_completion(request, sample, tokenizer) for sample in samples]
+    if failure is not None:
+        for output in outputs:
+            output.finish_reason = output.finish_reason or "error"
 
-    def _completion(self, sample: Delta, failed: bool) -> CompletionOutput:
-        logprobs, total = None, None
-        if (top_k := self._request.params.logprobs) is not None:
-            scores = sample.scores or TokenScores.zeros(0, top_k)
-            prompt = self._request.prompt_token_ids
-            logprobs = Logprobs(scores, prompt + sample.token_ids, len(prompt), self._tokenizer)
-            total = float(scores.logprobs[:, 0].sum(dtype=float))
-        return CompletionOutput(
-            index=sample.index,
-            text=sample.text,
-            token_ids=list(sample.token_ids),
-            cumulative_logprob=total,
-            logprobs=logprobs,
-            finish_reason=sample.finish_reason or ("error" if failed else None),
-            stop_reason=sample.stop_reason,
-            logits=sample.logits,
-            num_draft_tokens=sample.num_drafted,
-            num_accepted_tokens=sample.num_accepted,
-        )
+    first = samples[0]  # the one that reports on the prompt
+    prompt_logprobs = None
+    if first.prompt_scores is not None:
+        prompt_logprobs = Logprobs(first.prompt_scores, request.prompt_token_ids, 0, tokenizer)
+    return RequestOutput(
+        request_id=request.request_id,
+        prompt=prompt,
+        prompt_token_ids=request.input_token_ids,
+        prompt_logprobs=prompt_logprobs,
+        outputs=outputs,
+        finished=all(output.finished() for output in outputs),
+        num_cached_tokens=first.num_cached_tokens,
+        decoder_prompt_token_ids=request.prompt_token_ids if request.encoder_token_ids else None,
+        error=None if failure is None else str(failure),
+        prompt_logits=first.prompt_logits,
+    )
+
+
+def _completion(request: Request, sample: Delta, tokenizer: Tokenizer | None) -> CompletionOutput:
+    logprobs = None
+    cumulative_logprob = None
+    top_k = request.params.logprobs
+    if top_k is not None:
+        scores = sample.scores or TokenScores.zeros(0, top_k)
+        prompt = request.prompt_token_ids
+        logprobs = Logprobs(scores, prompt + sample.token_ids, len(prompt), tokenizer)
+        cumulative_logprob = float(scores.logprobs[:, 0].sum(dtype=float))
+    return CompletionOutput(
+        index=sample.index,
+        text=sample.text,
+        token_ids=list(sample.token_ids),
+        cumulative_logprob=cumulative_logprob,
+        logprobs=logprobs,
+        finish_reason=sample.finish_reason,
+        stop_reason=sample.stop_reason,
+        logits=sample.logits,
+        num_draft_tokens=sample.num_drafted,
+        num_accepted_tokens=sample.num_accepted,
+    )

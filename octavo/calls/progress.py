@@ -1,6 +1,7 @@
 """What an engine has produced for one request, and which engine that is."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from octavo.engine.request import Delta
 
@@ -10,3 +11,8 @@ class Progress:
     replica: str
     num_steps: int  # that its engine has taken
     deltas: list[Delta]
+
+    @classmethod
+    def local(cls, deltas: list[Delta]) -> Self:
+        """From the caller's only engine, which no router needs to know about."""
+        return cls("local", 0, deltas)

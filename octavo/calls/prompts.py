@@ -56,7 +56,8 @@ class RequestBuilder:
             tokenizer = self.require_tokenizer("stop")
             pieces = stop_pieces(tokenizer, tuple(params.stop)) if params.beam_width else {}
         draft = fields.get("draft_token_ids")
-        if not isinstance(salt := fields.get("cache_salt"), str | None):
+        salt = fields.get("cache_salt")
+        if not isinstance(salt, str | None):
             raise InvalidRequestError("cache_salt", "must be a string")
 
         decoder_prompt = self._decoder_prompt(fields.get("decoder_prompt_token_ids"))
@@ -92,10 +93,11 @@ class RequestBuilder:
     def check_structure(self, params: SamplingParams) -> None:
         if params.structured_outputs is None:
             return
-        from octavo.text.grammars import check_structure
+        from octavo.text.grammars import check_structure  # only this needs llguidance
 
         param = "structured_outputs"
-        if not (self.require_tokenizer(param).spells_any_byte and self.limits.eos_token_ids):
+        tokenizer = self.require_tokenizer(param)
+        if not tokenizer.spells_any_byte or not self.limits.eos_token_ids:
             raise InvalidRequestError(
                 param, "is not supported for this model, which lacks byte tokens or an end token"
             )
@@ -137,7 +139,8 @@ class RequestBuilder:
         if fields.get("prompt_token_ids") is not None:
             token_ids = as_token_ids("prompt", fields["prompt_token_ids"])
         else:
-            if not isinstance(text := fields.get("prompt"), str):
+            text = fields.get("prompt")
+            if not isinstance(text, str):
                 raise InvalidRequestError("prompt", "must be text, or come as prompt_token_ids")
             if not text:  # special tokens alone are no prompt
                 raise InvalidRequestError("prompt", "is empty")
@@ -145,7 +148,8 @@ class RequestBuilder:
                 self._check_start("prompt", text)
             else:
                 text = text[-self.max_characters :]
-            token_ids = self.encode("prompt", text, fields.get("add_special_tokens") is not False)
+            add_special_tokens = fields.get("add_special_tokens") is not False
+            token_ids = self.encode("prompt", text, add_special_tokens)
         return token_ids if keep_last is None else token_ids[-keep_last:]
 
     def _check_characters(self, param: str, text: str) -> None:
@@ -157,10 +161,12 @@ class RequestBuilder:
         """Refuse a long text by its start, if that alone is far more than the context."""
         self._check_characters(param, text)
         context = self.limits.max_model_len
-        if (count := self.require_tokenizer(param).least_tokens(text, context, param)) > context:
+        count = self.require_tokenizer(param).least_tokens(text, context, param)
+        if count > context:
             raise ContextLengthError.of(param, f"has at least {count} tokens", context)
 
     def _decoder_prompt(self, given: Any) -> list[int]:
+        """What an encoder-decoder model's decoder starts from. Empty for other models."""
         start = self.limits.decoder_start_token_id
         if start is None:
             if given is not None:
@@ -172,15 +178,12 @@ class RequestBuilder:
         return token_ids if token_ids[:1] == [start] else [start, *token_ids]
 
     def _bad_word_ids(self, words: Sequence[str]) -> list[list[int]]:
-        spellings = {
-            tuple(
-                self.require_tokenizer("bad_words").encode(
-                    text, add_special_tokens=False, param="bad_words"
-                )
-            )
-            for word in words
-            for text in _spellings(word)
-        }
+        spellings = set()
+        for word in words:
+            tokenizer = self.require_tokenizer("bad_words")
+            for text in _spellings(word):
+                token_ids = tokenizer.encode(text, add_special_tokens=False, param="bad_words")
+                spellings.add(tuple(token_ids))
         return [list(spelling) for spelling in sorted(spellings) if spelling]
 
 

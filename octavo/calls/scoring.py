@@ -1,4 +1,4 @@
-"""Cuts pairs and texts into requests that only score, and adds up what they return.
+"""Cuts pairs and texts into requests that only score.
 
 `LLM` and the gateway differ only in how they run those requests.
 """
@@ -6,56 +6,23 @@
 import logging
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from numbers import Integral
 from os.path import commonprefix
 from typing import Any
 
-import numpy as np
-
-from octavo.calls.likelihood import Loglikelihood, Perplexity
+from octavo.calls.likelihood import ScoringJob
 from octavo.calls.prompts import RequestBuilder
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError, for_each
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams, as_token_ids
-from octavo.engine.scores import TokenScores
 
 logger = logging.getLogger("octavo")
 
 Text = str | Sequence[int]
-Results = Mapping[str, TokenScores | None]  # prompt scores by request id; None if it failed
 
 _SCORE_ONLY = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
-
-
-@dataclass(frozen=True)
-class ScoringJob:
-    """One pair or text."""
-
-    token_ids: list[int]
-    requests: list[Request]
-    num_bytes: int | None = None
-
-    def loglikelihood(self, results: Results) -> Loglikelihood:
-        scores = self._joined(results)
-        total = float(scores.logprobs.sum(dtype=float))
-        return Loglikelihood(total, bool((scores.ranks == 1).all()), len(scores))
-
-    def perplexity(self, results: Results) -> Perplexity:
-        logprobs = self._joined(results).logprobs[:, 0]
-        total = float(logprobs.sum(dtype=float))
-        return Perplexity(total, len(logprobs), self.num_bytes, self.token_ids, logprobs)
-
-    def _joined(self, results: Results) -> TokenScores:
-        parts = []
-        for request in self.requests:
-            if (scores := results[request.request_id]) is None:
-                scores = TokenScores.zeros(len(request.prompt_token_ids), 0)
-                scores.logprobs.fill(np.nan)
-            parts.append(scores.view(request.first_scored, len(scores), 0))
-        return TokenScores.join(parts)
 
 
 class ScoringPlanner:
@@ -84,7 +51,8 @@ class ScoringPlanner:
             raise InvalidRequestError("add_bos", f"must be true or false, got {add_bos!r}")
         context = builder.limits.max_model_len
         self._window = _size("window", window, default=context, most=context)
-        self._stride = _size("stride", stride, max(self._window // 2, 1), most=self._window)
+        half_window = max(self._window // 2, 1)
+        self._stride = _size("stride", stride, default=half_window, most=self._window)
         self._add_bos = add_bos
         self._cache_salt = cache_salt
         self._max_requests = max_requests or math.inf
@@ -128,12 +96,14 @@ class ScoringPlanner:
             # As the model saw such text in training: tokenized whole, spaces with the next word.
             whole = self._encode("continuation", context + continuation)
             before = self._encode("context", context.rstrip(), may_be_empty=True)
-            shared = commonprefix([before, whole[:-1]])  # noqa: RUF071
-            before, target = whole[: len(shared)], whole[len(shared) :]
-        token_ids = self._fit((before or [self._bos("context")]) + target, len(target))
-        return ScoringJob(
-            token_ids, [self._request("continuation", token_ids, len(token_ids) - len(target))]
-        )
+            num_shared = len(commonprefix([before, whole[:-1]]))  # noqa: RUF071
+            before = whole[:num_shared]
+            target = whole[num_shared:]
+        if not before:  # the first token needs a position to be predicted from
+            before = [self._bos("context")]
+        token_ids = self._fit(before + target, len(target))
+        first_scored = len(token_ids) - len(target)
+        return ScoringJob(token_ids, [self._request("continuation", token_ids, first_scored)])
 
     def _text(self, text: Text) -> ScoringJob:
         if isinstance(text, str) and self._max_requests < math.inf:
@@ -156,7 +126,8 @@ class ScoringPlanner:
     def _text_given_source(self, text: Text, source: Text) -> ScoringJob:
         target = self._encode("text", text)
         request = self._translation("text", self._encode("source", source), target)
-        return ScoringJob(target, [request], len(text.encode()) if isinstance(text, str) else None)
+        num_bytes = len(text.encode()) if isinstance(text, str) else None
+        return ScoringJob(target, [request], num_bytes)
 
     def _windows(self, token_ids: list[int]) -> list[Request]:
         """Each window scores the tokens that the one before it did not reach."""
@@ -167,12 +138,11 @@ class ScoringPlanner:
         if self._num_window_tokens > self._max_tokens:
             problem = f"needs windows of more than {self._max_tokens:,} tokens in all"
             raise InvalidRequestError("text", f"{problem}; send less, or raise stride")
-        return [
-            self._request(
-                "text", token_ids[start : start + size], size - self._stride if start else 1
-            )
-            for start in starts
-        ]
+        requests = []
+        for start in starts:
+            first_scored = 1 if start == 0 else size - self._stride
+            requests.append(self._request("text", token_ids[start : start + size], first_scored))
+        return requests
 
     def _fit(self, token_ids: list[int], num_scored: int) -> list[int]:
         if num_scored > self._window:
@@ -196,11 +166,10 @@ class ScoringPlanner:
             "decoder_prompt_token_ids": token_ids if source else None,
             "cache_salt": self._cache_salt,
         }
+        request_id = f"{self._name}-{self._num_requests}"
         try:
-            request = self._builder.build(
-                f"{self._name}-{self._num_requests}", prompt, _SCORE_ONLY, self._adapter
-            )
-        except InvalidRequestError as error:
+            request = self._builder.build(request_id, prompt, _SCORE_ONLY, self._adapter)
+        except InvalidRequestError as error:  # name the field as the caller knows it
             if error.param == "lora_request":
                 raise
             if source and error.param == "prompt":
@@ -224,7 +193,8 @@ class ScoringPlanner:
         else:
             token_ids = as_token_ids(param, text)
             self._builder.limits.check_ids(param, token_ids)
-        if not may_be_empty and (not token_ids or (isinstance(text, str) and not text)):
+        is_empty_text = isinstance(text, str) and not text  # it may still get special tokens
+        if (is_empty_text or not token_ids) and not may_be_empty:
             raise InvalidRequestError(param, "is empty")
         return token_ids
 
@@ -240,6 +210,7 @@ class ScoringPlanner:
 def _size(param: str, value: Any, default: int, most: int) -> int:
     if value is None:
         return default
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or not 1 <= int(value) <= most:
         raise InvalidRequestError(param, f"must be an integer from 1 to {most}, got {value!r}")
     return int(value)

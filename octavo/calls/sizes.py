@@ -11,7 +11,10 @@ MAX_SETTINGS_BYTES = 2**25  # of one request, which crosses the gateway's loop i
 MAX_CALL_BYTES = 2**30
 
 ID_BYTES = 32  # in a Python list
-TOKEN_BYTES, LOGPROB_BYTES = 256, 64  # in a stream of JSON
+# In a stream of JSON:
+TOKEN_BYTES = 256
+LOGPROB_BYTES = 64
+
 _SMALL_BYTES = 2**15  # a few milliseconds of rendering
 
 
@@ -22,14 +25,16 @@ def request_bytes(request: Request) -> int:
 def check_call_size(first: Request, num_requests: int, num_prompt_tokens: int = 0) -> None:
     """Before the others are built: each will take its own copy of the settings to its replica."""
     sizes = _settings_bytes(first)
-    if (each := sum(sizes.values())) > MAX_SETTINGS_BYTES:
+    each = sum(sizes.values())
+    if each > MAX_SETTINGS_BYTES:
         raise InvalidRequestError(
             max(sizes, key=sizes.__getitem__),
             f"makes a request's settings take {each:,} bytes; the limit is {MAX_SETTINGS_BYTES:,}",
         )
     totals = {param: size * num_requests for param, size in sizes.items()}
     totals["prompt"] = ID_BYTES * num_prompt_tokens
-    if (total := sum(totals.values())) > MAX_CALL_BYTES:
+    total = sum(totals.values())
+    if total > MAX_CALL_BYTES:
         raise InvalidRequestError(
             max(totals, key=totals.__getitem__),
             f"makes the call's {num_requests} requests take {total:,} bytes; the limit is"
@@ -42,7 +47,8 @@ def prompt_output_bytes(requests: Iterable[Request], vocab_size: int) -> Counter
     sizes: Counter[str] = Counter()
     for request in requests:
         num_tokens = len(request.prompt_token_ids)
-        if (top_k := request.params.prompt_logprobs) is not None:
+        top_k = request.params.prompt_logprobs
+        if top_k is not None:
             sizes["prompt_logprobs"] += LOGPROB_BYTES * num_tokens * (1 + top_k)
         if request.params.return_prompt_logits:
             sizes["return_prompt_logits"] += 4 * num_tokens * vocab_size
@@ -50,7 +56,7 @@ def prompt_output_bytes(requests: Iterable[Request], vocab_size: int) -> Counter
 
 
 def output_bytes(deltas: Iterable[Delta]) -> int:
-    """The rest of the output."""
+    """The output that is about generated tokens."""
     total = 0
     for delta in deltas:
         total += TOKEN_BYTES * len(delta.token_ids)
@@ -61,13 +67,16 @@ def output_bytes(deltas: Iterable[Delta]) -> int:
     return total
 
 
-def is_small(deltas: list[Delta], prompt_bytes: int) -> bool:
-    """Whether they may be rendered on the loop, which saves the wait for a thread."""
-    return prompt_bytes + TOKEN_BYTES * len(deltas) + output_bytes(deltas) < _SMALL_BYTES
+def is_small(deltas: list[tuple[int, Delta]], prompt_bytes: int) -> bool:
+    """Whether an update's deltas may be rendered on the loop, which saves the wait for a thread."""
+    envelope_bytes = TOKEN_BYTES * len(deltas)
+    token_bytes = output_bytes(delta for _, delta in deltas)
+    return prompt_bytes + envelope_bytes + token_bytes < _SMALL_BYTES
 
 
 def _settings_bytes(request: Request) -> dict[str, int]:
-    params, table = request.params, request.prompt_table
+    params = request.params
+    table = request.prompt_table
     decoder_prompt = request.prompt_token_ids if request.encoder_token_ids else ()
     return {
         "bad_words": ID_BYTES * sum(map(len, request.bad_word_ids)),

@@ -20,13 +20,13 @@ from octavo.protocols.http.errors import handle_errors
 from octavo.protocols.http.fields import Body
 from octavo.protocols.http.formats import JSON
 from octavo.protocols.http.guard import Guard
-from octavo.protocols.http.sending import send, send_large
+from octavo.protocols.http.sending import send, send_whole
 from octavo.protocols.openai.adapters import adapter_routes
 from octavo.protocols.openai.chat_schemas import ChatBody
-from octavo.protocols.openai.generate import GenerateBody, GenerateReply, reply_format
+from octavo.protocols.openai.generate import GenerateReply, reply_format
 from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
 from octavo.protocols.openai.replies import Reply
-from octavo.protocols.openai.schemas import CompletionBody
+from octavo.protocols.openai.schemas import CompletionBody, GenerateBody
 from octavo.protocols.openai.tokens import token_routes
 
 T = TypeVar("T")
@@ -77,50 +77,51 @@ def create_app(
 def _generation_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter(route_class=BodyRoute)
 
-    async def prepare(kind: Callable[..., T], body: Body, **options: Any) -> tuple[T, Model]:
+    async def prepare(reply_type: Callable[..., T], body: Body, **options: Any) -> tuple[T, Model]:
+        """Find the body's model, and build its requests."""
         name, model, adapter = await catalog.find(body.model)
         options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
         model.check_room(body.num_prompts)
         builder = await model.request_builder()
-        return await body.off_the_loop(lambda: kind(body, builder, **options)), model
+        reply = await body.off_the_loop(lambda: reply_type(body, builder, **options))
+        return reply, model
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        return await send(*await prepare(Reply, body, created=int(time.time())))
+        reply, model = await prepare(Reply, body, created=int(time.time()))
+        return await send(reply, model)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await send(*await prepare(Reply, body, created=int(time.time())))
+        reply, model = await prepare(Reply, body, created=int(time.time()))
+        return await send(reply, model)
 
     async def generate(body: GenerateBody, request: Request) -> Response:
         """Token ids in; token ids, logprobs and logits out. As JSON or msgpack."""
         form = reply_format(request)
-        return await send(*await prepare(GenerateReply, body, as_json=form is JSON), form)
+        reply, model = await prepare(GenerateReply, body, as_json=form is JSON)
+        return await send(reply, model, form)
 
     router.add_api_route("/generate", generate, methods=["POST"], route_class_override=MsgpackRoute)
 
     @router.post("/v1/perplexity")
     async def perplexity(body: PerplexityBody) -> Response:
         reply, model = await prepare(PerplexityReply, body)
-        generation = model.start(reply.requests, reply.prompt_output)
-        try:
-            update = await generation.whole()
-        finally:
-            generation.cancel()
-        return await send_large(lambda: reply.whole(update))
+        return await send_whole(reply, model)
 
     return router
 
 
 def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes], drain: Drain) -> APIRouter:
     """These neither wake a model that is scaled to zero nor keep one up."""
-    router, models, started = APIRouter(), catalog.models, int(time.time())
+    router = APIRouter()
+    started = int(time.time())
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         common = {"object": "model", "created": started, "owned_by": "octavo"}
         cards = []
-        for model in models:
+        for model in catalog.models:
             card = common | {"max_model_len": await model.max_model_len()}
             cards.append({"id": model.name, **card})
             adapters = await asyncio.to_thread(model.loras.names)
@@ -129,7 +130,8 @@ def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes], drain: D
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, Any]:
-        for card in (await list_models())["data"]:
+        listing = await list_models()
+        for card in listing["data"]:
             if card["id"] == name:
                 return dict(card)
         raise UnknownModelError("model", f"{name[:200]!r} is not served here")
@@ -138,8 +140,9 @@ def _status_routes(catalog: Catalog, metrics_text: Callable[[], bytes], drain: D
     async def health() -> dict[str, str]:
         """200 while a request can be served."""
         drain.check()
-        if missing := [model.name for model in models if not model.is_available]:
-            raise UnavailableError(f"no replica of {missing[0]!r} is ready")
+        for model in catalog.models:
+            if not model.is_available:
+                raise UnavailableError(f"no replica of {model.name!r} is ready")
         return {"status": "ok"}
 
     @router.get("/version")

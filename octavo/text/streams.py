@@ -50,7 +50,8 @@ class TextStream:
 
 class _SampleText:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self._params = params = request.params
+        params = request.params
+        self._params = params
         self._detokenizer = Detokenizer(
             tokenizer, request.prompt_token_ids, params.skip_special_tokens
         )
@@ -58,15 +59,16 @@ class _SampleText:
         self._num_tokens = 0
 
     def annotate(self, delta: Delta) -> None:
-        """The engine's deltas have at most one token."""
+        """Add the delta's text, and end it at a stop string. It has at most one token."""
         self._num_tokens += len(delta.token_ids)
-        hidden = delta.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        piece = "" if hidden else "".join(map(self._detokenizer.push, delta.token_ids))
+        hides_token = delta.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        piece = "" if hides_token else "".join(map(self._detokenizer.push, delta.token_ids))
         if delta.finish_reason is not None:
             piece += self._detokenizer.flush()
         text, stop = self._stops.push(piece, may_stop=self._num_tokens > self._params.min_tokens)
         if stop is not None:
-            delta.finish_reason, delta.stop_reason = "stop", stop
+            delta.finish_reason = "stop"
+            delta.stop_reason = stop
         elif delta.finish_reason is not None:
             text += self._stops.flush()
         if self._params.detokenize:

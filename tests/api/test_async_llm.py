@@ -70,6 +70,21 @@ async def test_leaving_a_stream_frees_running_and_waiting_samples(engine):
     assert (await eventually(engine.stats, is_idle)).num_steps < ENDLESS.max_tokens
 
 
+async def test_a_reset_empties_the_cache_and_spares_running_requests(engine):
+    async def num_cached():
+        outputs = await collect(engine.generate(list(range(2, 66)), SamplingParams(max_tokens=1)))
+        return outputs[-1].num_cached_tokens
+
+    async with aclosing(engine.generate("Hello", ENDLESS)) as stream:
+        await anext(stream)
+        assert [await num_cached(), await num_cached()] == [0, 64]
+        assert await engine.reset_prefix_cache() is True
+        assert await num_cached() == 0
+        assert engine.stats().num_running >= ENDLESS.n
+        assert not (await anext(stream)).finished
+    await eventually(engine.stats, is_idle)
+
+
 async def test_a_dead_engine_is_an_error_and_not_a_hang(tiny):
     async with AsyncLLM(tiny("t5"), max_model_len=60_000) as engine:
         stream = engine.generate("Hello", ENDLESS)
@@ -103,6 +118,5 @@ def test_the_engine_does_not_outlive_a_killed_parent(tiny):
         parent.stdout.readline()
         assert len(psutil.Process(parent.pid).children()) == 1
         parent.kill()
-        assert (
-            parent.stdout.read() == b""
-        )  # returns once the engine, which shares the pipe, has gone
+        # This returns once the engine, which shares the pipe, has gone.
+        assert parent.stdout.read() == b""

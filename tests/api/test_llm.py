@@ -102,9 +102,8 @@ def test_output_ends_with_the_context(llm):
 
 
 def test_truncation_keeps_the_end_of_the_prompt(llm):
-    assert llm.generate(list(range(260)), SamplingParams(truncate_prompt_tokens=2))[
-        0
-    ].prompt_token_ids == [258, 259]
+    [output] = llm.generate(list(range(260)), SamplingParams(truncate_prompt_tokens=2))
+    assert output.prompt_token_ids == [258, 259]
 
 
 def test_other_containers_are_not_mistaken_for_prompts(llm):
@@ -148,7 +147,8 @@ def test_an_interrupted_call_leaves_no_unwritten_block_in_the_cache(tiny, llm, m
     def interrupt(plan):
         raise KeyboardInterrupt
 
-    interrupted, prompt = LLM(tiny("llama")), list(range(40))
+    interrupted = LLM(tiny("llama"))
+    prompt = list(range(40))
     with monkeypatch.context() as patch:
         patch.setattr(interrupted._engine.runner, "launch", interrupt)
         with pytest.raises(KeyboardInterrupt):
@@ -168,7 +168,7 @@ def test_a_closed_llm_says_so(tiny):
 def test_llm_runs_without_the_serving_packages(tiny):
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys(["ray", "pydantic", "grpc", "fastapi"]))
+sys.modules.update(dict.fromkeys(["ray", "pydantic", "grpc", "fastapi", "msgspec"]))
 import octavo
 assert "torch" not in sys.modules
 print(octavo.LLM({tiny("t5")!r}).generate("Hi")[0].finished)

@@ -18,7 +18,8 @@ async def test_calls_that_have_not_started_are_told_too():
         asked.set()
         await asyncio.sleep(60)
 
-    asked, pool = asyncio.Event(), SimpleNamespace(replica_set=ReplicaSet(), limits=no_replica)
+    asked = asyncio.Event()
+    pool = SimpleNamespace(replica_set=ReplicaSet(), limits=no_replica)
     model = ServedModel(ModelConfig(model="m"), None, pool, AdapterStore({}, 1), Metrics("g"))
     waiting = asyncio.create_task(model.request_builder())
     await asked.wait()

@@ -1,6 +1,7 @@
 """Failover over a real engine, with replicas that are lost at chosen steps."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo import LLM, SamplingParams
+from octavo.calls.async_loop import RunningCall
+from octavo.calls.call import Call
 from octavo.calls.errors import NoReplicaError, ReplicaLostError, UnavailableError
 from octavo.calls.progress import Progress
-from octavo.cluster.gateway.failover import with_failover
+from octavo.cluster.gateway.failover import Failover
 from octavo.replicas.process import wire
-from octavo.text.streams import TextStream, coalesce
+from octavo.text.streams import TextStream
 
 
 @pytest.fixture(scope="module", params=["llama", "t5"])
@@ -23,17 +26,20 @@ def llm(request, tiny):
 
 def run(llm, request, lifetimes, max_failovers=9):
     """Each replica lives for so many steps, the last for ever. None stands for no replica."""
-    engine, lifetimes, losses = llm._engine, iter(lifetimes), []
+    engine = llm._engine
+    lifetimes = iter(lifetimes)
+    losses = []
 
     async def attempt(request, timeout_s):
-        if (lifetime := next(lifetimes, 10**9)) is None:
+        lifetime = next(lifetimes, 10**9)
+        if lifetime is None:
             raise NoReplicaError
         request = wire.unpack(wire.pack(request))
         engine.scheduler.add(request)
         text = TextStream(request, llm._tokenizer, engine.scheduler.abort)
         try:
             for _ in range(lifetime):
-                if not engine.scheduler.has_work:
+                if not engine.has_work:
                     return
                 yield Progress("", 0, list(filter(text.push, engine.step())))
             raise ReplicaLostError("lost")
@@ -41,13 +47,19 @@ def run(llm, request, lifetimes, max_failovers=9):
             engine.scheduler.abort(request.request_id)
 
     async def collect():
-        stream = with_failover(
-            attempt, request, max_failovers=max_failovers, wait_s=0.4, on_failover=losses.append
+        sender = Failover(
+            attempt,
+            max_failovers=max_failovers,
+            wait_s=0.4,
+            on_progress=lambda _: None,
+            on_failover=losses.append,
         )
-        return [delta async for progress in stream for delta in progress.deltas]
+        with RunningCall(Call([request]), lambda _: nullcontext(sender)) as running:
+            update = await running.whole()
+        return [delta for _, delta in update.deltas]
 
     engine.reset()
-    return sorted(coalesce(asyncio.run(collect())), key=lambda delta: delta.index), losses
+    return sorted(asyncio.run(collect()), key=lambda delta: delta.index), losses
 
 
 @settings(max_examples=40)

@@ -104,4 +104,5 @@ async def test_a_large_call_runs_twice_what_the_live_engines_hold(model, sent):
     while sent:
         sent.pop().finish()
         await settle()
-    assert sorted(index for index, _ in await call.whole()) == list(range(100))
+    update = await call.whole()
+    assert sorted(index for index, _ in update.deltas) == list(range(100))

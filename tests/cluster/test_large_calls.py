@@ -85,7 +85,8 @@ def spy(monkeypatch, method):
         calls.append(given)
         return original(self, given, *arguments, **options)
 
-    calls, original = [], getattr(Tokenizer, method)
+    calls = []
+    original = getattr(Tokenizer, method)
     monkeypatch.setattr(Tokenizer, method, noting)
     return calls
 
@@ -197,7 +198,8 @@ def test_rendering_one_calls_prompt_logprobs_holds_up_no_other(client, monkeypat
         rendering.set()
         assert answered.wait(60)
 
-    rendering, answered = threading.Event(), threading.Event()
+    rendering = threading.Event()
+    answered = threading.Event()
     monkeypatch.setattr("octavo.protocols.openai.choices.position_as_json", blocking)
     complete = partial(client.completions.create, model="m", max_tokens=1)
     with ThreadPoolExecutor() as threads:
@@ -245,7 +247,8 @@ def test_prompt_logits_arrive_whole_and_are_copied_few_times(folder, http, kserv
 
 def test_large_arrays_cross_between_processes_in_pieces():
     message = [np.arange(10**6).reshape(1000, 1000).T, "text", np.ones(3), np.ones(2**17)]
-    pieces, joiner = list(wire.split(message)), wire.Joiner()
+    pieces = list(wire.split(message))
+    joiner = wire.Joiner()
     *incomplete, joined = map(joiner.feed, pieces)
     assert max(map(len, pieces)) <= 2**20
     assert incomplete == [None] * len(incomplete)

@@ -44,7 +44,7 @@ class LocalPool:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:
             async for deltas in stream:
-                *_, progress = map(wire.Joiner().feed, wire.split(Progress("local", 0, deltas)))
+                *_, progress = map(wire.Joiner().feed, wire.split(Progress.local(deltas)))
                 yield progress
 
 
@@ -56,7 +56,8 @@ def local_server(model, serving=None, **options):
     whole = ServeConfig.parse(settings | {"engine": {"dtype": "float32", **options}})
     [config] = whole.models
     engine = EngineClient(config.engine_config(), load_tokenizer(config.engine_config()))
-    metrics, adapters = Metrics("local"), AdapterStore({}, config.engine_config().max_lora_bytes)
+    metrics = Metrics("local")
+    adapters = AdapterStore({}, config.engine_config().max_lora_bytes)
     served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
     catalog = Catalog([served])
     app = create_app(catalog, whole, lambda: metrics.cluster_text({"m": served.replica_set}, ()))

@@ -11,7 +11,7 @@ _LONGEST_RETRY_S = 60  # clients ignore a longer `Retry-After`, or give up
 class Admission:
     def __init__(self) -> None:
         self._num_in_flight = 0
-        # When the latest requests ended. Until enough have, the first is when the idleness did.
+        # When the latest requests ended. Until enough have, the first is when the idle time ended.
         self._departures: deque[float] = deque(maxlen=_RECENT_DEPARTURES)
 
     def enter(self, count: int) -> None:
@@ -25,9 +25,13 @@ class Admission:
         self._departures.append(time.monotonic())
 
     def wait_s(self, count: int, capacity: float) -> int:
-        """0 if `count` more requests fit now. More than `capacity` fit once nothing else is in."""
+        """Seconds until `count` more requests should fit, or 0 if they fit now.
+
+        A call that is larger than `capacity` fits once nothing else is in flight.
+        """
         excess = min(self._num_in_flight + count - capacity, self._num_in_flight)
         if excess <= 0:
             return 0
         per_departure_s = (time.monotonic() - self._departures[0]) / len(self._departures)
-        return min(max(math.ceil(excess * per_departure_s), 1), _LONGEST_RETRY_S)
+        wait_s = math.ceil(excess * per_departure_s)
+        return min(max(wait_s, 1), _LONGEST_RETRY_S)

@@ -8,47 +8,49 @@ from typing import Protocol
 from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from octavo.calls.generation import Generation, Update
+from octavo.calls.async_loop import RunningCall
+from octavo.calls.call import Update
 from octavo.calls.model import Model
 from octavo.calls.sizes import is_small
 from octavo.engine.request import Request
 from octavo.protocols.http.errors import describe_error
-from octavo.protocols.http.formats import JSON, Format
-from octavo.protocols.openai.choices import Json
+from octavo.protocols.http.formats import JSON, Format, Json
 
 _BLOCK_BYTES = 2**20
 
 
 class Renderer(Protocol):
+    """A parsed call, which knows its requests and the shape of its reply."""
+
     requests: list[Request]
-    streams: bool
     prompt_output: Counter[str]  # bytes about the prompts, by the field that asks for them
+
+    def whole(self, update: Update) -> Json: ...
+
+
+class StreamRenderer(Renderer, Protocol):
+    streams: bool  # whether the client asked for a stream
 
     @property
     def owes_prompts(self) -> bool:
         """Whether any of `prompt_output` is still to be rendered."""
-
-    def whole(self, update: Update) -> Json: ...
 
     def chunks(self, update: Update) -> Iterable[Json]: ...
 
     def closing_chunks(self) -> list[Json]: ...
 
 
-async def send(reply: Renderer, model: Model, form: Format = JSON) -> Response:
-    generation = model.start(reply.requests, reply.prompt_output)
-    try:
-        # Even a stream waits for its first tokens, so that an early error has a real status.
-        update = await (anext(generation) if reply.streams else generation.whole())
-    except BaseException:
-        generation.cancel()
-        raise
-    headers = {"x-octavo-replica": ",".join(sorted(generation.replicas))}
+async def send(reply: StreamRenderer, model: Model, form: Format = JSON) -> Response:
     if reply.streams:
-        headers["cache-control"] = "no-cache"
-        events = _events(reply, update, generation, form)
-        return _Stream(generation, events, 200, headers, form.stream_media_type)
-    if _is_small(reply, update):
+        return await _send_stream(reply, model, form)
+    return await send_whole(reply, model, form)
+
+
+async def send_whole(reply: Renderer, model: Model, form: Format = JSON) -> Response:
+    with model.start(reply.requests, reply.prompt_output) as running:
+        update = await running.whole()
+    headers = _replica_header(running)
+    if is_small(update.deltas, reply.prompt_output.total()):
         return Response(form.whole(reply.whole(update)), 200, headers, form.media_type)
     return await send_large(lambda: reply.whole(update), form, headers)
 
@@ -58,7 +60,7 @@ async def send_large(
 ) -> Response:
     """Rendered on a thread. Past its first block, it is sent as it is written."""
 
-    def pieces() -> Iterator[bytes]:
+    def pieces() -> Iterator[bytes]:  # a generator, so that `render` runs on the thread too
         yield from form.pieces(render())
 
     rest = pieces()
@@ -68,9 +70,54 @@ async def send_large(
     return StreamingResponse(_blocks(rest, first), 200, headers, form.media_type)
 
 
-def _is_small(reply: Renderer, update: Update) -> bool:
-    owed = reply.prompt_output.total() if reply.owes_prompts else 0
-    return is_small([delta for _, delta in update], owed)
+async def _send_stream(reply: StreamRenderer, model: Model, form: Format) -> Response:
+    running = model.start(reply.requests, reply.prompt_output)
+    try:
+        # Wait for the first tokens, so that an early error has a real status.
+        first = await anext(running)
+    except BaseException:
+        running.cancel()
+        raise
+    return _Stream(running, _events(reply, first, running, form), form.stream_media_type)
+
+
+class _Stream(StreamingResponse):
+    def __init__(self, running: RunningCall, events: AsyncIterator[bytes], media_type: str) -> None:
+        headers = _replica_header(running) | {"cache-control": "no-cache"}
+        super().__init__(events, 200, headers, media_type)
+        self._running = running
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not in the generator, whose `finally` never runs if the client leaves before it starts.
+        with self._running:
+            await super().__call__(scope, receive, send)
+
+
+async def _events(
+    reply: StreamRenderer, first: Update, running: RunningCall, form: Format
+) -> AsyncIterator[bytes]:
+    update: Update | None = first
+    try:
+        while update is not None:
+            prompt_bytes = reply.prompt_output.total() if reply.owes_prompts else 0
+            if is_small(update.deltas, prompt_bytes):
+                yield b"".join(map(form.event, reply.chunks(update)))
+            else:
+                async for block in _blocks(_event_pieces(reply, update, form)):
+                    yield block
+            update = await anext(running, None)
+        closing = reply.closing_chunks()
+    except Exception as error:  # the status has been sent, but the body must not just stop
+        _, content = describe_error(error)
+        closing = [content]
+    yield b"".join(map(form.event, closing)) + form.end_of_stream
+
+
+def _event_pieces(reply: StreamRenderer, update: Update, form: Format) -> Iterator[bytes]:
+    for chunk in reply.chunks(update):
+        yield form.event_start
+        yield from form.pieces(chunk)
+        yield form.event_end
 
 
 async def _blocks(pieces: Iterator[bytes], first: bytes = b"") -> AsyncIterator[bytes]:
@@ -89,46 +136,5 @@ def _next_block(pieces: Iterator[bytes]) -> bytes:
     return bytes(block)
 
 
-async def _events(
-    reply: Renderer, first: Update, generation: Generation, form: Format
-) -> AsyncIterator[bytes]:
-    update = first
-    try:
-        while update:
-            if _is_small(reply, update):
-                yield b"".join(map(form.event, reply.chunks(update)))
-            else:
-                async for block in _blocks(_event_pieces(reply, update, form)):
-                    yield block
-            update = await anext(generation, [])
-        closing = reply.closing_chunks()
-    except Exception as error:  # the status has been sent, but the body must not just stop
-        closing = [describe_error(error)[1]]
-    yield b"".join(map(form.event, closing)) + form.end_of_stream
-
-
-def _event_pieces(reply: Renderer, update: Update, form: Format) -> Iterator[bytes]:
-    for chunk in reply.chunks(update):
-        yield form.event_start
-        yield from form.pieces(chunk)
-        yield form.event_end
-
-
-class _Stream(StreamingResponse):
-    def __init__(
-        self,
-        generation: Generation,
-        events: AsyncIterator[bytes],
-        status: int,
-        headers: dict[str, str],
-        media_type: str,
-    ) -> None:
-        super().__init__(events, status, headers, media_type)
-        self._generation = generation
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Not in the generator, whose `finally` never runs if the client leaves before it starts.
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._generation.cancel()
+def _replica_header(running: RunningCall) -> dict[str, str]:
+    return {"x-octavo-replica": ",".join(sorted(running.replicas))}

@@ -28,7 +28,8 @@ class Replies:
 
     def __init__(self, inference: Inference, limits: Limits) -> None:
         self._inference = inference
-        self._request = request = inference.request
+        request = inference.request
+        self._request = request
         self._limits = limits
         self._samples = [_Sample() for _ in range(request.params.n)]
         self._context_logits = np.zeros((0, limits.vocab_size), np.float32)
@@ -47,10 +48,13 @@ class Replies:
             self._num_cached = delta.num_cached_tokens
         if delta.prompt_logits is not None:
             self._context_logits = delta.prompt_logits
-        count = len(delta.token_ids) - (delta.stop_reason is not None)  # `end_id` is left out
+        count = len(delta.token_ids)
+        if delta.stop_reason is not None:  # `end_id` is left out
+            count -= 1
+        # Stacked replies must have one shape, so in a stream each has the logits of one token.
         one_by_one = self._inference.streams and self._is_stacked and delta.logits is not None
         for position in range(count):
-            if one_by_one and position:
+            if one_by_one and position > 0:
                 yield self._reply([delta.index])
             sample.token_ids.append(delta.token_ids[position])
             if delta.scores is not None:
@@ -58,7 +62,8 @@ class Replies:
             if delta.logits is not None:
                 sample.logits.append(delta.logits[position])
         sample.finished = delta.finish_reason is not None
-        self._num_unfinished -= sample.finished
+        if sample.finished:
+            self._num_unfinished -= 1
         if self._request.params.beam_width:
             if self.finished:
                 yield self._reply(list(range(len(self._samples))))
@@ -69,15 +74,15 @@ class Replies:
         """After a stop, each unfinished sample ends with what it has."""
         for index, sample in enumerate(self._samples):
             if not sample.finished:
-                yield from self.add(
-                    Delta("", index, num_cached_tokens=self._num_cached, finish_reason="abort")
-                )
+                last = Delta("", index, num_cached_tokens=self._num_cached, finish_reason="abort")
+                yield from self.add(last)
 
     def _reply(self, indices: list[int]) -> Reply:
         beams = [self._samples[index] for index in indices]
         reply = {name: self._tensor(name, beams, indices[0]) for name in self._inference.outputs}
         for beam in beams:
-            beam.num_sent, beam.logits = len(beam.token_ids), []
+            beam.num_sent = len(beam.token_ids)
+            beam.logits = []
         return reply
 
     def _tensor(self, name: str, beams: list[_Sample], index: int) -> Any:
@@ -106,7 +111,8 @@ class Replies:
 
     def _block_counts(self) -> tuple[int, int, int]:
         """New, reused and all; samples share the prompt's full blocks."""
-        limits, request = self._limits, self._request
+        limits = self._limits
+        request = self._request
         shared, rest = divmod(len(request.prompt_token_ids), limits.block_size)
         total = shared + limits.blocks_for(len(request.encoder_token_ids))
         total += sum(limits.blocks_for(rest + len(each.token_ids)) for each in self._samples)
@@ -115,7 +121,9 @@ class Replies:
 
 
 def _padded(rows: list[Any], filler: int, min_length: int = 0, *inner: int) -> np.ndarray:
-    shape = (len(rows), max(min_length, *map(len, rows)), *inner)
+    """[rows, length, *inner], with `filler` after the end of each row."""
+    length = max(min_length, *map(len, rows))
+    shape = (len(rows), length, *inner)
     array = np.full(shape, filler, np.float32 if inner else np.float64)  # exact for token ids
     for target, row in zip(array, rows, strict=True):
         if len(row):

@@ -3,7 +3,8 @@
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Iterator
 
-from octavo.calls.generation import Generation, Update
+from octavo.calls.async_loop import RunningCall
+from octavo.calls.call import Update
 from octavo.calls.sizes import is_small, prompt_output_bytes
 from octavo.engine.limits import Limits
 from octavo.protocols.kserve.inputs import Inference
@@ -26,32 +27,32 @@ class Responses:
         option = request.message.parameters.get("triton_enable_empty_final_response")
         self._ends_empty = option is not None and option.bool_param
 
-    async def encoded(self, generation: Generation) -> AsyncIterator[bytes]:
-        async for update in generation:
-            responses = self._after(update)
+    async def encoded(self, running: RunningCall) -> AsyncIterator[bytes]:
+        async for update in running:
+            responses = self._encode_update(update)
             if self._is_small(update):
                 for response in responses:
                     yield response
             else:
                 async for response in _on_a_thread(responses):
                     yield response
-        if self._unfinished:
-            async for response in _on_a_thread(self._after_a_stop()):
+        if self._unfinished:  # the client stopped the call
+            async for response in _on_a_thread(self._encode_stopped()):
                 yield response
 
     def _is_small(self, update: Update) -> bool:
         """A last response holds the whole output, and any response the prompt's logits."""
-        deltas = [delta for _, delta in update]
-        ends = any(delta.finish_reason for delta in deltas)
-        return not ends and is_small(deltas, self.prompt_output.total())
+        if any(delta.finish_reason for _, delta in update.deltas):
+            return False
+        return is_small(update.deltas, self.prompt_output.total())
 
-    def _after(self, update: Update) -> Iterator[bytes]:
-        for index, delta in update:
+    def _encode_update(self, update: Update) -> Iterator[bytes]:
+        for index, delta in update.deltas:
             row = self._rows[index]
             for reply in row.add(delta):
                 yield from self._encode(row, reply)
 
-    def _after_a_stop(self) -> Iterator[bytes]:
+    def _encode_stopped(self) -> Iterator[bytes]:
         for row in self._rows:
             for reply in row.cut_short():
                 yield from self._encode(row, reply)
@@ -69,11 +70,16 @@ class Responses:
 
 
 async def _on_a_thread(responses: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """In batches, since a trip to a thread costs more than a small response."""
+
     def next_batch() -> list[bytes]:
-        batch, size = [], 0
-        while size < _BATCH_BYTES and (response := next(responses, None)):
+        batch = []
+        size = 0
+        for response in responses:
             batch.append(response)
             size += len(response)
+            if size >= _BATCH_BYTES:
+                break
         return batch
 
     while batch := await to_thread(next_batch):

@@ -56,7 +56,8 @@ class InferenceService:
 
     async def ModelReady(self, request: Any, context: Any) -> Any:
         try:
-            ready = (await self._find(request.name, request.version)).model.is_available
+            target = await self._find(request.name, request.version)
+            ready = target.model.is_available
         except UnknownModelError:
             ready = False
         return service_pb2.ModelReadyResponse(ready=ready and not self._drain.has_begun)
@@ -77,9 +78,9 @@ class InferenceService:
             if asks_to_stop(request):
                 self._stops.stop(context.peer(), request.message.id)
                 return unary_response(request, {})
-            running = ExitStack()
-            running.enter_context(self._drain.call())
-            context.add_done_callback(lambda _: running.close())  # once the response has left
+            in_flight = ExitStack()
+            in_flight.enter_context(self._drain.call())
+            context.add_done_callback(lambda _: in_flight.close())  # once the response has left
             with self._stops.watching(context.peer(), request.message.id) as stopped:
                 [response] = [each async for each in self._infer(request, stopped)]
         return response
@@ -90,14 +91,14 @@ class InferenceService:
         origin = uuid4()
         async with asyncio.TaskGroup() as tasks:
             async for data in messages:
-                request = InferRequest()
+                request = InferRequest()  # to address the error, if the message cannot be read
                 try:
                     request = InferRequest(data)
-                    stops = asks_to_stop(request)
+                    is_stop = asks_to_stop(request)
                 except (BodyError, InvalidRequestError) as error:
                     await stream.send_error(request, error)
                     continue
-                if stops:
+                if is_stop:
                     self._stops.stop(origin, request.message.id)
                     await stream.send(stream_response(request, {}, is_last=True))
                     continue
@@ -121,7 +122,7 @@ class InferenceService:
     async def _infer(
         self, request: InferRequest, stopped: asyncio.Event, in_order: asyncio.Lock | None = None
     ) -> AsyncGenerator[bytes, None]:
-        """A stream gives its lock."""
+        """`in_order` is a stream's lock on reading its messages. A unary call has none."""
 
         def read() -> Responses:
             inferences = read_inferences(request, target, builder, f"infer-{uuid4().hex}")
@@ -134,15 +135,14 @@ class InferenceService:
             target.model.check_room(count_rows(request))
             builder = await target.model.request_builder()
             responses = await asyncio.to_thread(read)
-        generation = target.model.start(responses.requests, responses.prompt_output)
-        stopping = asyncio.create_task(stopped.wait())
-        stopping.add_done_callback(lambda _: generation.cancel())
-        try:
-            async for response in responses.encoded(generation):
-                yield response
-        finally:
-            stopping.cancel()
-            generation.cancel()
+        with target.model.start(responses.requests, responses.prompt_output) as running:
+            stopping = asyncio.create_task(stopped.wait())
+            stopping.add_done_callback(lambda _: running.cancel())
+            try:
+                async for response in responses.encoded(running):
+                    yield response
+            finally:
+                stopping.cancel()
 
     async def _find(self, name: str, version: str) -> Target:
         if version not in ("", "1"):
@@ -176,13 +176,14 @@ class _Stream:
 
 def _check_single(inferences: list[Inference]) -> None:
     params = inferences[0].request.params
-    several = {
+    asks_for_several = {
         "input_ids": len(inferences) > 1,
         "streaming": inferences[0].streams,
         "num_return_sequences": params.n > 1 and not params.beam_width,
     }
-    for name in filter(several.get, several):
-        raise InvalidRequestError(name, "asks for several responses; use ModelStreamInfer")
+    for name, asks in asks_for_several.items():
+        if asks:
+            raise InvalidRequestError(name, "asks for several responses; use ModelStreamInfer")
 
 
 @asynccontextmanager
@@ -193,7 +194,8 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
         metadata = []
         if isinstance(error, OverloadedError):  # gRPC's own `Retry-After`
             metadata.append(("grpc-retry-pushback-ms", str(1000 * error.retry_after_s)))
-        await context.abort(*_describe(error), tuple(metadata))
+        status, message = _describe(error)
+        await context.abort(status, message, tuple(metadata))
 
 
 def _describe(error: Exception) -> tuple[StatusCode, str]:

@@ -2,32 +2,20 @@
 
 import numpy as np
 from fastapi import Request
-from pydantic import ConfigDict, StrictInt
 
-from octavo.calls.generation import Update
+from octavo.calls.call import Update
+from octavo.calls.logprobs import score_columns
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.sizes import ID_BYTES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
 from octavo.engine.scores import TokenScores
-from octavo.protocols.http.fields import Many, example
-from octavo.protocols.http.formats import JSON, MSGPACK, Format, Tensor
-from octavo.protocols.openai.choices import Json
-from octavo.protocols.openai.schemas import PromptBody
+from octavo.protocols.http.formats import JSON, MSGPACK, Format, Json, Tensor
+from octavo.protocols.openai.extra_fields import check_extra_fields
+from octavo.protocols.openai.schemas import GenerateBody
 
 MAX_JSON_LOGITS = 2**23  # each takes some 20 bytes as text
-
-_EXAMPLE = example(prompt_token_ids=[100, 200], max_tokens=4, logprobs=0)
-
-
-class GenerateBody(PromptBody):
-    model_config = ConfigDict(json_schema_extra=_EXAMPLE)
-
-    prompt_token_ids: Many[StrictInt] | None = None
-    prompt: str | Many[StrictInt] | None = None
-    return_logits: bool | None = None
-    return_prompt_logits: bool | None = None
 
 
 class GenerateReply:
@@ -43,9 +31,10 @@ class GenerateReply:
         adapter: Adapter | None,
         as_json: bool,
     ) -> None:
-        body.check_extra_fields()
+        check_extra_fields(body)
         given = body.prompt_token_ids if body.prompt is None else body.prompt
-        if given is None or None not in (body.prompt, body.prompt_token_ids):
+        has_both = body.prompt is not None and body.prompt_token_ids is not None
+        if given is None or has_both:
             raise InvalidRequestError("prompt_token_ids", "or prompt must be given, and not both")
         params = body.sampling_params({"detokenize": False})
         self.streams = bool(body.stream)
@@ -71,7 +60,8 @@ class GenerateReply:
             )
 
     def whole(self, update: Update) -> Json:
-        deltas = sorted((delta for _, delta in update), key=lambda delta: delta.index)
+        deltas = [delta for _, delta in update.deltas]
+        deltas.sort(key=lambda delta: delta.index)
         content: Json = self._envelope | {"outputs": list(map(self._output, deltas))}
         if self.owes_prompts and deltas[0].index == 0:
             self.owes_prompts = False
@@ -86,9 +76,9 @@ class GenerateReply:
 
     def _output(self, delta: Delta) -> Json:
         params = self.requests[0].params
-        output = {"index": delta.index, "token_ids": delta.token_ids, "text": delta.text}
+        output: Json = {"index": delta.index, "token_ids": delta.token_ids, "text": delta.text}
         if params.logprobs is not None:
-            output |= _columns("", delta.scores or TokenScores.zeros(0, params.logprobs))
+            output |= score_columns(delta.scores or TokenScores.zeros(0, params.logprobs))
         if params.return_logits:
             output["logits"] = None if delta.logits is None else Tensor(delta.logits)
         return output | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
@@ -98,27 +88,25 @@ class GenerateReply:
             "prompt_token_ids": self.requests[0].input_token_ids,
             "num_cached_tokens": delta.num_cached_tokens,
         }
-        if (scores := delta.prompt_scores) is not None:
-            unscored = {0, *np.flatnonzero(scores.token_ids[:, 0] < 0).tolist()}  # first, virtual
-            for name, column in _columns("prompt_", scores).items():
-                facts[name] = [None if i in unscored else value for i, value in enumerate(column)]
+        scores = delta.prompt_scores
+        if scores is not None:
+            virtual_positions = np.flatnonzero(scores.token_ids[:, 0] < 0).tolist()
+            for name, column in score_columns(scores).items():
+                rows = list(column)
+                for position in [0, *virtual_positions]:  # these have no logprob
+                    rows[position] = None
+                facts[f"prompt_{name}"] = rows
         if delta.prompt_logits is not None:
             facts["prompt_logits"] = Tensor(delta.prompt_logits)
         return facts
 
 
-def _columns(prefix: str, scores: TokenScores) -> Json:
-    logprobs = scores.logprobs.clip(min=-9999)
-    columns = {"logprobs": logprobs[:, 0], "ranks": scores.ranks}
-    if logprobs.shape[1] > 1:
-        columns |= {"top_token_ids": scores.token_ids[:, 1:], "top_logprobs": logprobs[:, 1:]}
-    return {prefix + name: column for name, column in columns.items()}
-
-
 def reply_format(request: Request) -> Format:
     """The one that `Accept` names, or else that of the body."""
     accepted = request.headers.get("accept", "")
-    if "msgpack" in accepted or "json" in accepted or "event-stream" in accepted:
-        return MSGPACK if "msgpack" in accepted else JSON
+    if "msgpack" in accepted:
+        return MSGPACK
+    if "json" in accepted or "event-stream" in accepted:
+        return JSON
     is_msgpack = any("msgpack" in kind for kind in request.headers.getlist("content-type"))
     return MSGPACK if is_msgpack else JSON

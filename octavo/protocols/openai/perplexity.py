@@ -1,17 +1,20 @@
 """`/v1/perplexity`."""
 
+from collections import Counter
+from functools import cached_property
 from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
-from octavo.calls.generation import Update
-from octavo.calls.likelihood import Perplexity
+from octavo.calls.call import Update
+from octavo.calls.likelihood import Perplexity, prompt_scores
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
 from octavo.calls.sizes import check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.protocols.http.fields import Body, example
+from octavo.protocols.http.formats import Json
 from octavo.protocols.openai.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
 
 _MAX_LENGTH = 2**23  # tokenizing takes hundreds of bytes per character
@@ -30,9 +33,13 @@ class PerplexityBody(Body):
     add_bos: bool | None = None
     cache_salt: str | None = None
 
+    @cached_property
+    def texts(self) -> list[Any]:
+        return as_list("prompt", self.prompt)
+
     @property
     def num_prompts(self) -> int:
-        return len(as_list("prompt", self.prompt))
+        return len(self.texts)
 
 
 class PerplexityReply:
@@ -45,42 +52,43 @@ class PerplexityReply:
         key: str,
         adapter: Adapter | None = None,
     ) -> None:
-        self._envelope = {"id": f"ppl-{key}", "object": "perplexity", "model": model}
-        options = body.model_dump(include={"window", "stride", "add_bos", "cache_salt"})
+        call_id = f"ppl-{key}"
+        self._envelope: Json = {"id": call_id, "object": "perplexity", "model": model}
         planner = ScoringPlanner(
             builder,
-            f"ppl-{key}",
+            call_id,
+            window=body.window,
+            stride=body.stride,
+            add_bos=body.add_bos,
+            cache_salt=body.cache_salt,
             max_requests=MAX_PROMPTS,
             max_tokens=_MAX_TOKENS,
             adapter=adapter,
-            **options,
         )
         sources = None if body.source is None else as_list("source", body.source)
-        texts = as_list("prompt", body.prompt)
-        for text in [*texts, *(sources or ())]:
+        for text in body.texts + (sources or []):
             if len(text) > _MAX_LENGTH:
                 raise InvalidRequestError("prompt", f"has a text longer than {_MAX_LENGTH:,}")
         try:
-            self._jobs = planner.texts(texts, sources)
+            self._jobs = planner.texts(body.texts, sources)
         except InvalidRequestError as error:
-            error.param = {"text": "prompt"}.get(error.param, error.param)
+            if error.param == "text":
+                error.param = "prompt"
             raise
         self.requests = [request for job in self._jobs for request in job.requests]
         check_call_size(self.requests[0], len(self.requests))
-        scores = prompt_output_bytes(self.requests, builder.limits.vocab_size)
-        self.prompt_output = {"prompt": scores.total()}
+        score_bytes = prompt_output_bytes(self.requests, builder.limits.vocab_size).total()
+        self.prompt_output = Counter({"prompt": score_bytes})
 
-    def whole(self, update: Update) -> dict[str, Any]:
-        scores = {self.requests[i].request_id: delta.prompt_scores for i, delta in update}
+    def whole(self, update: Update) -> Json:
+        scores = prompt_scores(self.requests, update)
         results = [job.perplexity(scores) for job in self._jobs]
-        num_tokens = sum(len(request.input_token_ids) for request in self.requests)
-        cached = sum(delta.num_cached_tokens for _, delta in update)
         return self._envelope | {
             **Perplexity.of_corpus(results).to_json(),
             "data": [{"index": index, **result.to_json()} for index, result in enumerate(results)],
             "usage": {
-                "prompt_tokens": num_tokens,
-                "total_tokens": num_tokens,
-                "prompt_tokens_details": {"cached_tokens": cached},
+                "prompt_tokens": update.usage.prompt_tokens,
+                "total_tokens": update.usage.prompt_tokens,
+                "prompt_tokens_details": {"cached_tokens": update.usage.cached_tokens},
             },
         }

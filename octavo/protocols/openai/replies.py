@@ -4,15 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from octavo.calls.generation import Update
+from octavo.calls.call import Update, Usage
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.sizes import MAX_CHOICES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError, about_entry
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
+from octavo.protocols.http.formats import Json
 from octavo.protocols.openai.chat_schemas import ChatBody
-from octavo.protocols.openai.choices import ChatChoice, Choice, CompletionChoice, Json, PromptState
+from octavo.protocols.openai.choices import ChatChoice, Choice, CompletionChoice, PromptState
+from octavo.protocols.openai.extra_fields import check_extra_fields
 from octavo.protocols.openai.schemas import CompletionBody, StreamOptions, as_list
 from octavo.protocols.openai.tools import Toolbox
 
@@ -31,25 +33,23 @@ class Reply:
         adapter: Adapter | None = None,
     ) -> None:
         """Tokenizes, and refuses what cannot run. `key` is the default `request_id`."""
-        chat = isinstance(body, ChatBody)
-        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{body.request_id or key}"
+        if isinstance(body, ChatBody):
+            self.id = f"chatcmpl-{body.request_id or key}"
+            object_name = "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            self.id = f"cmpl-{body.request_id or key}"
+            object_name = "text_completion"
         self.streams = bool(body.stream)
         self._body = body
         self._builder = builder
         self._adapter = adapter
         self._options = body.stream_options or StreamOptions()
-        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._envelope = {
-            "id": self.id,
-            "object": chat_object if chat else "text_completion",
-            "created": created,
-            "model": model,
-        }
+        self._envelope = {"id": self.id, "object": object_name, "created": created, "model": model}
         self._prompts: list[PromptState] = []
-        self._choices: dict[int, Choice] = {}
-        self._num_generated = self._num_drafted = self._num_accepted = 0
-        body.check_extra_fields()
+        self._choices: dict[int, Choice] = {}  # those that a stream has begun
+        self._usage = Usage()
         self._toolbox: Toolbox | None = None
+        check_extra_fields(body)
         try:
             if isinstance(body, ChatBody):
                 self._add_chat(body)
@@ -59,22 +59,26 @@ class Reply:
             error.param = body.own_name(error.param)
             raise
         self.requests = [prompt.request for prompt in self._prompts]
+        self._choices_per_prompt = self.requests[0].params.n
         self.prompt_output = self._prompt_output()
 
     @property
     def owes_prompts(self) -> bool:
-        return len(self._choices) < len(self.requests) * self.requests[0].params.n
+        return len(self._choices) < len(self.requests) * self._choices_per_prompt
 
     def whole(self, update: Update) -> Json:
         """The choices are rendered as they are written out."""
-        deltas = sorted(self._count(update).items())
+        deltas = sorted(self._receive(update).items())
         choices = (self._new_choice(index).render(delta) for index, delta in deltas)
-        return self._envelope | {"choices": choices, "usage": self._usage()} | self._chat_facts()
+        content = self._envelope | {"choices": choices, "usage": self._usage_json()}
+        return content | self._chat_facts()
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        deltas, options = self._count(update), self._options
-        usage = {"usage": self._usage() if options.continuous_usage_stats else None}
-        envelope = self._envelope | usage if options.include_usage else self._envelope
+        deltas = self._receive(update)
+        envelope: Json = self._envelope
+        if self._options.include_usage:
+            usage = self._usage_json() if self._options.continuous_usage_stats else None
+            envelope = envelope | {"usage": usage}
         for index, delta in deltas.items():
             if index not in self._choices:
                 facts = {} if self._choices else self._chat_facts()
@@ -87,7 +91,7 @@ class Reply:
     def closing_chunks(self) -> list[Json]:
         if not self._options.include_usage:
             return []
-        return [self._envelope | {"choices": [], "usage": self._usage()}]
+        return [self._envelope | {"choices": [], "usage": self._usage_json()}]
 
     def _add_completions(self, body: CompletionBody) -> None:
         if body.echo and self._builder.limits.decoder_start_token_id is not None:
@@ -104,14 +108,16 @@ class Reply:
     def _build_all(
         self, body: CompletionBody, texts: list[Any], params: SamplingParams
     ) -> list[Request]:
-        builder, count = self._builder, len(texts)
+        builder = self._builder
+        count = len(texts)
         prompt = body.own_prompt_fields(builder) | body.as_prompt(texts[0])
         with about_entry(0, count):
             first = builder.build(f"{self.id}-0", prompt, params, self._adapter)
             self._check_max_tokens(first)
         num_tokens = len(first.input_token_ids)
         check_call_size(first, count, num_tokens)
-        requests = [first, *(builder.sibling(first, f"{self.id}-{i}") for i in range(1, count))]
+        requests = [first]
+        requests += [builder.sibling(first, f"{self.id}-{index}") for index in range(1, count)]
         # Longest first: if one does not fit, the refusal need not wait for the rest.
         for index in sorted(range(1, count), key=lambda index: -len(texts[index])):
             with about_entry(index, count):
@@ -122,14 +128,14 @@ class Reply:
         return requests
 
     def _add_chat(self, body: ChatBody) -> None:
-        builder, self._toolbox = self._builder, body.toolbox()
+        builder = self._builder
+        self._toolbox = body.toolbox()
         params = body.sampling_params({"max_tokens": None, **builder.limits.sampling_defaults})
         if self._toolbox is not None:
             params = self._toolbox.applied_to(params, builder.require_tokenizer("tools"))
         must_fit = params.truncate_prompt_tokens is None
-        prompt = body.own_prompt_fields(builder) | body.chat_prompt(
-            body.messages, builder, must_fit
-        )
+        prompt = body.own_prompt_fields(builder)
+        prompt |= body.chat_prompt(body.messages, builder, must_fit)
         request = builder.build(self.id, prompt, params, self._adapter)
         self._check_max_tokens(request)
         check_call_size(request, 1)
@@ -137,11 +143,13 @@ class Reply:
 
     def _check_max_tokens(self, request: Request) -> None:
         """The engine would stop at the end of the context, but OpenAI's clients expect an error."""
-        limits, wanted = self._builder.limits, request.params.max_tokens or 0
-        is_default = not any(
-            vars(self._body).get(n) for n in ("max_tokens", "max_completion_tokens")
-        )
-        if wanted > (room := limits.max_new_tokens(request)) and not is_default:
+        fields = vars(self._body)
+        if not fields.get("max_tokens") and not fields.get("max_completion_tokens"):
+            return  # a default may be cut short
+        limits = self._builder.limits
+        wanted = request.params.max_tokens or 0
+        room = limits.max_new_tokens(request)
+        if wanted > room:
             problem = f"is {wanted}, but the prompt leaves room for {room}"
             raise ContextLengthError.of("max_tokens", problem, limits.max_model_len)
 
@@ -150,7 +158,7 @@ class Reply:
         self._prompts.append(PromptState(self._body, request, text, tokenizer))
 
     def _prompt_output(self) -> Counter[str]:
-        """Every choice repeats it."""
+        """The bytes of output that are about the prompts. Every choice repeats them."""
         sizes = prompt_output_bytes(self.requests, self._builder.limits.vocab_size)
         if self._body.prompt_logprobs is None:
             sizes["echo"] = sizes.pop("prompt_logprobs", 0)
@@ -160,24 +168,20 @@ class Reply:
                 sizes["echo"] += max(id_bytes, len(prompt.text or ""))
             if self._body.return_token_ids:
                 sizes["return_token_ids"] += id_bytes
-        return Counter({name: size * self.requests[0].params.n for name, size in sizes.items()})
+        return Counter({name: size * self._choices_per_prompt for name, size in sizes.items()})
 
-    def _count(self, update: Update) -> dict[int, Delta]:
-        """Notes the usage and what is said about the prompts. Returns the deltas by choice."""
+    def _receive(self, update: Update) -> dict[int, Delta]:
+        """Keeps the usage and the prompts' scores. Returns the deltas by the index of a choice."""
+        self._usage = update.usage
         deltas = {}
-        for prompt_index, delta in update:
-            prompt = self._prompts[prompt_index]
-            if delta.index == 0:
-                prompt.scores = prompt.scores or delta.prompt_scores
-                prompt.num_cached_tokens = delta.num_cached_tokens
-            deltas[prompt_index * prompt.request.params.n + delta.index] = delta
-            self._num_generated += len(delta.token_ids)
-            self._num_drafted += delta.num_drafted
-            self._num_accepted += delta.num_accepted
+        for prompt_index, delta in update.deltas:
+            if delta.prompt_scores is not None:
+                self._prompts[prompt_index].scores = delta.prompt_scores
+            deltas[prompt_index * self._choices_per_prompt + delta.index] = delta
         return deltas
 
     def _new_choice(self, index: int) -> Choice:
-        prompt = self._prompts[index // self.requests[0].params.n]
+        prompt = self._prompts[index // self._choices_per_prompt]
         if isinstance(self._body, ChatBody):
             return ChatChoice(self._body, prompt, index, self._toolbox)
         return CompletionChoice(self._body, prompt, index)
@@ -186,18 +190,17 @@ class Reply:
         """A chat has one prompt, so vLLM describes it at the top level."""
         return self._prompts[0].facts if isinstance(self._body, ChatBody) else {}
 
-    def _usage(self) -> Json:
-        num_prompt = sum(len(prompt.request.input_token_ids) for prompt in self._prompts)
-        drafts = {
-            "accepted_prediction_tokens": self._num_accepted,
-            "rejected_prediction_tokens": self._num_drafted - self._num_accepted,
+    def _usage_json(self) -> Json:
+        usage = self._usage
+        content: Json = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.generated_tokens,
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-        has_draft = self._num_drafted or any(request.draft_token_ids for request in self.requests)
-        return {
-            "prompt_tokens": num_prompt,
-            "completion_tokens": self._num_generated,
-            "total_tokens": num_prompt + self._num_generated,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(p.num_cached_tokens for p in self._prompts)
-            },
-        } | ({"completion_tokens_details": drafts} if has_draft else {})
+        if usage.draft_tokens or any(request.draft_token_ids for request in self.requests):
+            content["completion_tokens_details"] = {
+                "accepted_prediction_tokens": usage.accepted_tokens,
+                "rejected_prediction_tokens": usage.draft_tokens - usage.accepted_tokens,
+            }
+        return content

@@ -51,8 +51,8 @@ class OctavoLM(TemplateLM):
         self.max_length = self.llm.max_model_len
         self.max_gen_toks = max_gen_toks
         self._add_bos = add_bos_token
-        prefixes = (prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
-        self._prefix_token_id = next(token_id for token_id in prefixes if token_id is not None)
+        candidates = (prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        self._prefix_token_id = next(token_id for token_id in candidates if token_id is not None)
         self._prefix = self.tokenizer.decode(self._prefix_token_id)
 
     @property
@@ -76,7 +76,8 @@ class OctavoLM(TemplateLM):
             string, add_special_tokens=add_special_tokens, verbose=False
         )
         bos = self.tokenizer.bos_token_id
-        if add_special_tokens and self._add_bos and bos is not None and token_ids[:1] != [bos]:
+        needs_bos = add_special_tokens and self._add_bos and bos is not None
+        if needs_bos and token_ids[:1] != [bos]:
             return [bos, *token_ids]
         return list(token_ids)
 
@@ -94,71 +95,78 @@ class OctavoLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
-        pairs = [(context, continuation) for _, context, continuation in requests]
+        contexts = [context for _, context, _ in requests]
+        continuations = [continuation for _, _, continuation in requests]
         if self.llm.is_encoder_decoder:
-            contexts = _last_tokens(
-                [context for context, _ in pairs], [self.max_length] * len(pairs)
-            )
-            pairs = [(context, pair[1]) for context, pair in zip(contexts, pairs, strict=True)]
+            contexts = _truncate_left(contexts, [self.max_length] * len(contexts))
+        pairs = list(zip(contexts, continuations, strict=True))
         results = self.llm.loglikelihood(pairs, use_tqdm=not disable_tqdm)
         return [(result.logprob, result.is_greedy) for result in results]
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        owners, windows = [], []
+        windows = []
+        request_indices = []  # of each window
         for index, request in enumerate(requests):
             token_ids = self.tok_encode(request.args[0])
-            for pair in get_rolling_token_windows(
-                token_ids, self.prefix_token_id, self.max_length, 1
-            ):
-                owners.append(index)
-                context, continuation = make_disjoint_window(pair)
+            rolling = get_rolling_token_windows(token_ids, self.prefix_token_id, self.max_length, 1)
+            for window in rolling:
+                context, continuation = make_disjoint_window(window)
                 windows.append((None, context, continuation))
+                request_indices.append(index)
+
         totals = [0.0] * len(requests)
         results = self._loglikelihood_tokens(windows, disable_tqdm)
-        for index, (logprob, _) in zip(owners, results, strict=True):
+        for index, (logprob, _) in zip(request_indices, results, strict=True):
             totals[index] += logprob
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        params = [self._sampling_params(request.args[1]) for request in requests]
-        shares_context = not self.llm.is_encoder_decoder
-        rooms = [self.max_length - shares_context * (each.max_tokens or 0) for each in params]
-        if min(rooms, default=1) < 1:
-            raise ConfigError(f"max_gen_toks leaves no room in a context of {self.max_length}")
-        prompts = [self.tok_encode(r.args[0]) or [self.prefix_token_id] for r in requests]
-        outputs = self.llm.generate(_last_tokens(prompts, rooms), params, use_tqdm=not disable_tqdm)
-        texts = (
-            self.tokenizer.decode(output.outputs[0].token_ids, skip_special_tokens=True)
-            for output in outputs
-        )
-        return [
-            postprocess_generated_text(text, each.stop, think_end_token=None)
-            for text, each in zip(texts, params, strict=True)
+        all_params = [self._sampling_params(request.args[1]) for request in requests]
+        max_lengths = [self._max_prompt_length(params) for params in all_params]
+        prompts = [
+            self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests
         ]
+        prompts = _truncate_left(prompts, max_lengths)
+        outputs = self.llm.generate(prompts, all_params, use_tqdm=not disable_tqdm)
+
+        texts = []
+        for output, params in zip(outputs, all_params, strict=True):
+            text = self.tokenizer.decode(output.outputs[0].token_ids, skip_special_tokens=True)
+            texts.append(postprocess_generated_text(text, params.stop, think_end_token=None))
+        return texts
+
+    def _max_prompt_length(self, params: SamplingParams) -> int:
+        if self.llm.is_encoder_decoder:  # its output has a context of its own
+            return self.max_length
+        length = self.max_length - (params.max_tokens or 0)
+        if length < 1:
+            raise ConfigError(f"max_gen_toks leaves no room in a context of {self.max_length}")
+        return length
 
     def _sampling_params(self, generation_kwargs: dict[str, Any]) -> SamplingParams:
         given = dict(normalize_gen_kwargs(generation_kwargs, self.max_gen_toks))
-        stops = [stop for stop in [*given.pop("until"), self.tokenizer.eos_token] if stop]
+        stops = [*given.pop("until"), self.tokenizer.eos_token]
         temperature = given.pop("temperature", 1.0)
         settings = {
             "max_tokens": given.pop("max_gen_toks"),
             "temperature": temperature if given.pop("do_sample") else 0.0,
-            "stop": stops,
+            "stop": [stop for stop in stops if stop],
             "detokenize": False,
             "skip_special_tokens": False,  # a stop string may be a special token
         }
         if given.get("num_beams") == 1:
             del given["num_beams"]
         known = vars(SamplingParams())
-        for name in given.keys() - known:
-            raise ConfigError(f"generation_kwargs: {unknown_option_message(name, known)}")
-        return SamplingParams(**settings | given)
+        for name in given:
+            if name not in known:
+                raise ConfigError(f"generation_kwargs: {unknown_option_message(name, known)}")
+        return SamplingParams(**(settings | given))
 
 
-def _last_tokens(prompts: list[list[int]], rooms: list[int]) -> list[list[int]]:
-    fitted = [prompt[-room:] for prompt, room in zip(prompts, rooms, strict=True)]
-    if fitted != prompts:
+def _truncate_left(prompts: list[list[int]], max_lengths: list[int]) -> list[list[int]]:
+    truncated = [prompt[-length:] for prompt, length in zip(prompts, max_lengths, strict=True)]
+    if truncated != prompts:
         logger.warning("some prompts lose their start to fit max_length")
-    return fitted
+    return truncated

@@ -1,4 +1,4 @@
-"""What a job has saved so far. Only the driver writes it, and every file appears whole.
+"""What a job has saved so far. Only the driver writes it, and every write is atomic.
 
 job.json        {"version", "identity", "finished"}; the last is null, or the final counts
 results/*.arrow Arrow IPC streams of (number, result, failed); rows are numbered from 1
@@ -49,8 +49,9 @@ class Checkpoint:
 
     def save(self, results: pa.Table) -> None:
         self._results.make_folder()
+        file = self._results / f"{uuid.uuid4().hex}.arrow"
         with (
-            (self._results / f"{uuid.uuid4().hex}.arrow").writing(self._results) as stream,
+            file.writing(staging_folder=self._results) as stream,
             pa.ipc.new_stream(stream, results.schema, options=_COMPRESSED) as writer,
         ):
             writer.write_table(results)
@@ -77,7 +78,8 @@ class Checkpoint:
                 yield Path(name)
             return
         scratch = self.folder / "scratch"  # here, the next run clears what a killed one left
-        with explaining("write", self.folder), open((self.folder / "lock").path, "w") as lock:
+        lock_file = self.folder / "lock"
+        with explaining("write", self.folder), open(lock_file.path, "w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -93,5 +95,5 @@ class Checkpoint:
 
     def _write_manifest(self, identity: Identity, finished: dict[str, Any] | None) -> None:
         content = {"version": VERSION, "identity": identity, "finished": finished}
-        with self._manifest.writing(self.folder) as stream:
+        with self._manifest.writing(staging_folder=self.folder) as stream:
             stream.write(json.dumps(content, indent=1).encode())

@@ -6,11 +6,18 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from octavo.batch.settings import SETTINGS, sampling_params
-from octavo.cluster.config.options import ENGINE_KEYS, Section, check_keys, engine_config
+from octavo.cluster.config.options import (
+    ENGINE_KEYS,
+    Section,
+    check_keys,
+    engine_config,
+    refuse_misplaced,
+)
 from octavo.engine.config import EngineConfig
 
-# The engine options that change results. The others may differ when a job is resumed.
-_DECISIVE = (
+# These options change results. The others may differ when a job is resumed.
+_JOB_OPTIONS_IN_IDENTITY = {"served_model_name", "task", "column", "chat", "encoding"}
+_ENGINE_OPTIONS_IN_IDENTITY = (
     "tokenizer",
     "skip_tokenizer_init",
     "load_format",
@@ -43,15 +50,15 @@ class StageConfig(Section):
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
-        for section, keys in {"engine": ENGINE_KEYS, "sampling": SETTINGS}.items():
-            for key in content.keys() & keys:
-                raise ValueError(f"option {key!r} belongs under {section!r}")
+        refuse_misplaced(content, ENGINE_KEYS, "under 'engine'")
+        refuse_misplaced(content, SETTINGS, "under 'sampling'")
         return content
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
-        self.engine_config()
+        self.engine_config()  # validates it
         check_keys(self.sampling, SETTINGS)
+        # Converted values replace the given ones, so that "0.5" and 0.5 are the same job.
         params = sampling_params(self.sampling)
         self.sampling = {name: getattr(params, name) for name in self.sampling}
         if self.task == "score" and self.sampling:
@@ -67,14 +74,17 @@ class BatchConfig(StageConfig):
     encoding: str | None = None
     overwrite: bool = False
 
-    def decisive_settings(self) -> dict[str, Any]:
-        """Those that shape the output. Defaults are left out, so that options can be added."""
-        own = {"served_model_name", "task", "column", "chat", "encoding"}
+    def identity_settings(self) -> dict[str, Any]:
+        """Those that shape the output, as a checkpoint stores them.
+
+        Defaults are left out, so that a release with a new option still resumes older jobs.
+        """
+        settings = self.model_dump(include=_JOB_OPTIONS_IN_IDENTITY, exclude_defaults=True)
         engine = self.engine_config()
-        changed = {
-            option.name: getattr(engine, option.name)
-            for option in fields(engine)
-            if option.name in _DECISIVE and getattr(engine, option.name) != option.default
-        }
-        sampling = {f"sampling.{name}": value for name, value in self.sampling.items()}
-        return self.model_dump(include=own, exclude_defaults=True) | changed | sampling
+        for option in fields(engine):
+            value = getattr(engine, option.name)
+            if option.name in _ENGINE_OPTIONS_IN_IDENTITY and value != option.default:
+                settings[option.name] = value
+        for name, value in self.sampling.items():
+            settings[f"sampling.{name}"] = value
+        return settings

@@ -13,11 +13,14 @@ _SHARD = re.compile(r"part-\d{5,}\.(jsonl|parquet)")
 
 
 class Destination:
+    """`place` is the output itself, and `state` the folder of its checkpoint."""
+
     def __init__(self, location: str, output_format: str | None) -> None:
-        self.place = place = File.at(location)
+        place = File.at(location)
+        self.place = place
         self._is_one_file = place.name.lower().endswith((".jsonl", ".parquet"))
         if self._is_one_file:
-            self.format = place.suffix[1:]
+            self.format = place.suffix.removeprefix(".")
             self.state = replace(place, path=f"{place.path}.octavo")
         else:
             self.format = output_format or "jsonl"
@@ -26,7 +29,8 @@ class Destination:
             raise ConfigError(f"the format is {output_format}, but the output is {place}")
         if self._is_one_file and place.is_folder():
             raise ConfigError(f"{place} is a folder")
-        if not self._is_one_file and (place.is_file() or place.suffix in (*TABLE_SUFFIXES, ".txt")):
+        has_file_suffix = place.suffix in (*TABLE_SUFFIXES, ".txt")
+        if not self._is_one_file and (place.is_file() or has_file_suffix):
             raise ConfigError(f"the output must be a .jsonl or .parquet file or a folder: {place}")
 
     def parts(self, num_rows: int) -> Iterator[tuple[File, int]]:
@@ -35,12 +39,15 @@ class Destination:
             yield self.place, num_rows
             return
         for index, start in enumerate(range(0, num_rows, _SHARD_ROWS)):
-            yield self.place / f"part-{index:05}.{self.format}", min(_SHARD_ROWS, num_rows - start)
+            shard = self.place / f"part-{index:05}.{self.format}"
+            yield shard, min(_SHARD_ROWS, num_rows - start)
 
     def existing(self) -> list[File]:
         """The files that writing would replace, or leave beside its own as if they belonged."""
         if self._is_one_file:
             return [self.place] if self.place.is_file() else []
-        return [
-            f for f in self.place.files() if _SHARD.fullmatch(f.name) and f == self.place / f.name
-        ]
+        return [file for file in self.place.files() if self._is_shard(file)]
+
+    def _is_shard(self, file: File) -> bool:
+        is_in_top_folder = file == self.place / file.name
+        return is_in_top_folder and _SHARD.fullmatch(file.name) is not None

@@ -1,4 +1,4 @@
-"""How many engines a Ray cluster gets, and what each of them holds."""
+"""How many engines a job gets on a Ray cluster, and how their work is cut into chunks."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,16 +10,20 @@ from octavo.batch.config import StageConfig
 from octavo.engine.errors import ConfigError
 from octavo.replicas.serve.placement import count_gpus
 
-_BACKLOG = 8  # rows held per row of the engine: a chunk lingers until its slowest row ends
-_MIN_CHUNKS_HELD, _MAX_CHUNKS_HELD = 4, 64
-_CHUNK_ROWS = range(4, 129)
+# A chunk stays until its slowest row ends, so an engine needs many more rows than it can run.
+_ROWS_IN_FLIGHT_PER_SEQUENCE = 8
+_MIN_CHUNKS_IN_FLIGHT = 4
+_MAX_CHUNKS_IN_FLIGHT = 64
+_MIN_CHUNK_ROWS = 4
+_MAX_CHUNK_ROWS = 128
 _CHUNKS_PER_ENGINE = 32  # so that a small job, too, is saved as it goes
 _MAX_CHUNKS = 8192  # Ray keeps a few kilobytes about each in the driver
 
 
 class Engines(NamedTuple):
     replicas: int
-    cpus: int  # of each, like the next two
+    # Of each replica.
+    cpus: int
     gpus: int
     max_num_seqs: int
 
@@ -27,42 +31,41 @@ class Engines(NamedTuple):
     def on_cluster(cls, config: StageConfig) -> "Engines":
         """By default, one per GPU or group of GPUs; without GPUs, one per node."""
         engine = config.engine_config()
-        gpus, ranks = count_gpus(engine), engine.tensor_parallel_size
+        gpus = count_gpus(engine)
+        num_ranks = engine.tensor_parallel_size
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [ranks]
         if gpus:
-            replicas = config.replicas or sum(int(node.get("GPU", 0)) // gpus for node in nodes)
-            if not replicas:
-                raise ConfigError(
-                    f"no node has the {gpus} GPU(s) that an engine needs. On a cluster that"
-                    " will grow, give --replicas."
-                )
-            cpus = ranks
+            replicas = config.replicas or _count_gpu_groups(nodes, gpus)
+            cpus = num_ranks
         else:
-            replicas = config.replicas or len(cores)
-            cpus = max(min(cores) // math.ceil(replicas / len(cores)), ranks)
+            node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [num_ranks]
+            replicas = config.replicas or len(node_cores)
+            replicas_per_node = math.ceil(replicas / len(node_cores))
+            cpus = max(min(node_cores) // replicas_per_node, num_ranks)
         return cls(replicas, config.cpus_per_replica or cpus, gpus, engine.max_num_seqs)
 
     def check_present(self) -> None:
-        """For a cluster that will not grow."""
-        needed, present = self.replicas * self.gpus, int(ray.cluster_resources().get("GPU", 0))
+        """Refuse to wait for GPUs on a cluster that will not grow."""
+        needed = self.replicas * self.gpus
+        present = int(ray.cluster_resources().get("GPU", 0))
         if needed > present:
             raise ConfigError(
                 f"{self.replicas} engine(s) need {needed} GPU(s), but {present} are visible"
             )
 
     def chunk_rows(self, num_rows: int) -> int:
-        even = num_rows // (self.replicas * _CHUNKS_PER_ENGINE)
-        return max(min(even, _CHUNK_ROWS[-1]), _CHUNK_ROWS[0], num_rows // _MAX_CHUNKS)
+        even_share = num_rows // (self.replicas * _CHUNKS_PER_ENGINE)
+        size = _clamp(even_share, _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS)
+        return max(size, num_rows // _MAX_CHUNKS)
 
     def options(self, chunk_rows: int) -> dict[str, Any]:
-        """For `map_batches`. An engine works on many chunks at once, so it never drains."""
-        wanted = math.ceil(_BACKLOG * self.max_num_seqs / chunk_rows)
-        held = min(max(wanted, _MIN_CHUNKS_HELD), _MAX_CHUNKS_HELD)
+        """For `map_batches`. An engine works on many chunks at once, so it never runs empty."""
+        wanted = math.ceil(_ROWS_IN_FLIGHT_PER_SEQUENCE * self.max_num_seqs / chunk_rows)
+        chunks_in_flight = _clamp(wanted, _MIN_CHUNKS_IN_FLIGHT, _MAX_CHUNKS_IN_FLIGHT)
         pool = ActorPoolStrategy(
             size=self.replicas,
-            max_tasks_in_flight_per_actor=held,
-            max_concurrent_calls_per_actor=held,
+            max_tasks_in_flight_per_actor=chunks_in_flight,
+            max_concurrent_calls_per_actor=chunks_in_flight,
         )
         return {
             "compute": pool,
@@ -71,3 +74,18 @@ class Engines(NamedTuple):
             "batch_size": chunk_rows,
             "batch_format": "pyarrow",
         }
+
+
+def _count_gpu_groups(nodes: list[dict[str, float]], group_size: int) -> int:
+    """An engine's GPUs must be on one node."""
+    count = sum(int(node.get("GPU", 0)) // group_size for node in nodes)
+    if not count:
+        raise ConfigError(
+            f"no node has the {group_size} GPU(s) that an engine needs. On a cluster that"
+            " will grow, give --replicas."
+        )
+    return count
+
+
+def _clamp(value: int, lowest: int, highest: int) -> int:
+    return min(max(value, lowest), highest)

@@ -17,27 +17,40 @@ def identify(config: BatchConfig, inputs: dict[str, File], output_format: str) -
     identity: Identity = {
         "input": [{"name": name, "sha256": file.digest()} for name, file in inputs.items()],
         "model": _model_identity(config.engine_config()),
-        "settings": config.decisive_settings() | {"format": output_format},
+        "settings": config.identity_settings() | {"format": output_format},
     }
+    # It is compared with a stored one, in which tuples are lists and all keys are strings.
     as_stored: Identity = json.loads(json.dumps(identity))
     return as_stored
 
 
-def difference(saved: Identity, now: Identity) -> str | None:
-    before, after = ({f["name"]: f["sha256"] for f in each["input"]} for each in (saved, now))
-    if list(before.values()) != list(after.values()):
-        for name in sorted(before.keys() | after.keys()):
-            if before.get(name) != after.get(name):
-                change = (
-                    "is gone" if name not in after else "changed" if name in before else "is new"
-                )
-                return f"the input is not the same: {name} {change}"
-    if saved["model"] != now["model"]:
-        return f"the model is not the same: it was {saved['model']}, and is {now['model']}"
-    for name in sorted(saved["settings"].keys() | now["settings"].keys()):
-        old, new = (each["settings"].get(name, "not set") for each in (saved, now))
+def difference(saved: Identity, current: Identity) -> str | None:
+    """The first thing that differs, in words."""
+    change = _input_change(saved["input"], current["input"])
+    if change:
+        return f"the input is not the same: {change}"
+    if saved["model"] != current["model"]:
+        return f"the model is not the same: it was {saved['model']}, and is {current['model']}"
+    for name in sorted(saved["settings"].keys() | current["settings"].keys()):
+        old = saved["settings"].get(name, "not set")
+        new = current["settings"].get(name, "not set")
         if old != new:
             return f"the settings are not the same: {name} was {old}, and is {new}"
+    return None
+
+
+def _input_change(saved: list[dict[str, str]], current: list[dict[str, str]]) -> str | None:
+    before = {file["name"]: file["sha256"] for file in saved}
+    after = {file["name"]: file["sha256"] for file in current}
+    if list(before.values()) == list(after.values()):  # renaming the files changes nothing
+        return None
+    for name in sorted(before.keys() | after.keys()):
+        if name not in after:
+            return f"{name} is gone"
+        if name not in before:
+            return f"{name} is new"
+        if before[name] != after[name]:
+            return f"{name} changed"
     return None
 
 

@@ -4,7 +4,6 @@ import difflib
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -18,7 +17,7 @@ from octavo.records.files import File
 from octavo.records.reader import TABLE_SUFFIXES, read_records
 from octavo.records.record import Record, column_key
 
-_ROWS_TO_TELL_THE_FORMAT = 100
+_ROWS_TO_DETECT_FORMAT = 100
 _MAX_NOTICES = 5
 _ID = re.compile(r'"(custom_id|id)"\s*:\s*("(?:[^"\\]|\\.)*"|-?\d{1,100})')
 
@@ -28,23 +27,29 @@ def find_inputs(source: File, excluded: list[File]) -> dict[str, File]:
     files = source.files()
     if not source.is_file():
         files = [file for file in files if not any(each.contains(file) for each in excluded)]
-    root = (
-        source.path if source.is_folder() else re.split(r"[*?[]", source.path)[0].rpartition("/")[0]
-    )
+    is_folder = source.is_folder()
+    root = source.path if is_folder else _folder_before_wildcards(source.path)
     found = {file.path.removeprefix(root).lstrip("/"): file for file in files}
-    if source.is_folder():
-        found = {
-            name: file
-            for name, file in found.items()
-            if file.suffix in (*TABLE_SUFFIXES, ".txt") and not re.search(r"(^|/)[._]", name)
-        }
+    if is_folder:
+        found = {name: file for name, file in found.items() if _is_input(name, file)}
     if not found:
         raise ConfigError(f"no input file was found at {source}")
     return found
 
 
+def _folder_before_wildcards(path: str) -> str:
+    literal_start = re.split(r"[*?[]", path)[0]
+    folder, _, _ = literal_start.rpartition("/")
+    return folder
+
+
+def _is_input(relative_path: str, file: File) -> bool:
+    is_hidden = any(part.startswith((".", "_")) for part in relative_path.split("/"))
+    return not is_hidden and file.suffix in (*TABLE_SUFFIXES, ".txt")
+
+
 class Ingest:
-    """After `read`, `kind` is openai or the task, and `notices` are for the user."""
+    """After `read`, `kind` is "openai" or the job's task, and `notices` are for the user."""
 
     def __init__(self, row_store: RowStore, config: BatchConfig) -> None:
         self.kind: str = config.task
@@ -56,10 +61,12 @@ class Ingest:
 
     def read(self, files: dict[str, File]) -> None:
         records = self._records(files)
-        first = list(islice(records, _ROWS_TO_TELL_THE_FORMAT))
-        self._choose_kind([record.fields for _, record in first])
-        for name, record in chain(first, records):
-            self._add(name, record)
+        head = list(islice(records, _ROWS_TO_DETECT_FORMAT))
+        first_rows = [record.fields for _, record in head]
+        self._choose_kind(first_rows)
+        for file_name, record in chain(head, records):
+            self._add(file_name, record)
+
         if not self._row_store.num_rows:
             raise ConfigError(f"{File.at(self._config.input)} holds no rows")
         if self.num_refused == self._row_store.num_rows:
@@ -67,7 +74,7 @@ class Ingest:
         if self.num_refused > _MAX_NOTICES:
             self.notices.append(f"{self.num_refused - _MAX_NOTICES:,} more rows cannot run.")
         if self.kind == "generate":
-            self._notice_misspellings({name for _, record in first for name in record.fields})
+            self._notice_misspellings(first_rows)
 
     def _records(self, files: dict[str, File]) -> Iterator[tuple[str, Record]]:
         column = self._config.column
@@ -83,39 +90,51 @@ class Ingest:
             if config.task != "generate" or config.chat or config.column:
                 raise ConfigError("task, chat and column do not apply to OpenAI's batch format")
 
-    def _add(self, file: str, record: Record) -> None:
+    def _add(self, file_name: str, record: Record) -> None:
         fields = row_requests.canonical(record.fields or _salvaged_id(record.text or ""))
-        if (row_id := row_requests.given_id(fields)) is None:
+        row_id = row_requests.given_id(fields)
+        if row_id is None:
             row_id = f"row-{self._row_store.num_rows + 1}"
-        number = self._row_store.add_row(Row(file, record.line, row_id, fields, record.text))
-        key = row_requests.row_key(row_id, self._seed)
+        row = Row(file_name, record.line, row_id, fields, record.text)
+        number = self._row_store.add_row(row)
         try:
             if record.problem:
                 raise InvalidRequestError("row", f"cannot be read: {record.problem}")
-            if earlier := self._row_store.claim_key(key, number):
-                where = f"{earlier.file}, line {earlier.line}"
-                raise InvalidRequestError("id", f"{row_id!r} is a duplicate of the one in {where}")
-            make_order = (
-                row_requests.openai_order if self.kind == "openai" else row_requests.native_order
-            )
-            self._row_store.add_order(number, make_order(fields, key, self._config))
+            self._row_store.add_request(number, self._request(number, row))
         except InvalidRequestError as error:
-            self._row_store.add_result(
-                number, json.dumps(error_result(error, self.kind)), failed=True
-            )
-            self.num_refused += 1
-            if self.num_refused <= _MAX_NOTICES:
-                self.notices.append(f"{file}, line {record.line}: {error}")
+            self._refuse(number, row, error)
 
-    def _notice_misspellings(self, columns: set[str]) -> None:
-        for name in sorted(set(map(column_key, columns)) - row_requests.KNOWN_COLUMNS):
-            if nearest := difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0.8):
-                self.notices.append(f"The column {name!r} only passes through. Is it {nearest[0]}?")
+    def _request(self, number: int, row: Row) -> str:
+        key = row_requests.row_key(row.id, self._seed)
+        earlier = self._row_store.claim_key(key, number)
+        if earlier is not None:
+            where = f"{earlier.file}, line {earlier.line}"
+            raise InvalidRequestError("id", f"{row.id!r} is a duplicate of the one in {where}")
+        if self.kind == "openai":
+            return row_requests.openai_request(row.fields, key, self._config)
+        return row_requests.native_request(row.fields, key, self._config)
+
+    def _refuse(self, number: int, row: Row, error: InvalidRequestError) -> None:
+        result = json.dumps(error_result(error, self.kind))
+        self._row_store.add_result(number, result, failed=True)
+        self.num_refused += 1
+        if self.num_refused <= _MAX_NOTICES:
+            self.notices.append(f"{row.file}, line {row.line}: {error}")
+
+    def _notice_misspellings(self, rows: list[dict[str, Any]]) -> None:
+        columns = {column_key(name) for row in rows for name in row}
+        for name in sorted(columns - row_requests.KNOWN_COLUMNS):
+            similar = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0.8)
+            if similar:
+                self.notices.append(f"The column {name!r} only passes through. Is it {similar[0]}?")
 
 
 def _salvaged_id(line: str) -> dict[str, Any]:
-    """From a line that is not valid JSON."""
-    with suppress(ValueError):
-        if match := _ID.search(line):
-            return {match[1]: json.loads(match[2])}
-    return {}
+    """The id field of a line that is not valid JSON, if one can be found."""
+    match = _ID.search(line)
+    if match is None:
+        return {}
+    try:
+        return {match[1]: json.loads(match[2])}
+    except ValueError:
+        return {}

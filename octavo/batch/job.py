@@ -2,12 +2,11 @@
 
 import sqlite3
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 import pyarrow as pa
 
@@ -24,7 +23,7 @@ from octavo.engine.errors import ConfigError, EngineError
 from octavo.records.files import File
 from octavo.records.reader import stored_schema
 
-_MAX_FRUITLESS_PASSES = 3
+_MAX_PASSES_WITHOUT_PROGRESS = 3
 
 
 @dataclass
@@ -36,6 +35,10 @@ class Tally:
     # Of this run, from when its first engine was ready.
     tokens: Counter[str] = field(default_factory=Counter)
     seconds: float = 0.0
+
+    @property
+    def remaining(self) -> int:
+        return self.rows - self.done
 
 
 @contextmanager
@@ -53,48 +56,58 @@ def open_job(config: BatchConfig) -> Iterator["Job"]:
 class Job:
     def __init__(self, config: BatchConfig, stack: ExitStack) -> None:
         self.tally = Tally()
+        self.is_finished = False  # by an earlier run
         self.destination = Destination(config.output, config.format)
         self._config = config
         self._checkpoint = Checkpoint(self.destination.state)
         self._inputs = self._find_inputs()
         self._identity = identify(config, self._inputs, self.destination.format)
-        self._row_store = stack.enter_context(
-            closing(RowStore(stack.enter_context(self._checkpoint.scratch())))
-        )
+        scratch_folder = stack.enter_context(self._checkpoint.scratch())
+        self._row_store = stack.enter_context(closing(RowStore(scratch_folder)))
         self._ingest = Ingest(self._row_store, config)
-        self._is_resumed = self.is_finished = False
-        with suppress(ConfigError) if config.overwrite else nullcontext():
-            self._meet_earlier_run()
+        self._owns_checkpoint = (
+            False  # whether the one on disk is this job's, and unfinished
+        )
+        try:
+            self._check_earlier_run()
+        except ConfigError:
+            if not config.overwrite:
+                raise
 
     def read(self) -> list[str]:
         """Returns notices about the input."""
         self._ingest.read(self._inputs)
         refused = self._ingest.num_refused
         self.tally = Tally(self._row_store.num_rows, done=refused, errors=refused)
-        if self._is_resumed:
+        if self._owns_checkpoint:
             for results in self._checkpoint.saved():
-                self._count(results)
+                self._add_results(results)
             self.tally.resumed = self.tally.done - refused
         return self._ingest.notices
 
     def run(self) -> Iterator[Tally]:
-        """Needs Ray. Yields after each save."""
+        """Needs Ray. Yields after each save. Rows that a pass loses go into another pass."""
         from octavo.batch.pipeline import run_pass  # Ray must not be imported earlier
 
-        tally, start, fruitless = self.tally, None, 0
-        while (missing := tally.rows - tally.done) > 0:
-            if fruitless == _MAX_FRUITLESS_PASSES:
+        tally = self.tally
+        start_time = None
+        passes_without_progress = 0
+        while tally.remaining > 0:
+            if passes_without_progress == _MAX_PASSES_WITHOUT_PROGRESS:
                 raise EngineError("the engines' actors keep dying; Ray's logs say why")
-            for results, tokens, engine_seconds in run_pass(self._row_store, missing, self._config):
-                if not self._is_resumed:  # only now: a job that cannot start replaces nothing
-                    self._begin()
-                self._checkpoint.save(results)
-                self._count(results)
-                start = start or time.monotonic() - engine_seconds
+            done_before = tally.done
+            chunks = run_pass(self._row_store, tally.remaining, self._config)
+            for results, tokens, engine_seconds in chunks:
+                self._save(results)
+                if start_time is None:
+                    start_time = time.monotonic() - engine_seconds
                 tally.tokens += tokens
-                tally.seconds = time.monotonic() - start
+                tally.seconds = time.monotonic() - start_time
                 yield tally
-            fruitless = fruitless + 1 if tally.rows - tally.done == missing else 0
+            if tally.done == done_before:
+                passes_without_progress += 1
+            else:
+                passes_without_progress = 0
 
     def write(self) -> None:
         schema = None
@@ -102,7 +115,7 @@ class Job:
             schema = output.parquet_schema(self._rows, self._ingest.kind, self._stored_types())
         rows = self._rows()
         for file, count in self.destination.parts(self.tally.rows):
-            with file.writing(self._checkpoint.folder) as stream:
+            with file.writing(staging_folder=self._checkpoint.folder) as stream:
                 if schema is None:
                     output.write_jsonl(stream, islice(rows, count))
                 else:
@@ -111,50 +124,68 @@ class Job:
         self._checkpoint.finish(self._identity, counts)
 
     def _find_inputs(self) -> dict[str, File]:
-        source, destination = File.at(self._config.input), self.destination
+        source = File.at(self._config.input)
+        destination = self.destination
         if source == destination.place or source in destination.existing():
             raise ConfigError(f"{source} is both the input and the output")
         return find_inputs(source, excluded=[destination.place, destination.state])
 
-    def _meet_earlier_run(self) -> None:
-        place, existing = self.destination.place, self.destination.existing()
+    def _check_earlier_run(self) -> None:
+        """Find out whether to resume, and raise if the output belongs to something else."""
+        existing = self.destination.existing()
         advice = "Choose another output, or start again with --overwrite."
-        if (manifest := self._checkpoint.manifest()) is None:
+        manifest = self._checkpoint.manifest()
+        if manifest is None:
             if existing:
                 raise ConfigError(f"{existing[0]} exists, and is not from this job. {advice}")
             return
-        if reason := difference(manifest["identity"], self._identity):
+        reason = difference(manifest["identity"], self._identity)
+        if reason:
+            place = self.destination.place
             raise ConfigError(f"{place} belongs to another job; {reason}. {advice}")
+
         counts = manifest["finished"]
         if counts is None:
-            self._is_resumed = True  # even with `overwrite`: the same command must resume
-        elif self._config.overwrite:
+            self._owns_checkpoint = True  # even with `overwrite`: the same command must resume
             return
-        elif all(file in existing for file, _ in self.destination.parts(counts["rows"])):
+        num_rows = counts["rows"]
+        is_output_whole = all(file in existing for file, _ in self.destination.parts(num_rows))
+        if is_output_whole and not self._config.overwrite:
             self.is_finished = True
-            self.tally = Tally(counts["rows"], counts["rows"], counts["errors"], counts["rows"])
+            self.tally = Tally(num_rows, done=num_rows, errors=counts["errors"], resumed=num_rows)
 
-    def _begin(self) -> None:
-        for file in self.destination.existing():
-            file.delete()
-        self._checkpoint.start(self._identity)
-        self._is_resumed = True
+    def _save(self, results: pa.Table) -> None:
+        if not self._owns_checkpoint:  # only now, so that a job that cannot start replaces nothing
+            for file in self.destination.existing():
+                file.delete()
+            self._checkpoint.start(self._identity)
+            self._owns_checkpoint = True
+        self._checkpoint.save(results)
+        self._add_results(results)
 
-    def _count(self, results: pa.Table) -> None:
+    def _add_results(self, results: pa.Table) -> None:
         for result in results.to_pylist():
-            if self._row_store.add_result(**result):
+            is_new = self._row_store.add_result(**result)
+            if is_new:
                 self.tally.done += 1
-                self.tally.errors += result["failed"]
+                if result["failed"]:
+                    self.tally.errors += 1
 
     def _rows(self) -> Iterator[Json]:
         kind = self._ingest.kind
         return (output.output_row(row, result, kind) for row, result in self._row_store.rows())
 
-    def _stored_types(self) -> dict[str, Any]:
-        """Of the columns on which the input files agree, if they are all Parquet."""
-        schemas = list(map(stored_schema, self._inputs.values()))
-        if any(schema is None for schema in schemas):
-            return {}
-        types = {(f.name, f.type) for schema in schemas for f in schema or ()}
-        counts, kind = Counter(name for name, _ in types), self._ingest.kind
-        return {passed_name(canonical_name(n), kind): t for n, t in types if counts[n] == 1}
+    def _stored_types(self) -> dict[str, pa.DataType]:
+        """If the inputs are all Parquet, the types on which they agree, by output column."""
+        types_by_name: defaultdict[str, set[pa.DataType]] = defaultdict(set)
+        for file in self._inputs.values():
+            schema = stored_schema(file)
+            if schema is None:
+                return {}
+            for column in schema:
+                types_by_name[column.name].add(column.type)
+        return {
+            passed_name(canonical_name(name), self._ingest.kind): types.pop()
+            for name, types in types_by_name.items()
+            if len(types) == 1
+        }

@@ -4,7 +4,7 @@ import base64
 import json
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, time
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
@@ -15,23 +15,32 @@ from octavo.batch.row_requests import OPENAI_COLUMNS, row_key
 from octavo.batch.row_store import Row
 
 _BATCH_ROWS = 2048
-_MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_BOTH_INPUT_AND_RESULT = ("prompt_token_ids", "prompt_logprobs")
 
 
 def output_row(row: Row, result: Json, kind: str) -> Json:
-    if (error := result["error"]) is not None:
+    """The row's id, its input columns and its result."""
+    if result["error"] is not None:
         text = row.unreadable or _dump(row.fields)
-        error |= {"file": printable(row.file), "line": row.line, "input": printable(text)}
-    passed = {passed_name(name, kind, row.fields): value for name, value in row.fields.items()}
-    if kind != "openai":
-        own_id = passed.pop("id", None)
-        has_both = "custom_id" in passed and own_id not in (None, "")
-        return {"id": own_id if has_both else row.id} | passed | result
-    names = {"id": f"batch_req_{row_key(row.id, 0)}", "custom_id": row.id}
-    others = {
-        "input_id" if k == "id" else k: v for k, v in passed.items() if k not in OPENAI_COLUMNS
-    }
-    return names | result | others
+        result["error"] |= {"file": printable(row.file), "line": row.line, "input": printable(text)}
+    inputs = {passed_name(name, kind, row.fields): value for name, value in row.fields.items()}
+    if kind == "openai":
+        return _openai_row(row.id, inputs, result)
+    # A row with both ids is named by its `custom_id`, but its `id` column must pass through.
+    own_id = inputs.pop("id", None)
+    has_both_ids = "custom_id" in inputs and own_id not in (None, "")
+    return {"id": own_id if has_both_ids else row.id} | inputs | result
+
+
+def _openai_row(row_id: Any, inputs: Json, result: Json) -> Json:
+    row = {"id": f"batch_req_{row_key(row_id, 0)}", "custom_id": row_id} | result
+    for name, value in inputs.items():
+        if name == "id":
+            row["input_id"] = value
+        elif name not in OPENAI_COLUMNS:
+            row[name] = value
+    return row
 
 
 def write_jsonl(stream: IO[bytes], rows: Iterable[Json]) -> None:
@@ -42,7 +51,8 @@ def write_jsonl(stream: IO[bytes], rows: Iterable[Json]) -> None:
 def write_parquet(stream: IO[bytes], rows: Iterable[Json], schema: pa.Schema) -> None:
     with pq.ParquetWriter(stream, schema, compression="zstd") as writer:
         for batch in _batches(rows):
-            writer.write_batch(pa.record_batch([_array(batch, field) for field in schema], schema))
+            columns = [_array(batch, field) for field in schema]
+            writer.write_batch(pa.record_batch(columns, schema))
 
 
 def parquet_schema(
@@ -52,9 +62,13 @@ def parquet_schema(
     fixed = stored | RESULT_TYPES[kind]
     types: dict[str, pa.DataType] = {}
     for batch in _batches(read_rows()):
-        for name in dict.fromkeys(name for row in batch for name in row):
-            values = [row.get(name) for row in batch]
-            types[name] = fixed[name] if name in fixed else _widened(types.get(name), values)
+        names = dict.fromkeys(chain.from_iterable(batch))  # in order of appearance
+        for name in names:
+            if name in fixed:
+                types[name] = fixed[name]
+            else:
+                values = [row.get(name) for row in batch]
+                types[name] = _widened(types.get(name, pa.null()), values)
     # Widening is not always exact: a large integer does not fit a float.
     for batch in _batches(read_rows()):
         for name in types.keys() - RESULT_TYPES[kind].keys():
@@ -63,11 +77,12 @@ def parquet_schema(
     return pa.schema(types)
 
 
-def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType:
+def _widened(data_type: pa.DataType, values: list[Any]) -> pa.DataType:
+    """A type that holds both `data_type` and `values`. Arrow can only unify whole schemas."""
     try:
-        schemas = [pa.schema({"": each}) for each in (kind or pa.null(), pa.array(values).type)]
+        schemas = [pa.schema({"": data_type}), pa.schema({"": pa.array(values).type})]
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-    except _MISFIT:
+    except _CONVERSION_ERRORS:
         return pa.string()
 
 
@@ -75,41 +90,56 @@ def _fits(batch: list[Json], field: pa.Field) -> bool:
     if pa.types.is_floating(field.type) and any(type(row.get(field.name)) is bool for row in batch):
         return False  # Arrow would make it 1.0
     try:
-        pq.write_table(pa.table({"": _array(batch, field)}).slice(0, 0), pa.MockOutputStream())
-    except _MISFIT:
+        table = pa.table({"": _array(batch, field)})
+        # Parquet lacks some of Arrow's types, such as an empty struct.
+        pq.write_table(table.slice(0, 0), pa.MockOutputStream())
+    except _CONVERSION_ERRORS:
         return False
     return True
 
 
 def _array(batch: list[Json], field: pa.Field) -> pa.Array:
-    values = [row.get(field.name) for row in batch]
-    if field.name in ("prompt_token_ids", "prompt_logprobs") and pa.types.is_list(field.type):
-        # A row that failed still has its input there, which `error` repeats.
-        kept = (isinstance(row.get(field.name), list) and not row["error"] for row in batch)
-        values = [v if keep else None for keep, v in zip(kept, values, strict=True)]
-    if field.type in (pa.string(), pa.json_()):
-        values = [
-            v if v is None else printable(v) if isinstance(v, str) else _dump(v) for v in values
-        ]
+    if field.name in _BOTH_INPUT_AND_RESULT and pa.types.is_list(field.type):
+        values = [_result_list(row, field.name) for row in batch]
+    elif field.type in (pa.string(), pa.json_()):
+        values = [_as_text(row.get(field.name)) for row in batch]
+    else:
+        values = [row.get(field.name) for row in batch]
     return pa.array(values, field.type)
+
+
+def _result_list(row: Json, name: str) -> Any:
+    """None where the column still has the row's input, which may be of any type.
+
+    For a row that failed, `error` repeats that input.
+    """
+    value = row.get(name)
+    return value if isinstance(value, list) and not row["error"] else None
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    return printable(value) if isinstance(value, str) else _dump(value)
 
 
 def _batches(rows: Iterable[Json]) -> Iterator[list[Json]]:
     rows = iter(rows)
-    return iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        yield batch
 
 
 def _dump(value: Any) -> str:
     """Strict JSON in ASCII: some readers also split lines at U+2028."""
     try:
-        return json.dumps(value, default=_plain, allow_nan=False)
-    except ValueError:
-        lenient = json.dumps(value, default=_plain)
+        return json.dumps(value, default=_as_string, allow_nan=False)
+    except ValueError:  # NaN and the infinities become null
+        lenient = json.dumps(value, default=_as_string)
         return json.dumps(json.loads(lenient, parse_constant=lambda _: None))
 
 
-def _plain(value: Any) -> str:
-    """For the values of Parquet that JSON lacks."""
+def _as_string(value: Any) -> str:
+    """For the Parquet types that JSON lacks."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, date | time) else str(value)

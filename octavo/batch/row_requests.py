@@ -1,4 +1,7 @@
-"""What a row asks of an engine: its order, which travels as JSON. Other columns stay behind."""
+"""A row request is the part of a row that an engine needs, as JSON: its prompt, settings and key.
+
+The row's other columns stay in the driver.
+"""
 
 import json
 import math
@@ -8,25 +11,26 @@ from hashlib import blake2b
 from typing import Any
 
 from octavo.batch.config import StageConfig
+from octavo.batch.results import Json
 from octavo.batch.settings import SETTINGS
 from octavo.engine.errors import InvalidRequestError
 from octavo.records.record import column_key
 
-Json = dict[str, Any]
-
 ID_COLUMNS = ("custom_id", "id")
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 OPENAI_COLUMNS = ("custom_id", "method", "url", "body")
-_ORDER_COLUMNS = ("continuation", "decoder_prompt_token_ids", "sampling_params", *SETTINGS)
-KNOWN_COLUMNS = frozenset((*ID_COLUMNS, *PROMPT_COLUMNS, *_ORDER_COLUMNS))
+_OPTION_COLUMNS = ("continuation", "decoder_prompt_token_ids", "sampling_params", *SETTINGS)
+KNOWN_COLUMNS = frozenset((*ID_COLUMNS, *PROMPT_COLUMNS, *_OPTION_COLUMNS))
 
 
 def canonical_name(name: str) -> str:
     """The columns that Octavo reads are found whatever their case. Others keep their spelling."""
-    return key if (key := column_key(name)) in KNOWN_COLUMNS else name
+    key = column_key(name)
+    return key if key in KNOWN_COLUMNS else name
 
 
 def canonical(fields: Mapping[str, Any]) -> Json:
+    """With canonical names, unless two columns would then have the same."""
     renamed = {canonical_name(name): value for name, value in fields.items()}
     return renamed if len(renamed) == len(fields) else dict(fields)
 
@@ -36,7 +40,10 @@ def is_openai(fields: Mapping[str, Any]) -> bool:
 
 
 def given_id(fields: Mapping[str, Any]) -> Any:
-    return next((fields[name] for name in ID_COLUMNS if _is_set(fields.get(name))), None)
+    for name in ID_COLUMNS:
+        if _is_set(fields.get(name)):
+            return fields[name]
+    return None
 
 
 def row_key(row_id: Any, seed: int | None) -> str:
@@ -45,18 +52,25 @@ def row_key(row_id: Any, seed: int | None) -> str:
     return blake2b(text, digest_size=16).hexdigest()
 
 
-def native_order(fields: Mapping[str, Any], key: str, config: StageConfig) -> str:
-    """The prompt comes first, so sorting orders puts shared prefixes side by side."""
-    rest = {name: fields[name] for name in _ORDER_COLUMNS if _is_set(fields.get(name))}
-    return _dump(_prompt(fields, config.column) | rest | {"key": key})
+def native_request(fields: Mapping[str, Any], key: str, config: StageConfig) -> str:
+    """The prompt comes first, so that sorting requests puts shared prefixes side by side."""
+    if config.column is None:
+        prompt = _prompt_from_known_columns(fields)
+    else:
+        prompt = _prompt_from_column(fields, config.column)
+    return _dump(prompt | _set_columns(fields, _OPTION_COLUMNS) | {"key": key})
 
 
-def openai_order(fields: Mapping[str, Any], key: str, config: StageConfig) -> str:
-    if not isinstance(body := fields.get("body"), dict):
+def openai_request(fields: Mapping[str, Any], key: str, config: StageConfig) -> str:
+    """From a row in OpenAI's batch format. Here, too, the prompt comes first."""
+    body = fields.get("body")
+    if not isinstance(body, dict):
         raise InvalidRequestError("body", "must be an object, as in the file's first row")
-    if str(fields.get("method") or "POST").upper() != "POST":
+    method = str(fields.get("method") or "POST")
+    if method.upper() != "POST":
         raise InvalidRequestError("method", "must be POST")
-    if body.get("model") not in (None, config.name, config.name.rstrip("/").rpartition("/")[2]):
+    _, _, short_name = config.name.rstrip("/").rpartition("/")
+    if body.get("model") not in (None, config.name, short_name):
         raise InvalidRequestError(
             "model",
             f"is {body['model']!r}, but this job runs {config.name!r}. To run it all the same, name"
@@ -66,21 +80,25 @@ def openai_order(fields: Mapping[str, Any], key: str, config: StageConfig) -> st
     return _dump({"body": prompt | body, "url": fields.get("url"), "key": key})
 
 
-def _prompt(fields: Mapping[str, Any], column: str | None) -> Json:
-    if column is not None:
-        wanted = column_key(column)
-        value = next((v for name, v in fields.items() if column_key(name) == wanted), None)
-        if not _is_set(value):
-            raise InvalidRequestError(column, "is empty or missing")
-        return {wanted if wanted in PROMPT_COLUMNS else "prompt": value}
-    given = {name: fields[name] for name in PROMPT_COLUMNS if _is_set(fields.get(name))}
+def _prompt_from_column(fields: Mapping[str, Any], column: str) -> Json:
+    key = column_key(column)
+    matches = [value for name, value in fields.items() if column_key(name) == key]
+    if not matches or not _is_set(matches[0]):
+        raise InvalidRequestError(column, "is empty or missing")
+    name = key if key in PROMPT_COLUMNS else "prompt"
+    return {name: matches[0]}
+
+
+def _prompt_from_known_columns(fields: Mapping[str, Any]) -> Json:
+    given = _set_columns(fields, PROMPT_COLUMNS)
     if len(given) > 1:  # as in an earlier job's output, whose ids may be another model's
         first, second, *_ = given
         raise InvalidRequestError(second, f"and {first} are both given; choose with --column")
     if given:
         return given
-    if present := [name for name in PROMPT_COLUMNS if name in fields]:
-        raise InvalidRequestError(present[0], "is empty")
+    for name in PROMPT_COLUMNS:
+        if name in fields:
+            raise InvalidRequestError(name, "is empty")
     raise InvalidRequestError(
         "prompt",
         f"is missing, and so are messages and prompt_token_ids; there are {list(fields)[:10]}. Name"
@@ -88,17 +106,24 @@ def _prompt(fields: Mapping[str, Any], column: str | None) -> Json:
     )
 
 
+def _set_columns(fields: Mapping[str, Any], names: tuple[str, ...]) -> Json:
+    return {name: fields[name] for name in names if _is_set(fields.get(name))}
+
+
 def _is_set(value: Any) -> bool:
-    return value not in (None, "") and not (isinstance(value, float) and math.isnan(value))
+    """An empty cell is null, empty text or NaN, depending on the file's format."""
+    if isinstance(value, float):
+        return not math.isnan(value)
+    return value not in (None, "")
 
 
-def _dump(order: Json) -> str:
-    return json.dumps(order, separators=(",", ":"), default=_plain)
+def _dump(request: Json) -> str:
+    return json.dumps(request, separators=(",", ":"), default=_as_json_value)
 
 
-def _plain(value: Any) -> Any:
+def _as_json_value(value: Any) -> Any:
     if isinstance(value, Decimal):
         return float(value)
-    if isinstance(value, bytes):  # old Parquet writers store text so
+    if isinstance(value, bytes):  # old Parquet writers store text as bytes
         return value.decode(errors="surrogateescape")
     raise InvalidRequestError("row", f"has a {type(value).__name__} in its prompt or settings")

@@ -8,12 +8,13 @@ import pickle
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-_SHARED_PREFIX = 96  # characters of an order; fewer would hardly fill a KV block
+_SHARED_PREFIX = 96  # characters of a row request; fewer would hardly fill a KV block
 
 
 class Row(NamedTuple):
@@ -25,6 +26,8 @@ class Row(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """Consecutive rows of the sorted queue."""
+
     database: str
     places: range
 
@@ -37,7 +40,7 @@ class RowStore:
         self._db.executescript(
             """
             CREATE TABLE rows (number INTEGER PRIMARY KEY, row BLOB);
-            CREATE TABLE orders (number INTEGER PRIMARY KEY, content TEXT);
+            CREATE TABLE requests (number INTEGER PRIMARY KEY, content TEXT);
             CREATE TABLE results (number INTEGER PRIMARY KEY, failed INTEGER, content TEXT);
             CREATE TABLE keys (key TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID;
             """
@@ -47,22 +50,22 @@ class RowStore:
         self._db.close()
 
     def add_row(self, row: Row) -> int:
-        """Returns its number. Pickled, since a Parquet cell may be any Python value."""
+        """Returns its number, counted from 1."""
         self.num_rows += 1
-        self._db.execute(
-            "INSERT INTO rows VALUES (?, ?)", (self.num_rows, pickle.dumps(tuple(row)))
-        )
+        pickled = pickle.dumps(tuple(row))  # a Parquet cell may be any Python value
+        self._db.execute("INSERT INTO rows VALUES (?, ?)", (self.num_rows, pickled))
         return self.num_rows
 
     def claim_key(self, key: str, number: int) -> Row | None:
-        """The earlier row that has this key, if there is one."""
+        """Give the key to row `number`, or return the earlier row that has it."""
         if self._db.execute("INSERT OR IGNORE INTO keys VALUES (?, ?)", (key, number)).rowcount:
             return None
         query = "SELECT row FROM keys JOIN rows USING (number) WHERE key = ?"
-        return Row(*pickle.loads(self._db.execute(query, (key,)).fetchone()[0]))
+        [pickled] = self._db.execute(query, (key,)).fetchone()
+        return Row(*pickle.loads(pickled))
 
-    def add_order(self, number: int, order: str) -> None:
-        self._db.execute("INSERT INTO orders VALUES (?, ?)", (number, order))
+    def add_request(self, number: int, request: str) -> None:
+        self._db.execute("INSERT INTO requests VALUES (?, ?)", (number, request))
 
     def add_result(self, number: int, result: str, failed: bool) -> bool:
         """False if the row has one already: the first stands, so no row comes out twice."""
@@ -70,23 +73,29 @@ class RowStore:
         return bool(self._db.execute(insert, (number, failed, result)).rowcount)
 
     def queue_unsaved(self, chunk_rows: int) -> list[Chunk]:
-        """Sort the rows without a result by their prompts, and cut where few tokens are shared."""
+        """Sort the rows that have no result by their prompts, and cut them into chunks.
+
+        A chunk goes to one engine, so it grows up to twice `chunk_rows` to keep a prefix together.
+        """
         self._queue_path.unlink(missing_ok=True)
-        orders = self._db.execute(
-            "SELECT number, content FROM orders WHERE number NOT IN (SELECT number FROM results)"
+        unsaved = self._db.execute(
+            "SELECT number, content FROM requests WHERE number NOT IN (SELECT number FROM results)"
             " ORDER BY content"
         )
-        starts, previous, place = [0], "", 0
+        boundaries = [0]
+        previous = ""
+        place = 0
         with closing(_scratch_database(self._queue_path)) as queue, queue:
             queue.execute("CREATE TABLE queue (place INTEGER PRIMARY KEY, number INTEGER, content)")
-            for place, (number, order) in enumerate(orders):
-                queue.execute("INSERT INTO queue VALUES (?, ?, ?)", (place, number, order))
-                size = place - starts[-1]
-                if size >= 2 * chunk_rows or (size >= chunk_rows and not _related(previous, order)):
-                    starts.append(place)
-                previous = order
-        ends = [*starts[1:], place + 1]
-        return [Chunk(str(self._queue_path), places) for places in map(range, starts, ends)]
+            for place, (number, request) in enumerate(unsaved):
+                queue.execute("INSERT INTO queue VALUES (?, ?, ?)", (place, number, request))
+                max_size = 2 * chunk_rows if _share_prefix(previous, request) else chunk_rows
+                if place - boundaries[-1] >= max_size:
+                    boundaries.append(place)
+                previous = request
+        boundaries.append(place + 1)
+        database = str(self._queue_path)
+        return [Chunk(database, range(start, end)) for start, end in pairwise(boundaries)]
 
     def rows(self) -> Iterator[tuple[Row, dict[str, Any]]]:
         """In input order, each with its result."""
@@ -96,18 +105,17 @@ class RowStore:
 
 
 def read_chunk(chunk: Chunk) -> pa.Table:
-    """From any process on the driver's machine."""
-    with closing(
-        sqlite3.connect(f"{Path(chunk.database).as_uri()}?immutable=1", uri=True)
-    ) as queue:
+    """The chunk's row numbers and requests. Any process on the driver's machine may call this."""
+    uri = f"{Path(chunk.database).as_uri()}?immutable=1"
+    with closing(sqlite3.connect(uri, uri=True)) as queue:
         query = "SELECT number, content FROM queue WHERE place >= ? AND place < ?"
         rows = queue.execute(query, (chunk.places.start, chunk.places.stop)).fetchall()
-    numbers, orders = zip(*rows, strict=True)
-    return pa.table({"number": numbers, "order": orders})
+    numbers, requests = zip(*rows, strict=True)
+    return pa.table({"number": numbers, "request": requests})
 
 
-def _related(order: str, other: str) -> bool:
-    return order[:_SHARED_PREFIX] == other[:_SHARED_PREFIX]
+def _share_prefix(request: str, other: str) -> bool:
+    return request[:_SHARED_PREFIX] == other[:_SHARED_PREFIX]
 
 
 def _scratch_database(path: Path) -> sqlite3.Connection:

@@ -15,9 +15,10 @@ from octavo.engine.sampling_params import SamplingParams
 
 SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
-_ADAPTERS = {name: TypeAdapter(kind) for name, kind in get_type_hints(SamplingParams).items()}
+_VALIDATORS = {name: TypeAdapter(hint) for name, hint in get_type_hints(SamplingParams).items()}
 _COLLECTIONS = ("logit_bias", "stop_token_ids", "structured_outputs")
-_PHRASES = ("stop", "bad_words")
+_PHRASES = ("stop", "bad_words")  # a cell holds one phrase, or a JSON list of them
+_JSON_LIST_OF_STRINGS = re.compile(r'\[\s*("|\]$)')
 _DECIMAL_COMMA = re.compile(r"\s*-?(0,\d+|\d+,\d\d?)\s*")  # never a thousands separator
 
 
@@ -40,20 +41,27 @@ def from_json(column: str, value: Any) -> Any:
 
 
 def _typed(name: str, value: Any) -> Any:
-    if name not in _ADAPTERS:
-        raise InvalidRequestError(
-            "sampling_params", f"is wrong: {unknown_option_message(name, SETTINGS)}"
-        )
-    if name in _PHRASES and isinstance(value, str):
-        value = from_json(name, value) if re.match(r'\[\s*("|\]$)', value) else [value]
-    elif name in _COLLECTIONS:
-        value = from_json(name, value)
-    elif isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value):
-        value = value.replace(",", ".")
+    if name not in _VALIDATORS:
+        problem = f"is wrong: {unknown_option_message(name, SETTINGS)}"
+        raise InvalidRequestError("sampling_params", problem)
+    if isinstance(value, str):
+        value = _from_text(name, value)
     if name == "logit_bias" and isinstance(value, dict):  # Parquet gives each row every key
         value = {token: bias for token, bias in value.items() if bias is not None}
+    stripped = value.strip() if isinstance(value, str) else value
     try:
-        return _ADAPTERS[name].validate_python(value.strip() if isinstance(value, str) else value)
+        return _VALIDATORS[name].validate_python(stripped)
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Input ")
         raise InvalidRequestError(name, f"{problem}, got {reprlib.repr(value)}") from None
+
+
+def _from_text(name: str, text: str) -> Any:
+    """Undo how a spreadsheet writes a setting. Numbers stay text, for pydantic to convert."""
+    if name in _PHRASES:
+        return from_json(name, text) if _JSON_LIST_OF_STRINGS.match(text) else [text]
+    if name in _COLLECTIONS:
+        return from_json(name, text)
+    if _DECIMAL_COMMA.fullmatch(text):
+        return text.replace(",", ".")
+    return text

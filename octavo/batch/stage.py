@@ -6,7 +6,6 @@ import os
 import time
 import uuid
 from collections import Counter
-from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +15,8 @@ from ray.data import Dataset
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
 from octavo.batch.results import RESULT_TYPES, Json, error_result, passed_name
-from octavo.batch.row_requests import canonical, given_id, native_order, row_key
+from octavo.batch.row_requests import canonical, given_id, native_request, row_key
+from octavo.batch.settings import SETTINGS
 from octavo.batch.worker import BrokenEngineError, Worker
 from octavo.cluster.config.options import ENGINE_KEYS
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
@@ -37,12 +37,7 @@ def map_dataset(
     `options` are `task`, `column`, `chat`, `replicas`, `cpus_per_replica` and those of `LLM`.
     """
     engine = {name: options.pop(name) for name in options.keys() & ENGINE_KEYS}
-    params, defaults = sampling_params or SamplingParams(), SamplingParams()
-    sampling = {
-        field.name: getattr(params, field.name)
-        for field in fields(params)
-        if getattr(params, field.name) != getattr(defaults, field.name)
-    }
+    sampling = _non_default_settings(sampling_params or SamplingParams())
     config = StageConfig.parse(
         options | {"model": os.fspath(model), "sampling": sampling, "engine": engine}
     )
@@ -55,8 +50,17 @@ def map_dataset(
     )
 
 
+def _non_default_settings(params: SamplingParams) -> dict[str, Any]:
+    defaults = SamplingParams()
+    return {
+        name: getattr(params, name)
+        for name in SETTINGS
+        if getattr(params, name) != getattr(defaults, name)
+    }
+
+
 class RowStage:
-    """Takes and returns whole rows."""
+    """For a user's Dataset: takes and returns whole rows."""
 
     def __init__(self, config: StageConfig) -> None:
         self._config = config
@@ -67,25 +71,26 @@ class RowStage:
         results = await asyncio.gather(*map(self._result, rows.to_pylist()))
         task = self._config.task
         columns = {passed_name(name, task): rows[name] for name in rows.column_names}
-        for name, kind in RESULT_TYPES[task].items():
-            columns[name] = pa.array([result.get(name) for result in results], kind)
+        for name, data_type in RESULT_TYPES[task].items():
+            columns[name] = pa.array([result.get(name) for result in results], data_type)
         yield pa.table(columns)
 
     async def _result(self, row: Json) -> Json:
         row = canonical(row)
-        row_id = given_id(row)  # a Dataset's rows have no order to name them by
+        row_id = given_id(row)
+        # A Dataset's rows are unordered, so one without an id cannot be named by its number.
         key = uuid.uuid4().hex if row_id is None else row_key(row_id, self._seed)
         try:
-            order = native_order(row, key, self._config)
+            request = native_request(row, key, self._config)
         except InvalidRequestError as error:
             return error_result(error, self._config.task)
-        return await self._worker.run(order, Counter())
+        return await self._worker.run(request, Counter())
 
 
 class ChunkStage:
-    """Takes a job's numbered orders, and returns one row with their results and a report.
+    """For a job: takes a chunk of row requests, and returns one row with all their results.
 
-    A job lets Ray drop the chunks that raise, so what must end the job is reported instead.
+    Ray is told to drop chunks that raise, so an error that must end the job is returned as data.
     """
 
     def __init__(self, config: StageConfig) -> None:
@@ -101,8 +106,8 @@ class ChunkStage:
         try:
             if self._worker is None:
                 raise BrokenEngineError(self._failure)
-            orders = chunk["order"].to_pylist()
-            results = await asyncio.gather(*(self._worker.run(order, tokens) for order in orders))
+            runs = [self._worker.run(request, tokens) for request in chunk["request"].to_pylist()]
+            results = await asyncio.gather(*runs)
         except BrokenEngineError as error:
             yield pa.table({"failure": [str(error)]})
             return
@@ -118,4 +123,5 @@ class ChunkStage:
 
 def _start_worker(config: StageConfig) -> Worker:
     cpus = ray.get_runtime_context().get_assigned_resources()["CPU"]
-    return Worker(config, sharing_host_memory(config.engine_config(), cpus))
+    engine = sharing_host_memory(config.engine_config(), cpus)
+    return Worker(config, engine)

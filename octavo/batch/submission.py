@@ -16,7 +16,7 @@ from octavo.engine.errors import ConfigError, EngineError, redacted
 
 class Submission:
     def __init__(self, address: str, config: BatchConfig, flags: list[str]) -> None:
-        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)  # it only narrates
+        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)  # hides its progress lines
         try:
             self._client = JobSubmissionClient(address)
             self.id = self._client.submit_job(entrypoint=_command(config, flags))
@@ -45,20 +45,22 @@ class Submission:
             return 0
         if (job.driver_exit_code or 0) > 0:
             return int(job.driver_exit_code)
-        raise EngineError(f"job {self.id} is {job.status}: {str(job.message).splitlines()[0]}")
+        reason, _, _ = str(job.message).partition("\n")
+        raise EngineError(f"job {self.id} is {job.status}: {reason}")
 
 
 def _command(config: BatchConfig, flags: list[str]) -> str:
-    """The job starts in another folder, so what is relative here is made absolute."""
-    places = {"input": config.input, "output": config.output}
+    """The job starts in another working directory, so local paths are made absolute."""
+    locations = {"input": config.input, "output": config.output}
     if os.path.isdir(os.path.expanduser(config.model)):
-        places |= {"model": config.model}
+        locations["model"] = config.model
     absolute = {
-        name: os.path.abspath(os.path.expanduser(path))
-        for name, path in places.items()
-        if "://" not in path
+        name: os.path.abspath(os.path.expanduser(location))
+        for name, location in locations.items()
+        if "://" not in location
     }
     options = config.model_copy(update=absolute).model_dump_json(exclude_defaults=True)
-    # For a Ray that was started from this environment without activating it.
-    path = f'PATH="$PATH":{shlex.quote(sysconfig.get_path("scripts"))}'
-    return f"{path} {shlex.join(['octavo', 'batch', '--options', options, *flags])}"
+    command = shlex.join(["octavo", "batch", "--options", options, *flags])
+    # Ray may have been started from this environment without activating it.
+    scripts = shlex.quote(sysconfig.get_path("scripts"))
+    return f'PATH="$PATH":{scripts} {command}'

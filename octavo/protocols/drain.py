@@ -14,11 +14,13 @@ class Drain:
         self._idle = asyncio.Event()
 
     def check(self) -> None:
+        """Raise if the gateway takes no more calls."""
         if self.has_begun:
             raise DrainingError
 
     @contextmanager
     def call(self) -> Iterator[None]:
+        """Count a call as running, so that `finish` waits for it."""
         self.check()
         self._num_calls += 1
         try:
@@ -29,7 +31,7 @@ class Drain:
                 self._idle.set()
 
     async def finish(self, timeout_s: float) -> bool:
-        """Returns whether all calls ended in time."""
+        """Refuse new calls and wait for the running ones. Returns whether all ended in time."""
         self.has_begun = True
         if self._num_calls:
             with suppress(TimeoutError):

@@ -1,4 +1,4 @@
-"""Certificates are checked before a server gets them, which would only say that it cannot bind."""
+"""Checks certificates up front. Given bad ones, a server would only say that it cannot bind."""
 
 import ssl
 
@@ -14,5 +14,5 @@ def check_tls(label: str, certfile: str | None, keyfile: str | None, ca: str | N
         if ca:
             context.load_verify_locations(ca)
     except OSError as error:
-        files = ", ".join(filter(None, [certfile, keyfile, ca]))
+        files = ", ".join(path for path in (certfile, keyfile, ca) if path)
         raise ConfigError(f"{label} cannot use {files} for TLS: {error}") from None

@@ -3,8 +3,8 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from octavo.engine.errors import ConfigError
@@ -12,7 +12,7 @@ from octavo.records.files import File
 from octavo.records.record import Record, column_key, encoding_problem
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
+_NO_DELIMITER = "\x1f"  # csv needs one, so this is a character that text does not have
 _MAX_TITLE_LINES = 20
 
 
@@ -20,7 +20,13 @@ class _Header(NamedTuple):
     line: int
     names: list[str]
     delimiter: str
-    padded: bool  # a space follows each delimiter; otherwise spaces are text
+    is_padded: bool  # a space follows each delimiter; otherwise spaces are text
+
+
+class _Row(NamedTuple):
+    lines: list[str]  # a quoted cell may span several
+    cells: list[str]
+    problem: str | None = None
 
 
 def delimited_records(
@@ -28,79 +34,110 @@ def delimited_records(
 ) -> Iterator[Record]:
     """The header is the first row that has one of `columns`. Every cell stays text."""
     csv.field_size_limit(2**31 - 1)  # a cell may hold a whole book
-    header = _find_header(file, list(islice(file.lines(encoding), _MAX_TITLE_LINES)), columns)
+    first_lines = list(islice(file.lines(encoding), _MAX_TITLE_LINES))
+    header = _find_header(file, first_lines, columns)
     names = _distinct(header.names)
 
     def body() -> Iterator[str]:
         return islice(file.lines(encoding), header.line, None)
 
-    unquoted = header.delimiter == "\t" and _quotes_are_text(body(), body(), len(names))
+    is_unquoted = header.delimiter == "\t" and _quotes_are_text(body, len(names))
     rows = _rows(
         body(),
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
-        skipinitialspace=header.padded,
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_padded,
     )
     line = header.line + 1
-    for lines, cells, problem in rows:
-        if any(map(str.strip, cells[len(names) :])):
-            problem = f"not valid CSV: {len(cells)} cells under {len(names)} columns; use quotes"
-        problem = problem or encoding_problem("".join(lines))
-        if problem or any(map(str.strip, cells)):
-            cells += [""] * (len(names) - len(cells))
-            named = zip(header.names, names, cells, strict=False)
-            fields = {name: cell for given, name, cell in named if given.strip() or cell}
-            yield Record(line, fields, problem, "".join(lines).rstrip("\n") if problem else None)
-        line += len(lines)
+    for row in rows:
+        text = "".join(row.lines)
+        problem = _cell_count_problem(row.cells, len(names)) or row.problem
+        problem = problem or encoding_problem(text)
+        if problem:
+            yield Record(line, _fields(row.cells, header, names), problem, text.rstrip("\n"))
+        elif _has_text(row.cells):
+            yield Record(line, _fields(row.cells, header, names))
+        line += len(row.lines)
 
 
-def _rows(
-    source: Iterator[str], **dialect: Any
-) -> Iterator[tuple[list[str], list[str], str | None]]:
-    """Each row's lines, cells and problem. A stray quote costs its own line and no other."""
-    taken: list[str] = []
-    again: deque[str] = deque()
+def _has_text(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _cell_count_problem(cells: list[str], num_columns: int) -> str | None:
+    if not _has_text(cells[num_columns:]):
+        return None
+    return f"not valid CSV: {len(cells)} cells under {num_columns} columns; use quotes"
+
+
+def _fields(cells: list[str], header: _Header, names: list[str]) -> dict[str, Any]:
+    """Missing cells are empty. An empty cell in a column without a heading is left out."""
+    padded = cells + [""] * (len(names) - len(cells))
+    fields = {}
+    for heading, name, cell in zip(header.names, names, padded, strict=False):
+        if cell or heading.strip():
+            fields[name] = cell
+    return fields
+
+
+def _rows(source: Iterator[str], **dialect: Any) -> Iterator[_Row]:
+    """A stray quote costs only its own line: those that it swallowed are parsed again."""
+    consumed: list[str] = []  # by the row that is being parsed
+    retry: deque[str] = deque()
 
     def feed() -> Iterator[str]:
-        while line := (again.popleft() if again else next(source, "")):
-            taken.append(line)
+        while True:
+            line = retry.popleft() if retry else next(source, "")
+            if not line:
+                return
+            consumed.append(line)
             yield line
 
     while True:
         try:
             for cells in csv.reader(feed(), strict=True, **dialect):
-                yield taken, cells, None
-                taken.clear()
+                yield _Row(consumed.copy(), cells)
+                consumed.clear()
             return
         except csv.Error as error:
-            again.extendleft(reversed(taken[1:]))
-            guess = next(csv.reader([taken[0].rstrip("\n")], **dialect))
-            yield taken[:1], guess, f"not valid CSV: {error}"
-            taken.clear()
+            bad_line, *swallowed = consumed
+            consumed.clear()
+            retry.extendleft(reversed(swallowed))
+            lenient_cells = next(csv.reader([bad_line.rstrip("\n")], **dialect))
+            yield _Row([bad_line], lenient_cells, f"not valid CSV: {error}")
 
 
-def _quotes_are_text(lines: Iterator[str], lines_again: Iterator[str], num_columns: int) -> bool:
-    """Spreadsheets quote cells in TSV, and most other programs do not."""
-    if any(line.count("\t") != num_columns - 1 for line in lines if line.strip()):
-        return False
-    rows = csv.reader(lines_again, delimiter="\t", strict=True)
+def _quotes_are_text(read_lines: Callable[[], Iterator[str]], num_columns: int) -> bool:
+    """Spreadsheets quote cells in TSV, and most other programs do not.
+
+    Quotes are text if every line is a whole row as it stands, and would not be with quoting.
+    """
+    for line in read_lines():
+        if line.strip() and line.count("\t") != num_columns - 1:
+            return False
+    reader = csv.reader(read_lines(), delimiter="\t", strict=True)
     try:
-        return sum(1 for _ in rows) < rows.line_num
+        num_rows = sum(1 for _ in reader)
     except csv.Error:
         return True
+    return num_rows < reader.line_num
 
 
 def _find_header(file: File, lines: list[str], columns: Collection[str]) -> _Header:
-    headers = [_as_header(n, line, columns) for n, line in enumerate(lines, 1) if line.strip()]
-    for header, following in zip(headers, [*headers[1:], None], strict=False):
-        # A title may happen to be a column's name.
-        if header is None or (len(header.names) == 1 and following and len(following.names) > 1):
+    candidates = [
+        _as_header(number, line, columns) for number, line in enumerate(lines, 1) if line.strip()
+    ]
+    for header, following in pairwise([*candidates, None]):
+        if header is None or _is_title(header, following):
             continue
-        keys = list(map(column_key, header.names))
-        if repeated := [key for key in columns if keys.count(key) > 1]:
-            raise ConfigError(f"{file}, line {header.line}: two columns are called {repeated[0]!r}")
-        if problem := encoding_problem(lines[header.line - 1]):
-            raise ConfigError(f"{file}, line {header.line}: {problem}")
+        where = f"{file}, line {header.line}"
+        keys = [column_key(name) for name in header.names]
+        for key in columns:
+            if keys.count(key) > 1:
+                raise ConfigError(f"{where}: two columns are called {key!r}")
+        problem = encoding_problem(lines[header.line - 1])
+        if problem:
+            raise ConfigError(f"{where}: {problem}")
         return header
     raise ConfigError(
         f"{file} has no header row with a column called {' or '.join(columns)}. Name another with"
@@ -108,19 +145,27 @@ def _find_header(file: File, lines: list[str], columns: Collection[str]) -> _Hea
     )
 
 
+def _is_title(candidate: _Header, following: _Header | None) -> bool:
+    """A title may happen to be a column's name. Then the real header follows it."""
+    return len(candidate.names) == 1 and following is not None and len(following.names) > 1
+
+
 def _as_header(number: int, line: str, columns: Collection[str]) -> _Header | None:
     for delimiter in _DELIMITERS:
         names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        if any(column_key(name) in columns for name in names):
-            # With one column nothing tells the delimiter, and nothing needs splitting.
-            used = delimiter if len(names) > 1 else _NO_DELIMITER
-            return _Header(number, names, used, padded=f"{used} " in re.sub('"[^"]*"', "_", line))
+        if not any(column_key(name) in columns for name in names):
+            continue
+        if len(names) == 1:  # nothing tells the delimiter, and nothing needs splitting
+            delimiter = _NO_DELIMITER
+        outside_quotes = re.sub('"[^"]*"', "_", line)
+        return _Header(number, names, delimiter, is_padded=f"{delimiter} " in outside_quotes)
     return None
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """A column whose name is empty or taken is called by its place."""
-    return [
-        name if name.strip() and name not in names[:index] else f"column_{index + 1}"
-        for index, name in enumerate(names)
-    ]
+    """A column whose name is empty or taken is called by its position."""
+    distinct = []
+    for index, name in enumerate(names):
+        is_usable = name.strip() and name not in names[:index]
+        distinct.append(name if is_usable else f"column_{index + 1}")
+    return distinct

@@ -25,7 +25,7 @@ _SLASH_IN_PASSWORD = re.compile(r"(s3|gs|gcs|abfss?)://[^/@]*:[^/@]*/.*@")
 
 @dataclass(frozen=True)
 class File:
-    """Or a folder, or a glob. It need not exist."""
+    """A file, a folder or a glob, on a pyarrow filesystem. It need not exist."""
 
     filesystem: Any
     path: str
@@ -61,7 +61,7 @@ class File:
 
     @property
     def suffix(self) -> str:
-        """In lower case, and looking through that of a compression."""
+        """In lower case, and without a compression's: `.csv` for `a.CSV.gz`."""
         stem, suffix = posixpath.splitext(self.name.lower())
         return posixpath.splitext(stem)[1] if suffix in _CODECS else suffix
 
@@ -84,11 +84,12 @@ class File:
             elif glob.has_magic(self.path):
                 from fsspec.implementations.arrow import ArrowFSWrapper
 
-                paths = ArrowFSWrapper(self.filesystem).glob(self.path)
-                found = self.filesystem.get_file_info(paths)
+                matches = ArrowFSWrapper(self.filesystem).glob(self.path)
+                found = self.filesystem.get_file_info(matches)
             else:
                 found = []
-        return [replace(self, path=path) for path in sorted(f.path for f in found if f.is_file)]
+        paths = sorted(info.path for info in found if info.is_file)
+        return [replace(self, path=path) for path in paths]
 
     def digest(self) -> str:
         with explaining("read", self), self._open() as stream:
@@ -103,13 +104,14 @@ class File:
 
         Bytes that do not decode become lone surrogates, so that they spoil only their own line.
         """
-        codec = _CODECS.get(posixpath.splitext(self.name.lower())[1])
-        with explaining("read", self), self._open(codec) as stream:
+        _, last_suffix = posixpath.splitext(self.name.lower())
+        with explaining("read", self), self._open(_CODECS.get(last_suffix)) as stream:
             encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
             try:
                 text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-                if first := text.readline().removeprefix("\ufeff"):
-                    yield first
+                first_line = text.readline().removeprefix("\ufeff")
+                if first_line:
+                    yield first_line
                 yield from text
             except LookupError:
                 raise ConfigError(f"no encoding is called {encoding!r}") from None
@@ -118,7 +120,7 @@ class File:
 
     @contextmanager
     def writing(self, staging_folder: "File") -> Iterator[IO[bytes]]:
-        """The file appears whole or not at all, and by then it would survive a power cut."""
+        """An atomic write: the file is staged, synced to disk, and only then moved into place."""
         in_place = self.filesystem.type_name in _OBJECT_STORES
         staged = self if in_place else staging_folder / f"{self.name}.partial"
         try:
@@ -161,6 +163,7 @@ class File:
 
 @contextmanager
 def explaining(action: str, file: File) -> Iterator[None]:
+    """Turn an `OSError` into "cannot <action> <file>: <reason>"."""
     try:
         yield
     except OSError as error:

@@ -1,7 +1,7 @@
 """Reads JSON Lines, JSON, CSV, Parquet and plain lines, by the file's suffix."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -16,6 +16,10 @@ from octavo.records.files import File, explaining
 from octavo.records.record import Record, encoding_problem
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+_PARQUET_BATCH_ROWS = 1024
+
+_NumberedLine = tuple[int, str]
 
 
 def read_records(file: File, columns: Sequence[str], encoding: str | None) -> Iterator[Record]:
@@ -36,9 +40,7 @@ def read_records(file: File, columns: Sequence[str], encoding: str | None) -> It
 
 def read_text(file: File, encoding: str | None) -> str:
     lines = list(file.lines(encoding))
-    for number, line in enumerate(lines, 1):
-        if problem := encoding_problem(line):
-            raise ConfigError(f"{file}, line {number}: {problem}")
+    _check_encoding(file, enumerate(lines, 1))
     return "".join(lines)
 
 
@@ -49,78 +51,99 @@ def stored_schema(file: File) -> pyarrow.Schema | None:
         return parquet.schema_arrow
 
 
-def _line_record(number: int, line: str, column: str) -> Record:
-    problem = encoding_problem(line)
-    return Record(number, {}, problem, line) if problem else Record(number, {column: line})
-
-
-def _json_records(file: File, lines: Iterator[tuple[int, str]], column: str) -> Iterator[Record]:
-    if (first := next(lines, None)) is None:
-        return
-    lines = chain([first], lines)
-    if first[1].lstrip().startswith("["):
-        held = list(lines)
-        if (items := _as_array(file, held)) is not None:
-            yield from (_json_record(n, item, column) for n, item in enumerate(items, 1))
-            return
-        lines = iter(held)
+def _check_encoding(file: File, lines: Iterable[_NumberedLine]) -> None:
     for number, line in lines:
         problem = encoding_problem(line)
-        try:
-            value = {} if problem else json.loads(line.lstrip("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            problem = _not_json(error)
-        record = Record(number, {}, problem) if problem else _json_record(number, value, column)
-        yield record._replace(text=line) if record.problem else record
+        if problem:
+            raise ConfigError(f"{file}, line {number}: {problem}")
 
 
-def _as_array(file: File, lines: list[tuple[int, str]]) -> list[Any] | None:
+def _line_record(number: int, line: str, column: str) -> Record:
+    problem = encoding_problem(line)
+    if problem:
+        return Record(number, {}, problem, line)
+    return Record(number, {column: line})
+
+
+def _json_records(file: File, lines: Iterator[_NumberedLine], column: str) -> Iterator[Record]:
+    """The file may be one array, or have one value a line."""
+    first = next(lines, None)
+    if first is None:
+        return
+    lines = chain([first], lines)
+    _, first_text = first
+    if first_text.lstrip().startswith("["):
+        all_lines = list(lines)
+        items = _as_array(file, all_lines)
+        if items is not None:
+            for number, item in enumerate(items, 1):
+                yield _json_record(number, item, column)
+            return
+        lines = iter(all_lines)
+    for number, line in lines:
+        yield _json_line_record(number, line, column)
+
+
+def _as_array(file: File, lines: list[_NumberedLine]) -> list[Any] | None:
     """None if the file is not one array, but may be one value a line."""
     try:
         items: list[Any] = json.loads("\n".join(line for _, line in lines))
     except (ValueError, RecursionError) as error:
         if file.suffix != ".json":
             return None
-        number = lines[getattr(error, "lineno", 1) - 1][0]
-        raise ConfigError(f"{file}, line {number}: {_not_json(error)}") from None
-    for number, line in lines:
-        if problem := encoding_problem(line):
-            raise ConfigError(f"{file}, line {number}: {problem}")
+        # The parser saw no blank lines, so its line numbers are not the file's.
+        number, _ = lines[getattr(error, "lineno", 1) - 1]
+        raise ConfigError(f"{file}, line {number}: {_json_problem(error)}") from None
+    _check_encoding(file, lines)
     return items
 
 
-def _json_record(number: int, value: Any, column: str) -> Record:
+def _json_line_record(number: int, line: str, column: str) -> Record:
+    problem = encoding_problem(line)
+    if problem:
+        return Record(number, {}, problem, line)
+    try:
+        value = json.loads(line.lstrip("\ufeff"))  # concatenated files keep their byte order marks
+    except (ValueError, RecursionError) as error:
+        return Record(number, {}, _json_problem(error), line)
+    return _json_record(number, value, column, line)
+
+
+def _json_record(number: int, value: Any, column: str, line: str | None = None) -> Record:
     try:
         check_nesting("it", value)
     except InvalidRequestError as error:
-        return Record(number, {}, str(error))
-    return Record(number, value if isinstance(value, dict) else {column: value})
+        return Record(number, {}, str(error), line)
+    fields = value if isinstance(value, dict) else {column: value}
+    return Record(number, fields)
 
 
-def _not_json(error: Exception) -> str:
-    reason = (
-        f"{error.msg} (character {error.colno})"
-        if isinstance(error, json.JSONDecodeError)
-        else error
-    )
+def _json_problem(error: Exception) -> str:
+    reason = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        reason = f"{error.msg} (character {error.colno})"
     return f"not valid JSON: {reason}. Each line must hold one object, or the file one array."
 
 
 def _parquet_records(file: File) -> Iterator[Record]:
     with _parquet(file) as parquet:
         number = 1
-        for batch in parquet.iter_batches(1024):
+        for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS):
             yield from _arrow_records(batch, number)
             number += len(batch)
 
 
-def _arrow_records(batch: pyarrow.RecordBatch, first: int) -> list[Record]:
+def _arrow_records(batch: pyarrow.RecordBatch, first_number: int) -> list[Record]:
+    """If a cell has no Python value, such as a date out of range, only its row is lost."""
     try:
-        return [Record(number, row) for number, row in enumerate(batch.to_pylist(), first)]
-    except (OverflowError, ValueError) as error:  # such as a date that Python cannot hold
+        return [Record(number, row) for number, row in enumerate(batch.to_pylist(), first_number)]
+    except (OverflowError, ValueError) as error:
         if len(batch) == 1:
-            return [Record(first, {}, f"a cell is out of range: {error}")]
-        return [r for i in range(len(batch)) for r in _arrow_records(batch.slice(i, 1), first + i)]
+            return [Record(first_number, {}, f"a cell is out of range: {error}")]
+    records = []
+    for index in range(len(batch)):
+        records += _arrow_records(batch.slice(index, 1), first_number + index)
+    return records
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+# `File.lines` turns bad bytes into these surrogates. A NUL suggests UTF-16 that was read as UTF-8.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -14,7 +15,7 @@ class Record(NamedTuple):
 
 
 def column_key(name: str) -> str:
-    """Columns are found by this, whatever their case: `Max Tokens` is `max_tokens`."""
+    """The form in which column names are compared: `Max Tokens` is `max_tokens`."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 

@@ -23,7 +23,8 @@ To call one, write:
 </tool_call>"""
 
 _MAX_ARGUMENT_VALUES = 2**17
-_SANDBOX = Sandbox("chat_template")
+_MISTRAL_ID_LENGTH = 9
+_SANDBOX = Sandbox("octavo.text.template_job:render", param="chat_template")
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,25 @@ class ChatOptions:
 
 
 def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptions) -> str:
+    """`pretrained` is transformers' tokenizer."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages", "must be a list of at least one message")
     if options.template is None and not pretrained.chat_template:
         raise InvalidRequestError(
             "messages", "cannot be used: this model has no chat template; give a chat_template"
         )
-    continues, tools = options.continue_final_message, options.tools or None
+    tools = options.tools or None
     template = pretrained.get_chat_template(options.template, tools)
-    plain = [_normalised(message, template) for message in messages]
-    _parse_arguments(plain)
-    for message in plain:
+
+    conversation = [_normalised(message, template) for message in messages]
+    _parse_arguments(conversation)
+    for message in conversation:
         check_nesting("messages", message)
     if "tools" not in template:
-        plain, tools = _with_tools_as_text(plain, tools), None
+        conversation = _with_tools_as_text(conversation, tools)
+        tools = None
+
+    continues = options.continue_final_message
     arguments = {
         "add_generation_prompt": options.add_generation_prompt and not continues,
         "continue_final_message": continues,
@@ -58,11 +64,11 @@ def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptio
         **(options.template_kwargs or {}),
     }
     if options.template is not None and not options.is_trusted:
-        job = {"chat_template": template, "conversations": [plain]}
+        job = {"chat_template": template, "conversations": [conversation]}
         return _SANDBOX.run(pretrained.special_tokens_map | arguments | job)
     try:
         text: str = pretrained.apply_chat_template(
-            plain, chat_template=template, tokenize=False, **arguments
+            conversation, chat_template=template, tokenize=False, **arguments
         )
     except Exception as error:  # a template may raise anything
         problem = f"were refused by the chat template: {str(error)[:500]}"
@@ -71,72 +77,104 @@ def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptio
 
 
 def _normalised(message: Message, template: str) -> dict[str, Any]:
-    """Templates expect text where OpenAI allows parts."""
+    """A copy in the form that this template expects."""
     if not isinstance(message, Mapping) or "role" not in message:
         raise InvalidRequestError("messages", "must each have a role and content")
-    plain = {key: value for key, value in message.items() if value not in (None, [])}
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":  # it may have called a tool instead
-        content = ""
-    if not isinstance(content, str | list):
-        raise InvalidRequestError("messages", "must each have a role and content")
-    plain["content"] = content if isinstance(content, str) else "\n".join(map(_text, content))
+    copy = {key: value for key, value in message.items() if value not in (None, [])}
+    copy["content"] = _content_as_text(message)
     if message["role"] == "developer" and "developer" not in template:
-        plain["role"] = "system"
-    if "tool_calls" in plain:
+        copy["role"] = "system"
+    if "tool_calls" in copy:
         try:
-            plain["tool_calls"] = list(map(_copy_of_call, plain["tool_calls"]))
+            copy["tool_calls"] = [_copy_of_call(call) for call in copy["tool_calls"]]
         except (AttributeError, KeyError, TypeError):
             raise InvalidRequestError("messages", "have a tool call without a function") from None
-    if "length 9" in template:  # Mistral's refuses any other call id
-        for owner in [plain, *plain.get("tool_calls", ())]:
-            owner |= {key: str(owner[key])[-9:] for key in owner.keys() & {"id", "tool_call_id"}}
-    return plain
+    if f"length {_MISTRAL_ID_LENGTH}" in template:  # Mistral's refuses call ids of other lengths
+        _shorten_call_ids(copy)
+    return copy
 
 
-def _text(part: Any) -> str:
-    if not isinstance(part, Mapping) or not isinstance(text := part.get("text"), str):
+def _content_as_text(message: Message) -> str:
+    """Templates expect text where OpenAI allows a list of parts."""
+    content = message.get("content")
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "\n".join(_text_of_part(part) for part in content)
+    if content is None and message["role"] == "assistant":  # it may have called a tool instead
+        return ""
+    raise InvalidRequestError("messages", "must each have a role and content")
+
+
+def _text_of_part(part: Any) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else None
+    if not isinstance(text, str):
         raise InvalidRequestError("messages", "may hold only text parts")
     return text
 
 
 def _copy_of_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
-    return {**call, "function": {"name": call["function"]["name"], "arguments": arguments}}
+    function = call["function"]
+    arguments = function.get("arguments") or {}
+    return {**call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _shorten_call_ids(message: dict[str, Any]) -> None:
+    for item in [message, *message.get("tool_calls", ())]:
+        for key in ("id", "tool_call_id"):
+            if key in item:
+                item[key] = str(item[key])[-_MISTRAL_ID_LENGTH:]
 
 
 def _parse_arguments(messages: list[dict[str, Any]]) -> None:
-    """Templates expect objects where OpenAI has JSON text."""
-    calls = (call["function"] for message in messages for call in message.get("tool_calls", ()))
-    unparsed = [call for call in calls if isinstance(call["arguments"], str)]
-    num_values = sum(call["arguments"].count(mark) for call in unparsed for mark in ",[{")
+    """Templates expect a call's arguments as an object, where OpenAI has JSON text."""
+    unparsed = []
+    num_values = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            arguments = call["function"]["arguments"]
+            if isinstance(arguments, str):
+                unparsed.append(call["function"])
+                num_values += sum(arguments.count(mark) for mark in ",[{")
     if num_values > _MAX_ARGUMENT_VALUES:  # parsing them would stall other requests
         problem = f"have tool calls with over {_MAX_ARGUMENT_VALUES:,} commas and brackets"
         raise InvalidRequestError("messages", problem)
-    for call in unparsed:
+    for function in unparsed:
         with suppress(ValueError, RecursionError):  # an earlier reply may have been cut off
-            call["arguments"] = json.loads(call["arguments"])
+            function["arguments"] = json.loads(function["arguments"])
 
 
 def _with_tools_as_text(messages: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
-    """Some templates refuse a system message, or two turns in a row by one role."""
+    """Write tools, calls and results into the messages' text, for a template that ignores them.
+
+    Some templates refuse a system message, or two turns in a row by one role. So the instructions
+    join the first turn, and tool results join each other and the user's next message.
+    """
     turns: list[dict[str, Any]] = []
     follows_result = False
     for message in messages:
-        calls = (_dump(call["function"]) for call in message.pop("tool_calls", ()))
-        parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        text, is_result = "\n".join(filter(None, parts)), message["role"] == "tool"
+        text = _text_with_calls(message["content"], message.pop("tool_calls", ()))
+        is_result = message["role"] == "tool"
         if is_result:
-            message["role"], text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            message["role"] = "user"
+            text = f"<tool_response>\n{text}\n</tool_response>"
         if follows_result and message["role"] == "user":
             turns[-1]["content"] += f"\n{text}"
         else:
             turns.append(message | {"content": text})
         follows_result = is_result
     if tools:
-        instructions = _TOOL_INSTRUCTIONS.format("\n".join(map(_dump, tools)))
+        definitions = "\n".join(_dump(tool) for tool in tools)
+        instructions = _TOOL_INSTRUCTIONS.format(definitions)
         turns[0]["content"] = f"{instructions}\n\n{turns[0]['content']}"
     return turns
+
+
+def _text_with_calls(content: str, calls: Sequence[Mapping[str, Any]]) -> str:
+    parts = [content] if content else []
+    for call in calls:
+        parts.append(f"<tool_call>\n{_dump(call['function'])}\n</tool_call>")
+    return "\n".join(parts)
 
 
 def _dump(value: Any) -> str:

@@ -1,4 +1,8 @@
-"""Text from tokens, one token at a time, such that the pieces join to the text of them all."""
+"""Incremental detokenization: the pieces join to what decoding all the tokens at once gives.
+
+tokenizers' `DecodeStream` would not do. It cannot flush the bytes that it holds, and it raises on
+invalid byte-fallback sequences, which sampling can produce.
+"""
 
 from collections.abc import Sequence
 from os.path import commonprefix
@@ -16,8 +20,8 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skip_special = skip_special
         self._window = list(context[-_MAX_CONTEXT:])
-        self._shown = self._decode(self._window)
-        self._shrink()
+        self._emitted = self._decode(self._window)  # the window's text that the caller has
+        self._shrink_window()
 
     def push(self, token_id: int) -> str:
         """The new text. Bytes are held back until their character is whole."""
@@ -25,27 +29,31 @@ class Detokenizer:
             return ""
         self._window.append(token_id)
         text = self._decode(self._window)
-        new = self._show(text.rstrip(_INCOMPLETE))
+        new_text = self._emit(text.rstrip(_INCOMPLETE))
         if not text.endswith(_INCOMPLETE):
-            self._shrink()
-        return new
+            self._shrink_window()
+        return new_text
 
     def flush(self) -> str:
-        """The bytes still held back, which will now never be whole."""
-        return self._show(self._decode(self._window))
+        """The bytes still held back, as replacement characters."""
+        return self._emit(self._decode(self._window))
 
-    def _show(self, text: str) -> str:
-        new = text[len(commonprefix([self._shown, text])) :]  # noqa: RUF071
-        if new:
-            self._shown = text
-        return new
+    def _emit(self, text: str) -> str:
+        """The part of the window's text that has not been returned yet."""
+        known = commonprefix([self._emitted, text])  # noqa: RUF071
+        new_text = text[len(known) :]
+        if new_text:
+            self._emitted = text
+        return new_text
 
-    def _shrink(self) -> None:
+    def _shrink_window(self) -> None:
         """Keep the shortest tail that has some text and starts on a character."""
         for size in range(1, min(len(self._window), _MAX_CONTEXT)):
-            text = self._decode(self._window[-size:])
+            tail = self._window[-size:]
+            text = self._decode(tail)
             if text and not text.startswith(_INCOMPLETE):
-                self._window, self._shown = self._window[-size:], text
+                self._window = tail
+                self._emitted = text
                 return
 
     def _decode(self, token_ids: list[int]) -> str:

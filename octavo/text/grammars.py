@@ -1,7 +1,8 @@
-"""Structured output, through llguidance. It releases the interpreter lock while it compiles."""
+"""Structured output, through llguidance. It releases the GIL while it compiles."""
 
 import copy
 import json
+import math
 import time
 from collections.abc import Mapping
 from functools import lru_cache
@@ -23,102 +24,115 @@ JSON_OPTIONS: Any = {
     "coerce_one_of": False,
 }
 
-# Every request in a step waits for its masks. Most take a tenth of a millisecond.
-_CREDIT_S, _PER_REQUEST_S, _PER_SAMPLE_S = 0.5, 0.02, 0.002
-_SANDBOX = Sandbox("structured_outputs")
+# Every request in a step waits for its masks, so their time is limited. Most take 0.1 ms.
+_MAX_BUDGET_S = 0.5
+_REFILL_PER_STEP_S = 0.02  # shared by a request's sequences
+_MIN_REFILL_PER_MASK_S = 0.002
+
+_SANDBOX = Sandbox(f"{__name__}:validate", param="structured_outputs")
 _LIMITS = LLParserLimits(verbose_errors=False)  # errors are logged, and must hold no output
 
 
-class _Credit:
-    """The time that all sequences of one request may still spend on masks."""
+class _TimeBudget:
+    """A token bucket of the time that one request's sequences may spend on masks."""
 
     def __init__(self, num_sequences: int) -> None:
-        self.seconds = _CREDIT_S
-        self._allowance = max(_PER_REQUEST_S / num_sequences, _PER_SAMPLE_S)
+        self.is_exhausted = False  # for good: it does not refill after that
+        self._seconds = _MAX_BUDGET_S
+        self._refill_s = max(_REFILL_PER_STEP_S / num_sequences, _MIN_REFILL_PER_MASK_S)
 
     def spend(self, seconds: float) -> None:
-        if self.seconds >= 0:
-            self.seconds = min(self.seconds + self._allowance - seconds, _CREDIT_S)
+        self._seconds = min(self._seconds + self._refill_s - seconds, _MAX_BUDGET_S)
+        if self._seconds < 0:
+            self.is_exhausted = True
 
 
 class Matcher:
-    """Implements `Guide`."""
+    """One sequence's position in a grammar. Implements `Guide`."""
 
     def __init__(self, matcher: LLMatcher, end_token_ids: list[int], mask_bytes: int) -> None:
+        self.budget = _TimeBudget(1)  # copies share it
         self._matcher = matcher
         self._mask_bytes = mask_bytes
-        self.credit = _Credit(1)
         self._end_token_ids = end_token_ids
 
     @property
     def error(self) -> str:
-        return "it is too complex" if self.credit.seconds < 0 else self._matcher.get_error()
+        return "it is too complex" if self.budget.is_exhausted else self._matcher.get_error()
 
-    def masks(self, guesses: list[int]) -> np.ndarray:
-        ahead = self.copy() if guesses else self
-        masks = [ahead._mask()]
-        for guess in guesses:
-            if guess in self._end_token_ids or not masks[-1][guess // 8] >> guess % 8 & 1:
+    def masks(self, draft_token_ids: list[int]) -> np.ndarray:
+        """[positions, mask_bytes]: the next token's mask, and one after each allowed draft."""
+        lookahead = self.copy() if draft_token_ids else self
+        masks = [lookahead._mask()]
+        for token_id in draft_token_ids:
+            if token_id in self._end_token_ids or not _allows(masks[-1], token_id):
                 break
-            ahead.advance(guess)
-            masks.append(ahead._mask())
+            lookahead.advance(token_id)
+            masks.append(lookahead._mask())
         return np.stack(masks)
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        clone = copy.copy(self)
+        clone._matcher = self._matcher.deep_copy()
+        return clone
 
     def _mask(self) -> np.ndarray:
-        """The model's vocabulary may be larger or smaller than the tokenizer's."""
         start = time.thread_time()
         bits = b"" if self.error else self._matcher.compute_bitmask()
-        self.credit.spend(time.thread_time() - start)
-        if self.error:  # llguidance would just let it end
+        self.budget.spend(time.thread_time() - start)
+        if self.error:  # llguidance would allow the end token, which would look like success
             bits = b""
-        return np.frombuffer(bits[: self._mask_bytes].ljust(self._mask_bytes, b"\0"), np.uint8)
+        # The model's vocabulary may be larger or smaller than the tokenizer's.
+        bits = bits[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
+        return np.frombuffer(bits, np.uint8)
+
+
+def _allows(mask: np.ndarray, token_id: int) -> bool:
+    byte, bit = divmod(token_id, 8)
+    return bool(mask[byte] & (1 << bit))
 
 
 class Grammars:
-    """Compiles for one vocabulary. Indexing that holds the interpreter lock for about a second."""
+    """Compiles grammars for one vocabulary. Creating it holds the GIL for about a second."""
 
     def __init__(self, tokenizer_json: str, limits: Limits) -> None:
         self._end_token_ids = limits.eos_token_ids
         self._vocabulary = LLTokenizer(tokenizer_json, None, limits.eos_token_ids)
-        self._mask_bytes = -(-limits.vocab_size // 8)
+        self._mask_bytes = math.ceil(limits.vocab_size / 8)
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
     def guide(self, params: SamplingParams) -> Matcher:
-        """After `check_structure`."""
+        """For a request that has passed `check_structure`."""
         [(kind, source)] = (params.structured_outputs or {}).items()
         compiled = self._compiled(kind, source)
         guide = compiled.copy()
         if not compiled.error:
-            guide.credit = _Credit(params.beam_width or params.n)
+            guide.budget = _TimeBudget(params.beam_width or params.n)
         return guide
 
     def _compile(self, kind: str, source: str) -> Matcher:
         matcher = LLMatcher(self._vocabulary, _grammar(kind, source), log_level=0, limits=_LIMITS)
         guide = Matcher(matcher, self._end_token_ids, self._mask_bytes)
-        guide.masks([])  # the first is the slowest, and here it holds nobody up
+        guide.masks([])  # the first mask is the slowest, and here no step waits for it
         return guide
 
 
 def check_structure(structure: Mapping[str, str]) -> None:
     """Refuse what does not compile, or could bring down the process that tries."""
-    _check(*next(iter(structure.items())))
+    [(kind, source)] = structure.items()
+    _check_in_sandbox(kind, source)
 
 
 @lru_cache(maxsize=256)
-def _check(kind: str, source: str) -> None:
+def _check_in_sandbox(kind: str, source: str) -> None:
     _SANDBOX.run({"kind": kind, "source": source})
 
 
 def validate(kind: str, source: str) -> str:
-    """The sandbox's side of `check_structure`."""
+    """The sandbox's job for `check_structure`."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(_grammar(kind, source))
     if failed:
         raise ValueError(messages[0])
@@ -127,15 +141,15 @@ def validate(kind: str, source: str) -> str:
 
 def _grammar(kind: Any, source: str) -> str:
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(
-            _with_required_tags(json.loads(source)), overrides=JSON_OPTIONS
-        )
+        schema = _with_required_tags(json.loads(source))
+        return LLMatcher.grammar_from_json_schema(schema, overrides=JSON_OPTIONS)
     return grammar_from(kind, source)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right-hand side of a Lark rule that matches a schema."""
-    return f"%json {json.dumps({**_with_required_tags(schema), 'x-guidance': JSON_OPTIONS})}"
+    with_options = _with_required_tags(schema) | {"x-guidance": JSON_OPTIONS}
+    return f"%json {json.dumps(with_options)}"
 
 
 def _with_required_tags(schema: Any) -> Any:

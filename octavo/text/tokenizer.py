@@ -1,5 +1,6 @@
 """Text to token ids and back, through transformers' tokenizers and chat templates."""
 
+import json
 import os
 import re
 import sys
@@ -13,16 +14,23 @@ from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.loading.files import ModelFiles
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-_SHORT_DECODE = 1024
-_LONG_TEXT = 2**19
+_LONG_DECODE_TOKENS = 1024
+_LONG_TEXT_CHARACTERS = 2**19
 _TOKENS_AT_A_CUT = 256  # far more than cutting a text inside a word can add
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
-# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 upward.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + i): byte for i, byte in enumerate(b for b in range(0x100) if b not in _PRINTABLE)
-}
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 upward."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    for code_point, byte in enumerate(others, 0x100):
+        alphabet[chr(code_point)] = byte
+    return alphabet
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -31,12 +39,15 @@ class Tokenizer:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may ask for both; transformers does neither
         self._backend.no_padding()
+
         added = self._backend.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
+        self._added_texts = {token_id: token.content for token_id, token in added.items()}
+        self.added_ids = {text: token_id for token_id, text in self._added_texts.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
-        self.added_ids = {text: token_id for token_id, text in self._added.items()}
-        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
-        self.spells_any_byte = self._byte_level or "ByteFallback" in repr(self._backend.decoder)
+
+        decoder_types = _decoder_types(self._backend.decoder)
+        self._is_byte_level = "ByteLevel" in decoder_types
+        self.spells_any_byte = self._is_byte_level or "ByteFallback" in decoder_types
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
@@ -47,7 +58,8 @@ class Tokenizer:
             raise InvalidRequestError(
                 param, f"has a lone surrogate at character {error.start}"
             ) from None
-        if len(text) > _LONG_TEXT:  # offsets and spellings would double the time and hold the GIL
+        if len(text) > _LONG_TEXT_CHARACTERS:
+            # `encode` also builds offsets and token strings: twice the time, holding the GIL.
             batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             return list(batch[0].ids)
         token_ids: list[int] = self.pretrained.encode(
@@ -56,7 +68,7 @@ class Tokenizer:
         return token_ids
 
     def least_tokens(self, text: str, limit: int, param: str) -> int:
-        """A lower bound from a text's start. It passes `limit` for one that is far too long."""
+        """A cheap lower bound on a text's tokens, which exceeds `limit` if it is far too long."""
         size = 2**15 + 8 * limit
         if len(text) <= 2 * size:
             return 0
@@ -65,22 +77,25 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids that the model has and the tokenizer lacks have no text."""
-        if len(token_ids) > _SHORT_DECODE:  # only the call for batches lets other threads run
+        if len(token_ids) > _LONG_DECODE_TOKENS:  # only `decode_batch` releases the GIL
             return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         text: str = self._backend.decode(token_ids, skip_special_tokens)
         return text
 
     def token_bytes(self, token_id: int, *, first: bool) -> bytes:
         """What a token adds to the text. Some tokenizers drop the space before the first word."""
-        if token_id in self._added:
-            return str(self._added[token_id]).encode()
+        if token_id in self._added_texts:
+            return str(self._added_texts[token_id]).encode()
         piece = self._backend.id_to_token(token_id) or ""
-        if self._byte_level and set(piece) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in piece)
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        before = [] if first else self._some_word
-        return self.decode([*before, token_id])[len(self.decode(before)) :].encode()
+        if self._is_byte_level and set(piece) <= _BYTE_OF_CHARACTER.keys():
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        byte_token = _BYTE_FALLBACK_TOKEN.fullmatch(piece)
+        if byte_token:
+            return bytes.fromhex(byte_token[1])
+        context = [] if first else self._some_word
+        context_length = len(self.decode(context))
+        text = self.decode([*context, token_id])
+        return text[context_length:].encode()
 
     @cached_property
     def pieces(self) -> dict[int, bytes]:
@@ -97,13 +112,28 @@ class Tokenizer:
         return self.encode("a", add_special_tokens=False)
 
 
+def _decoder_types(decoder: Any) -> set[str]:
+    """The types of a decoder and, if it is a sequence, of its steps at any depth."""
+    if decoder is None:
+        return set()
+    # Its state is its part of tokenizer.json. Parsing all of that would read the vocabulary too.
+    pending = [json.loads(decoder.__getstate__())]
+    types = set()
+    while pending:
+        description = pending.pop()
+        types.add(description["type"])
+        pending += description.get("decoders", [])
+    return types
+
+
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
     from transformers import AutoTokenizer
 
     name = config.tokenizer or config.model
-    files = ModelFiles(name, None if config.tokenizer else config.revision)
+    revision = None if config.tokenizer else config.revision
+    files = ModelFiles(name, revision)
     if config.tokenizer is None:
         files.config()  # if the model itself is missing, say that
     # Without these, transformers would quietly make a tokenizer with an empty vocabulary.
@@ -133,6 +163,7 @@ def load_tokenizer_without_torch(config: EngineConfig) -> Tokenizer | None:
 
 @contextmanager
 def _hidden(module: str) -> Iterator[None]:
+    """Make a module look uninstalled, unless it has been imported already."""
     if module in sys.modules:
         yield
         return

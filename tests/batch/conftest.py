@@ -35,14 +35,14 @@ def worker(tiny):
 def batch(tiny, worker, tmp_path, monkeypatch):
     """`batch(*arguments)` runs the command in a new folder, and returns its summary."""
 
-    async def run_orders(orders, tokens):
-        return await asyncio.gather(*(worker.run(order, tokens) for order in orders))
+    async def run_requests(requests, tokens):
+        return await asyncio.gather(*(worker.run(request, tokens) for request in requests))
 
     def run_pass(row_store, num_rows, config):
         worker._config = config
         for chunk in map(read_chunk, row_store.queue_unsaved(16)):
             tokens = Counter()
-            results = asyncio.run(run_orders(chunk["order"].to_pylist(), tokens))
+            results = asyncio.run(run_requests(chunk["request"].to_pylist(), tokens))
             columns = {
                 "number": chunk["number"],
                 "result": list(map(json.dumps, results)),

@@ -64,7 +64,9 @@ def test_scoring_equals_llms(batch, llm):
 
 def test_bad_rows_cost_only_themselves(batch):
     rows = [{"id": f"r{index}", "prompt": f"Row {index}"} for index in range(100)]
-    rows[10]["prompt"], rows[20]["prompt"], rows[30] = "x" * 300, "", '{"id": "r30", "prompt": "'
+    rows[10]["prompt"] = "x" * 300
+    rows[20]["prompt"] = ""
+    rows[30] = '{"id": "r30", "prompt": "'
     summary = batch(write_rows("in.jsonl", rows), "out.jsonl")
 
     results = read_rows("out.jsonl")
@@ -125,7 +127,8 @@ def test_files_as_people_save_them(batch, name, content, encoding, newline):
     Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     batch(name, "out.jsonl")
     batch(write_rows("clean.jsonl", ROWS), "expected.jsonl")
-    actual, expected = read_rows("out.jsonl"), read_rows("expected.jsonl")
+    actual = read_rows("out.jsonl")
+    expected = read_rows("expected.jsonl")
     for row in actual + expected:
         del row["temperature"]  # passes through as it was written
     assert actual == expected
@@ -258,7 +261,7 @@ def test_a_job_that_cannot_start_says_why(batch, arguments, message):
 
 
 def test_the_shipped_yaml_with_flags_over_it(batch):
-    shipped = Path(__file__).parents[3] / "configs/batch.yaml"
+    shipped = Path(__file__).parents[2] / "configs/batch.yaml"
     batch(write_rows("in.jsonl", ROWS), "out.jsonl", "--config", shipped, "--max-tokens", 1)
     assert [len(row["outputs"][0]["logprobs"]) for row in read_rows("out.jsonl")] == [1, 1, 1]
 

@@ -112,12 +112,13 @@ def test_shuffled_rows_that_share_a_prefix_share_a_chunk(batch, worker, monkeypa
     prefixes = random_prompts(*[64] * 12, seed=5)
     rows = [{"prompt_token_ids": [*prefix, tail]} for prefix in prefixes for tail in range(10)]
     Random(0).shuffle(rows)
-    chunks, run = {}, worker.run
+    chunks = {}
+    run = worker.run
 
-    def spy(order, tokens):
-        prefix = tuple(json.loads(order)["prompt_token_ids"][:64])
+    def spy(request, tokens):
+        prefix = tuple(json.loads(request)["prompt_token_ids"][:64])
         chunks.setdefault(prefix, []).append(tokens)  # one counter per chunk
-        return run(order, tokens)
+        return run(request, tokens)
 
     monkeypatch.setattr(worker, "run", spy)
     assert batch(write_rows("in.jsonl", rows), "out.jsonl")["cached_tokens"] == 12 * 9 * 64
@@ -128,7 +129,8 @@ class FragileClient:
     """Dies, with all its requests, a moment after it is given the token 0."""
 
     def __init__(self, *_):
-        self.failure, self.tokenizer = None, None
+        self.failure = None
+        self.tokenizer = None
         self.limits = Limits(9, 99, 0, 16, 99, [])
 
     def close(self):
@@ -149,8 +151,8 @@ async def run_on_fragile_engines(monkeypatch, token_ids):
     monkeypatch.setattr(worker_module, "EngineClient", FragileClient)
     config = StageConfig(model="none", engine={"skip_tokenizer_init": True})
     worker = worker_module.Worker(config, config.engine_config())
-    orders = (json.dumps({"prompt_token_ids": [i], "key": "0"}) for i in token_ids)
-    return await asyncio.gather(*(worker.run(order, Counter()) for order in orders))
+    requests = (json.dumps({"prompt_token_ids": [i], "key": "0"}) for i in token_ids)
+    return await asyncio.gather(*(worker.run(request, Counter()) for request in requests))
 
 
 async def test_a_row_that_kills_engines_fails_alone(monkeypatch):

@@ -1,5 +1,7 @@
 """Streamed text equals the text of all the tokens, whatever the tokenizer."""
 
+from functools import cache
+
 import pytest
 import transformers
 from hypothesis import given
@@ -39,16 +41,26 @@ def byte_fallback_tokenizer():
     )
 
 
+@cache
+def pretrained_tokenizer(model):
+    return load_tokenizer(EngineConfig(model))
+
+
+@pytest.fixture(scope="module")
+def byte_tokenizer(tiny):
+    return pretrained_tokenizer(tiny("llama"))
+
+
 @pytest.fixture(
     scope="module",
     params=["bytes", "fallback", *(pytest.param(m, marks=pytest.mark.slow) for m in (GPT2, T5))],
 )
-def tokenizer(request, tiny):
+def tokenizer(request, byte_tokenizer):
+    if request.param == "bytes":
+        return byte_tokenizer
     if request.param == "fallback":
         return byte_fallback_tokenizer()
-    return load_tokenizer(
-        EngineConfig(tiny("llama") if request.param == "bytes" else request.param)
-    )
+    return pretrained_tokenizer(request.param)
 
 
 def stream(tokenizer, context, token_ids, skip_special=True):
@@ -66,9 +78,27 @@ def test_pieces_continue_the_prompt(tokenizer, parts, skip_special):
 
 
 @given(token_ids=st.lists(st.integers(0, 262), max_size=40))
-def test_invalid_bytes_decode_as_they_would_at_once(tiny, token_ids):
-    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast.from_pretrained(tiny("llama")))
-    assert "".join(stream(tokenizer, [], token_ids)) == tokenizer.decode(token_ids, True)
+def test_invalid_bytes_decode_as_they_would_at_once(byte_tokenizer, token_ids):
+    streamed = "".join(stream(byte_tokenizer, [], token_ids))
+    assert streamed == byte_tokenizer.decode(token_ids, True)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "spells_any_byte"),
+    [
+        (None, False),
+        (decoders.ByteLevel(), True),
+        (decoders.Sequence([decoders.Sequence([decoders.ByteFallback()])]), True),
+        (decoders.Sequence([*[decoders.Fuse()] * 8, decoders.ByteFallback()]), True),
+        (decoders.Replace("ByteLevel", "ByteFallback"), False),
+    ],
+    ids=["none", "byte-level", "nested", "late", "only-named"],
+)
+def test_byte_tokens_are_recognised_by_the_decoders_type(decoder, spells_any_byte):
+    backend = Backend(models.BPE({"a": 0}, []))
+    backend.decoder = decoder
+    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert tokenizer.spells_any_byte == spells_any_byte
 
 
 @given(text=TEXTS)
@@ -92,7 +122,8 @@ def test_stop_strings_match_a_search_of_the_whole_text(pieces, stops, include):
             expected = text[: end if include else end - max(lengths)]
             break
 
-    finder, shown = StopStrings(stops, include), ""
+    finder = StopStrings(stops, include)
+    shown = ""
     for piece in pieces:
         safe, stop = finder.push(piece, may_stop=True)
         shown += safe
@@ -103,7 +134,7 @@ def test_stop_strings_match_a_search_of_the_whole_text(pieces, stops, include):
 
 @pytest.mark.slow
 def test_bytes_are_held_until_their_character_is_whole():
-    tokenizer = load_tokenizer(EngineConfig(GPT2))
+    tokenizer = pretrained_tokenizer(GPT2)
     assert stream(tokenizer, [13], [165, 105, 109]) == ["", "", "鬱", ""]
     assert stream(tokenizer, [13], [165, 105]) == ["", "", "\ufffd"]
     assert stream(tokenizer, [13, 165, 105], [109, 13]) == ["鬱", ".", ""]
@@ -134,8 +165,7 @@ def test_t5_keeps_its_spaces():
     ],
 )
 def test_stops(gpt2, options, text, stop_reason):
-    sample = gpt2.generate("1, 2, 3, 4,", SamplingParams(temperature=0, max_tokens=8, **options))[
-        0
-    ].outputs[0]
+    [output] = gpt2.generate("1, 2, 3, 4,", SamplingParams(temperature=0, max_tokens=8, **options))
+    sample = output.outputs[0]
     assert (sample.text, sample.stop_reason) == (text, stop_reason)
     assert sample.finish_reason == ("length" if stop_reason is None else "stop")

@@ -7,11 +7,14 @@ from octavo.text.parsers.tool_calls import ToolCallParser
 ARGUMENTS = '{"s": "}{\\"</tool_call>", "o": {"n": 1}}'
 CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
 LLAMA = f'{{"type": "function", "name": "g", "parameters": {ARGUMENTS}}}'
-F, G = ("f", ARGUMENTS), ("g", ARGUMENTS)
+F = ("f", ARGUMENTS)
+G = ("g", ARGUMENTS)
 
 
 def parse(pieces):
-    parser, content, calls = ToolCallParser(["f", "g"]), "", {}
+    parser = ToolCallParser(["f", "g"])
+    content = ""
+    calls = {}
     for index, piece in enumerate(pieces, 1):
         text, parts = parser.push(piece, is_last=index == len(pieces))
         content += text

@@ -19,7 +19,7 @@ FilePath = Annotated[str, AfterValidator(os.path.expanduser)]
 
 
 def _origin(given: str) -> str:
-    """As a browser sends it. Anything else would never match."""
+    """A CORS origin, spelled as a browser sends it. Any other spelling would never match."""
     origin = given.lower().removesuffix("/")
     if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s,]+", origin):
         raise ValueError(f"{given!r} is neither * nor an origin such as https://example.com")
@@ -27,25 +27,28 @@ def _origin(given: str) -> str:
 
 
 class Section(BaseModel, allow_inf_nan=False):
+    """A mapping in a configuration file. Unknown keys are errors, and null means the default."""
+
     @classmethod
     def parse(cls, content: Any) -> Self:
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+            raise ConfigError(_explain(error)) from None
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, content: Any) -> Any:
         if not isinstance(content, dict):
             return content
-        content = {key: value for key, value in content.items() if value is not None}  # `key:`
+        content = {key: value for key, value in content.items() if value is not None}
         content = cls._prepare(content)
         check_keys(content, cls.model_fields)
         return content
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
+        """A subclass's chance to move keys, or to say where misplaced ones belong."""
         return content
 
 
@@ -89,26 +92,31 @@ class ModelConfig(Section):
 
     @property
     def min_replicas(self) -> int:
-        return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1
+        if self.autoscaling:
+            return self.autoscaling.min_replicas
+        return self.replicas or 1
 
     @property
     def max_replicas(self) -> int:
-        return self.autoscaling.max_replicas if self.autoscaling else self.replicas or 1
+        if self.autoscaling:
+            return self.autoscaling.max_replicas
+        return self.replicas or 1
 
     def engine_config(self) -> EngineConfig:
         return engine_config(self.model, self.engine)
 
     def make_paths_absolute(self) -> None:
-        """For a cluster, whose processes have another folder and home. The name stays as given."""
+        """A cluster's processes have another working directory and home. The name is kept."""
         self.served_model_name = self.name
         self.model = _absolute(self.model)
-        self.chat_template = self.chat_template and _absolute(self.chat_template)
         self.lora_modules = {name: _absolute(path) for name, path in self.lora_modules.items()}
-        if tokenizer := self.engine.get("tokenizer"):
-            self.engine["tokenizer"] = _absolute(tokenizer)
+        if self.chat_template:
+            self.chat_template = _absolute(self.chat_template)
+        if self.engine.get("tokenizer"):
+            self.engine["tokenizer"] = _absolute(self.engine["tokenizer"])
 
     def read_chat_template(self) -> str | None:
-        """It is Jinja itself, or the path of a file with that."""
+        """The option is either Jinja source, or the path of a file with it."""
         if self.chat_template is None or re.search(r"\{[{%]", self.chat_template):
             return self.chat_template
         try:
@@ -120,17 +128,16 @@ class ModelConfig(Section):
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
-        for key in content.keys() & ENGINE_KEYS:
-            raise ValueError(f"option {key!r} belongs under 'engine'")
-        for key in content.keys() & Autoscaling.model_fields:
-            raise ValueError(f"option {key!r} belongs under 'autoscaling'")
+        refuse_misplaced(content, ENGINE_KEYS, "under 'engine'")
+        refuse_misplaced(content, Autoscaling.model_fields, "under 'autoscaling'")
         return content
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
         if self.replicas and self.autoscaling:
             raise ValueError("give replicas or autoscaling, not both")
-        if not self.engine_config().enable_lora and (self.lora_modules or self.enable_lora_routes):
+        engine = self.engine_config()  # this also validates it
+        if (self.lora_modules or self.enable_lora_routes) and not engine.enable_lora:
             raise ValueError("lora_modules and enable_lora_routes need the engine's enable_lora")
         return self
 
@@ -152,32 +159,38 @@ class ServeConfig(Section):
 
     @property
     def drain_timeout_s(self) -> float:
-        """A gateway serves every model."""
+        """A gateway serves every model, so it waits as long as any of them."""
         return max(model.drain_timeout_s for model in self.models)
 
     @property
     def key(self) -> str | None:
+        """The API key, from this configuration or else from the environment."""
         key = os.environ.get("OCTAVO_API_KEY") if self.api_key is None else self.api_key
-        if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+        if key is None:
+            return None
+        key = key.strip()
+        if not re.fullmatch(r"[!-~]+", key):
             raise ConfigError("the API key must be printable ASCII without spaces, and not empty")
         return key
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
-        """The keys of a single model may stand at the top."""
-        single = {key: value for key, value in content.items() if key not in cls.model_fields}
+        """The keys of a single model may stand at the top level, instead of in `models`."""
+        own = {key: value for key, value in content.items() if key in cls.model_fields}
+        others = {key: value for key, value in content.items() if key not in own}
         if "models" in content:
-            for key in single.keys() & ModelConfig.model_fields:
-                raise ValueError(f"option {key!r} belongs in an entry of 'models'")
+            refuse_misplaced(others, ModelConfig.model_fields, "in an entry of 'models'")
             return content
-        ModelConfig._prepare(single)
-        check_keys(single, [*ModelConfig.model_fields, *cls.model_fields])
-        shared = {key: value for key, value in content.items() if key not in single}
-        return shared | {"models": [ModelConfig.parse(single)]}
+        ModelConfig._prepare(others)
+        # Checked here, so that a misspelled key is compared with the names of both levels.
+        check_keys(others, [*ModelConfig.model_fields, *cls.model_fields])
+        return own | {"models": [ModelConfig.parse(others)]}
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        names = [name for model in self.models for name in (model.name, *model.lora_modules)]
+        names = []
+        for model in self.models:
+            names += [model.name, *model.lora_modules]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two models are called {name!r}; set served_model_name")
@@ -185,10 +198,10 @@ class ServeConfig(Section):
 
     @model_validator(mode="after")
     def _check_grpc(self) -> Self:
-        tls = self.grpc_certfile, self.grpc_keyfile
-        if (any(tls) or self.grpc_client_ca) and not all(tls):
+        wants_tls = bool(self.grpc_certfile or self.grpc_keyfile or self.grpc_client_ca)
+        if wants_tls and not (self.grpc_certfile and self.grpc_keyfile):
             raise ValueError("TLS needs both grpc_certfile and grpc_keyfile")
-        if self.grpc_port is None and (any(tls) or self.grpc_compression):
+        if self.grpc_port is None and (wants_tls or self.grpc_compression):
             raise ValueError("the other grpc options need grpc_port")
         return self
 
@@ -199,7 +212,7 @@ def engine_config(model: str, options: dict[str, Any]) -> EngineConfig:
         check_keys(options, ENGINE_KEYS)
         return TypeAdapter(EngineConfig).validate_python({"model": model, **options})
     except ValidationError as error:
-        raise ConfigError(f"engine: {'; '.join(map(_explain, error.errors()))}") from None
+        raise ConfigError(f"engine: {_explain(error)}") from None
     except ValueError as error:
         raise ConfigError(f"engine: {error}") from None
 
@@ -210,15 +223,25 @@ def check_keys(content: dict[Any, Any], known: Collection[str]) -> None:
             raise ValueError(unknown_option_message(str(key), known))
 
 
-def _absolute(place: str) -> str:
-    """What is no file or folder here is a hub name, or a path on the cluster's nodes."""
-    path = os.path.expanduser(place)
-    return os.path.abspath(path) if os.path.exists(path) else place
+def refuse_misplaced(content: dict[Any, Any], keys: Collection[str], where: str) -> None:
+    """`keys` are valid options, but of another section."""
+    for key in content:
+        if key in keys:
+            raise ValueError(f"option {key!r} belongs {where}")
 
 
-def _explain(error: Any) -> str:
-    where = ".".join(map(str, error["loc"]))
-    message = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "model_type":
-        message = "must be a mapping of keys to values"
-    return f"{where}: {message}" if where else str(message)
+def _absolute(location: str) -> str:
+    """A location that does not exist here is kept: it is a hub name, or a path on the nodes."""
+    path = os.path.expanduser(location)
+    return os.path.abspath(path) if os.path.exists(path) else location
+
+
+def _explain(error: ValidationError) -> str:
+    messages = []
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "model_type":
+            message = "must be a mapping of keys to values"
+        where = ".".join(map(str, problem["loc"]))
+        messages.append(f"{where}: {message}" if where else message)
+    return "; ".join(messages)

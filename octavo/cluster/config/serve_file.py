@@ -1,4 +1,4 @@
-"""A Serve YAML file, as far as `octavo serve --config` follows it."""
+"""The subset of Ray Serve's YAML file that `octavo serve --config` supports."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,15 +15,15 @@ IMPORT_PATH = "octavo.cluster.application:build_app"
 class _ServeSection(Section):
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
-        for key in content.keys() - cls.model_fields.keys():
-            if _is_serves_own(key):
+        for key in content:
+            if key not in cls.model_fields and _is_ray_serve_option(key):
                 raise ValueError(
                     f"`octavo serve` does not support {key!r} here; use `serve deploy`"
                 )
         return content
 
 
-def _is_serves_own(key: str) -> bool:
+def _is_ray_serve_option(key: str) -> bool:
     # Only on the way to an error: once Ray is imported, it can no longer be kept on loopback.
     from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 

@@ -16,15 +16,17 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if (name := str(key.value)) in seen:
+            name = str(key.value)
+            if name in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{name!r} is given twice", key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
 
 
 def read_yaml(path: Path) -> Any:
+    text = read_text(File.at(path), encoding=None)
     try:
-        return yaml.load(read_text(File.at(path), encoding=None), _Loader)
+        return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""

@@ -1,4 +1,4 @@
-"""A route that parses and validates its body itself. FastAPI would do both on the loop."""
+"""A route that parses and validates its body itself. FastAPI would do both on the event loop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,9 +13,11 @@ from pydantic import BaseModel, ValidationError
 from octavo.calls.errors import BodyError
 from octavo.protocols.http.parsing import NOT_AN_OBJECT, parse, parse_in_child
 
-_LOOP_BYTES = 2**16  # up to this size a body is parsed on the loop, and up to the next on a thread
-_THREAD_BYTES = 2**20
-_LARGE_BODIES = ThreadPoolExecutor(2)  # or they would use up the threads of all others
+# A body is parsed on the event loop, on a thread or in a child process, by its size.
+_MAX_BYTES_ON_LOOP = 2**16
+_MAX_BYTES_ON_THREAD = 2**20
+# Threads that wait for a child have their own pool, so that they cannot exhaust the default one.
+_LARGE_BODY_THREADS = ThreadPoolExecutor(2)
 
 
 class BodyRoute(APIRoute):
@@ -25,7 +27,8 @@ class BodyRoute(APIRoute):
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
 
         async def handle_validated(request: Request) -> Response:
-            return await handle(_ValidatedRequest(request, await self._read(request)))
+            body = await self._read(request)
+            return await handle(_ValidatedRequest(request, body))
 
         return handle_validated
 
@@ -34,14 +37,16 @@ class BodyRoute(APIRoute):
         chunks = [chunk async for chunk in request.stream()]
         size = sum(map(len, chunks))
 
-        def read() -> BaseModel:
-            parser = parse if size <= _THREAD_BYTES else parse_in_child
-            return self._validated(parser(b"".join(chunks), kind))
+        def read(parser: Callable[[bytes, str], Any]) -> BaseModel:
+            content = parser(b"".join(chunks), kind)
+            return self._validated(content)
 
-        if size <= _LOOP_BYTES:
-            return read()
-        threads = None if size <= _THREAD_BYTES else _LARGE_BODIES
-        return await asyncio.get_running_loop().run_in_executor(threads, read)
+        if size <= _MAX_BYTES_ON_LOOP:
+            return read(parse)
+        loop = asyncio.get_running_loop()
+        if size <= _MAX_BYTES_ON_THREAD:
+            return await loop.run_in_executor(None, read, parse)
+        return await loop.run_in_executor(_LARGE_BODY_THREADS, read, parse_in_child)
 
     def _kind(self, content_type: str) -> str:
         media_type = content_type.partition(";")[0].strip().lower()
@@ -49,7 +54,8 @@ class BodyRoute(APIRoute):
             return "msgpack"
         if media_type.startswith("application/") and media_type.endswith(("/json", "+json")):
             return "json"
-        raise BodyError(NOT_AN_OBJECT)  # or any web page could post to a server on loopback
+        # Browsers send other types without a CORS preflight, so any web page could post them.
+        raise BodyError(NOT_AN_OBJECT)
 
     def _validated(self, content: Any) -> BaseModel:
         assert self.body_field is not None
@@ -66,7 +72,7 @@ class MsgpackRoute(BodyRoute):
 
 
 class _ValidatedRequest(Request):
-    """To FastAPI it is JSON, whose value is a model that it need not validate again."""
+    """Looks like a JSON request to FastAPI, but its `json()` is the already validated model."""
 
     def __init__(self, request: Request, body: BaseModel) -> None:
         headers = [(b"content-type", b"application/json"), *request.scope["headers"]]

@@ -21,6 +21,9 @@ from octavo.engine.errors import ContextLengthError, EngineError, InvalidRequest
 
 logger = logging.getLogger("ray.serve")
 
+# Fields that also take a string or something else, but are not prompts.
+_OTHER_STRING_UNIONS = ("stop", "guided_json")
+
 
 def error_response(error: Exception) -> Response:
     status, content = describe_error(error)
@@ -59,6 +62,7 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body."""
     match error:
         case UnknownModelError():
             return _error(404, str(error), error.param, code="model_not_found")
@@ -69,30 +73,40 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         case InvalidRequestError():
             return _error(400, str(error), error.param)
         case RequestValidationError():
-            return _error(400, *_explain(error))
+            message, param = _explain(error)
+            return _error(400, message, param)
         case HTTPException():
             code = "invalid_api_key" if error.status_code == 401 else None
             return _error(error.status_code, error.detail, code=code)
         case OverloadedError():
             return _error(429, str(error), code="rate_limit_exceeded")
+        case UnavailableError():
+            return _error(503, str(error))
         case EngineError():
-            return _error(503 if isinstance(error, UnavailableError) else 500, str(error))
+            return _error(500, str(error))
     logger.error("Unexpected error in a request.", exc_info=error)
     return _error(500, "internal error; the gateway's log has the details")
 
 
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:
+    """The message and the field of pydantic's first complaint."""
     problem = error.errors()[0]
-    param, *inside = problem["loc"]
-    if inside == ["str"] and param not in ("stop", "guided_json"):  # one problem per alternative
+    param, *path = problem["loc"]
+    # For a union, pydantic complains once per alternative, and "not a string" alone would mislead.
+    if path == ["str"] and param not in _OTHER_STRING_UNIONS:
         return f"{param} must be a string, a list of token ids, or a list of either", param
     where = ".".join(str(part)[:200] for part in problem["loc"])
-    return f"{where}: {problem['msg'].removeprefix('Value error, ')}", str(param)
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{where}: {reason}", str(param)
 
 
 def _error(
     status: int, message: str, param: str | None = None, code: str | None = None
 ) -> tuple[int, dict[str, Any]]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = "rate_limit_error" if status == 429 else kind
+    if status == 429:
+        kind = "rate_limit_error"
+    elif status < 500:
+        kind = "invalid_request_error"
+    else:
+        kind = "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

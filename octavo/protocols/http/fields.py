@@ -1,4 +1,4 @@
-"""What all request bodies share, so that none can hold up the gateway."""
+"""The base of all request bodies, and field types whose validation cannot stall the gateway."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,10 +19,13 @@ def _not_boolean(value: Any) -> Any:
 NOT_BOOLEAN = BeforeValidator(_not_boolean)
 Integer = Annotated[int, NOT_BOOLEAN]
 Number = Annotated[float, NOT_BOOLEAN]
-Many = Annotated[list[T], Field(fail_fast=True)]  # or each bad element would get an error
-Row = Annotated[Many[T], AfterValidator(lambda row: row)]  # a call into Python lets threads switch
+# Stops at the first bad element, instead of building an error for each.
+Many = Annotated[list[T], Field(fail_fast=True)]
+# An inner list. pydantic holds the GIL throughout, unless a validator calls back into Python.
+Row = Annotated[Many[T], AfterValidator(lambda row: row)]
 
-_WAITING_FOR_SANDBOX = ThreadPoolExecutor(8)  # or they would use up the threads of all others
+# Threads that wait for the sandbox have their own pool, so they cannot exhaust the default one.
+_SANDBOX_THREADS = ThreadPoolExecutor(8)
 
 
 class Body(BaseModel):
@@ -30,7 +33,7 @@ class Body(BaseModel):
 
     @property
     def num_prompts(self) -> int:
-        """The least number of requests that it needs."""
+        """A lower bound on its requests, known before tokenizing."""
         return 1
 
     @property
@@ -38,8 +41,8 @@ class Body(BaseModel):
         return False
 
     async def off_the_loop(self, work: Callable[[], T]) -> T:
-        """So that a long prompt or a large schema does not stall other streams."""
-        threads = _WAITING_FOR_SANDBOX if self.needs_sandbox else None
+        """Run `work` on a thread, so that a long prompt or large schema stalls no other stream."""
+        threads = _SANDBOX_THREADS if self.needs_sandbox else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 

@@ -1,6 +1,6 @@
 """How replies are written: JSON and server-sent events, or msgpack.
 
-An encoder holds the interpreter lock until it is done, so a large reply is written in pieces.
+An encoder holds the GIL until it is done, so a large reply is written in pieces.
 """
 
 import json
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from octavo.calls.logprobs import LOWEST_LOGPROB
+
 Json = dict[str, Any]
 
-_LOWEST = -9999.0  # JSON has no infinity
 _ITEMS_PER_PIECE = 256
 _BYTES_PER_PIECE = 2**18
+_MSGPACK_BIN32 = 0xC6
 
 
 class Format(NamedTuple):
@@ -40,30 +42,39 @@ class Tensor:
 
 
 class JsonArray:
-    """Encoded as it grows. As objects its items would take far more memory, and time to free."""
+    """A list that is encoded as it grows.
+
+    As Python objects, its items would take far more memory, and a long time to free.
+    """
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
-        self._encoded: list[bytes] = []  # runs of items, without brackets
-        self._rest: list[Any] = []
+        self._runs: list[bytes] = []  # of encoded items, without brackets
+        self._unencoded: list[Any] = []
         for item in items:
             self.append(item)
 
     def append(self, item: Any) -> None:
-        self._rest.append(item)
-        if len(self._rest) == _ITEMS_PER_PIECE:
-            self._encoded.append(_bare_json(self._rest))
-            self._rest = []
+        self._unencoded.append(item)
+        if len(self._unencoded) == _ITEMS_PER_PIECE:
+            self._runs.append(_bare_json(self._unencoded))
+            self._unencoded = []
 
     def copy(self) -> "JsonArray":
-        copy = JsonArray(self._rest)
-        copy._encoded = self._encoded.copy()
-        return copy
+        clone = JsonArray(self._unencoded)
+        clone._runs = self._runs.copy()
+        return clone
 
     def runs(self) -> list[bytes]:
-        return [*self._encoded, _bare_json(self._rest)] if self._rest else self._encoded
+        """Joined by commas, they are the list without its brackets."""
+        if not self._unencoded:
+            return self._runs
+        return [*self._runs, _bare_json(self._unencoded)]
 
     def tolist(self) -> list[Any]:
-        return [item for run in self._encoded for item in json.loads(b"[%s]" % run)] + self._rest
+        items = []
+        for run in self._runs:
+            items += json.loads(b"[" + run + b"]")
+        return items + self._unencoded
 
 
 def _as_json(content: Any) -> bytes:
@@ -77,43 +88,52 @@ def _bare_json(content: Any) -> bytes:
 
 
 def _as_list(value: Any) -> Any:
+    """The encoders call this for any type that they do not know, and again on what it returns."""
     if isinstance(value, Tensor):
         return _finite(value.array)
-    return list(value) if isinstance(value, Iterator) else value.tolist()
+    if isinstance(value, Iterator):
+        return list(value)
+    return value.tolist()
 
 
 def _finite(array: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(array, nan=_LOWEST, neginf=_LOWEST)
+    """JSON has neither NaN nor infinity."""
+    return np.nan_to_num(array, nan=LOWEST_LOGPROB, neginf=LOWEST_LOGPROB)
 
 
 def _json_pieces(value: Any) -> Iterator[bytes]:
     match value:
         case dict():
             yield b"{"
-            for place, (key, item) in enumerate(value.items()):
-                yield b"," * bool(place) + _as_json(key) + b":"
+            separator = b""
+            for key, item in value.items():
+                yield separator + _as_json(key) + b":"
                 yield from _json_pieces(item)
+                separator = b","
             yield b"}"
         case str():
             yield b'"'
-            yield from map(_bare_json, _slices(value, _BYTES_PER_PIECE))
+            for part in _slices(value, _BYTES_PER_PIECE):
+                yield _bare_json(part)
             yield b'"'
         case Tensor():
-            yield from _json_list(map(_json_pieces, map(_finite, value.array)))
+            yield from _json_list(_json_pieces(_finite(row)) for row in value.array)
         case JsonArray():
             yield from _json_list([run] for run in value.runs())
-        case Iterator() | [dict(), *_]:
-            yield from _json_list(map(_json_pieces, value))
+        case Iterator() | [dict(), *_]:  # each item may be large
+            yield from _json_list(_json_pieces(item) for item in value)
         case list() | np.ndarray():
             yield from _json_list([_bare_json(run)] for run in _slices(value, _ITEMS_PER_PIECE))
         case _:
             yield _as_json(value)
 
 
-def _json_list(parts: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+def _json_list(elements: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    """Brackets and commas around elements that each come in pieces."""
     yield b"["
-    for place, pieces in enumerate(parts):
-        yield b"," * bool(place)
+    for index, pieces in enumerate(elements):
+        if index > 0:
+            yield b","
         yield from pieces
     yield b"]"
 
@@ -137,13 +157,17 @@ def _msgpack_pieces(content: Any) -> Iterator[bytes]:
                     {"dtype": array.dtype.str, "shape": array.shape, "data": array.data}
                 )
             case memoryview():
-                # The header of a bin 32, for which the packer has no call.
-                yield struct.pack(">BI", 0xC6, value.nbytes)
-                yield from map(bytes, _slices(value.cast("B"), _BYTES_PER_PIECE))
+                # The packer cannot write a binary's header without its content.
+                yield struct.pack(">BI", _MSGPACK_BIN32, value.nbytes)
+                for part in _slices(value.cast("B"), _BYTES_PER_PIECE):
+                    yield bytes(part)
             case list() | np.ndarray():
                 yield packer.pack_array_header(len(value))
                 for item in value:
-                    yield from pieces(item) if isinstance(item, dict) else [packer.pack(item)]
+                    if isinstance(item, dict):
+                        yield from pieces(item)
+                    else:
+                        yield packer.pack(item)
             case _:
                 yield packer.pack(value)
 

@@ -1,4 +1,4 @@
-"""What is refused before a body is read: a missing key, too many bytes, and a call too late."""
+"""Middleware that refuses a call before parsing it: no API key, too large, or during a drain."""
 
 from contextlib import nullcontext
 
@@ -10,7 +10,7 @@ from octavo.protocols.api_key import REFUSAL, is_authorized
 from octavo.protocols.drain import Drain
 from octavo.protocols.http.errors import error_response
 
-# They hold nothing of any user.
+# These need no key: they show no user's data.
 _OPEN_PATHS = ("/health", "/metrics", "/version", "/docs", "/openapi.json")
 
 
@@ -24,26 +24,33 @@ class Guard:
         self._drain = drain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        if refusal is not None:
+            response = error_response(refusal)
+            await response(scope, receive, send)
+            return
+        is_call = scope.get("method") == "POST"
+        with self._drain.call() if is_call else nullcontext():
+            await self._app(scope, self._limited(receive), send)
+
+    def _limited(self, receive: Receive) -> Receive:
+        """Counts the body as it arrives, since a chunked one states no length."""
         num_bytes = 0
 
-        async def counting_receive() -> Message:  # a chunked body states no length
+        async def limited_receive() -> Message:
             nonlocal num_bytes
             message = await receive()
-            if (num_bytes := num_bytes + len(message.get("body", b""))) > self._max_bytes:
+            num_bytes += len(message.get("body", b""))
+            if num_bytes > self._max_bytes:
                 raise self._too_large()
             return message
 
-        if scope["type"] == "http" and (refusal := self._refusal(scope)):
-            await error_response(refusal)(scope, receive, send)
-            return
-        with self._drain.call() if scope.get("method") == "POST" else nullcontext():
-            await self._app(scope, counting_receive, send)
+        return limited_receive
 
     def _refusal(self, scope: Scope) -> Exception | None:
         headers = dict(scope["headers"])
-        key = (
-            None if scope["path"].removeprefix(scope["root_path"]) in _OPEN_PATHS else self._api_key
-        )
+        path = scope["path"].removeprefix(scope["root_path"])
+        key = None if path in _OPEN_PATHS else self._api_key
         if key and not is_authorized(key, headers.get(b"authorization", b"")):
             return HTTPException(401, REFUSAL, {"WWW-Authenticate": "Bearer"})
         if self._drain.has_begun and scope["method"] == "POST":

@@ -1,7 +1,7 @@
 """Inference messages as bytes.
 
-protobuf would copy every tensor several times while it holds the interpreter lock, so the fields
-with raw tensors are cut out of a request, and appended to a response, here.
+protobuf would copy every tensor several times while it holds the GIL. So this module cuts the raw
+tensors out of a request before protobuf parses it, and appends them to a response afterwards.
 """
 
 import io
@@ -21,24 +21,30 @@ MAX_TYPED_BYTES = 2**22  # all but raw_input_contents; protobuf parses them in o
 _RAW_INPUT = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUT = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _RESPONSE = service_pb2.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
-_VARINT, _WITH_LENGTH = 0, 2  # wire types
-_FIXED_SIZES = {1: 8, 5: 4}
 _COPY_BYTES = 2**20
+
+# protobuf's wire types. A field's tag is its number times 8, plus its wire type.
+_VARINT = 0
+_LENGTH_DELIMITED = 2
+_FIXED_SIZES = {1: 8, 5: 4}  # bytes, by wire type
+_MAX_VARINT_BYTES = 10
 
 
 class InferRequest:
+    """A `ModelInferRequest`, with its raw tensors as views of the bytes that came in."""
+
     def __init__(self, data: bytes = b"") -> None:
         self.raw_input_contents: list[memoryview] = []
-        others = []
+        other_fields = []
         try:
             for number, field, content in _fields(memoryview(data)):
                 if number == _RAW_INPUT:
                     self.raw_input_contents.append(content)
                 else:
-                    others.append(field)
-            if sum(map(len, others)) > MAX_TYPED_BYTES:
+                    other_fields.append(field)
+            if sum(map(len, other_fields)) > MAX_TYPED_BYTES:
                 raise BodyError(f"only raw_input_contents may pass {MAX_TYPED_BYTES:,} bytes")
-            self.message = service_pb2.ModelInferRequest.FromString(b"".join(others))
+            self.message = service_pb2.ModelInferRequest.FromString(b"".join(other_fields))
         except (DecodeError, LookupError):
             raise BodyError("the message is not a ModelInferRequest") from None
 
@@ -53,27 +59,32 @@ def stream_response(
 ) -> bytes:
     parts = _response_parts(request, tensors, {"triton_final_response": {"bool_param": is_last}})
     wrapper = service_pb2.ModelStreamInferResponse(error_message=error).SerializeToString()
-    return _joined([wrapper, _field_header(_RESPONSE, sum(map(len, parts))), *parts])
+    header = _field_header(_RESPONSE, sum(map(len, parts)))
+    return _joined([wrapper, header, *parts])
 
 
 def _response_parts(
     request: InferRequest, tensors: Mapping[str, Any], parameters: dict[str, Any]
 ) -> list[Any]:
-    given = request.message
+    """Buffers that join to a `ModelInferResponse`."""
     response = service_pb2.ModelInferResponse(
-        model_name=given.model_name, model_version="1", id=given.id, parameters=parameters
+        model_name=request.message.model_name,
+        model_version="1",
+        id=request.message.id,
+        parameters=parameters,
     )
-    contents = []
+    raw_fields: list[Any] = []
     for name, values in tensors.items():
-        [kind] = OUTPUTS[name].types
-        array = np.ascontiguousarray(values, DTYPES[kind])
-        response.outputs.add(name=name, datatype=kind, shape=(1, *array.shape))
-        contents += [_field_header(_RAW_OUTPUT, array.nbytes), array.ravel().view(np.uint8).data]
-    return [response.SerializeToString(), *contents]
+        [dtype] = OUTPUTS[name].types
+        array = np.ascontiguousarray(values, DTYPES[dtype])
+        response.outputs.add(name=name, datatype=dtype, shape=(1, *array.shape))
+        raw_fields.append(_field_header(_RAW_OUTPUT, array.nbytes))
+        raw_fields.append(array.ravel().view(np.uint8).data)
+    return [response.SerializeToString(), *raw_fields]
 
 
 def _joined(parts: list[Any]) -> bytes:
-    """A little at a time, so that other threads run."""
+    """Like `b"".join`, but a little at a time, so that other threads run."""
     whole = io.BytesIO()
     for part in parts:
         for start in range(0, len(part), _COPY_BYTES):
@@ -88,13 +99,14 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
             return
         tag, start = _read_varint(data, 0)
         number, wire_type = divmod(tag, 8)
-        if wire_type == _WITH_LENGTH:
+        if wire_type == _LENGTH_DELIMITED:
             size, start = _read_varint(data, start)
+            end = start + size
         elif wire_type == _VARINT:
-            size = _read_varint(data, start)[1] - start
+            _, end = _read_varint(data, start)
         else:
-            size = _FIXED_SIZES[wire_type]
-        if (end := start + size) > len(data):
+            end = start + _FIXED_SIZES[wire_type]
+        if end > len(data):
             raise DecodeError
         yield number, data[:end], data[start:end]
         data = data[end:]
@@ -102,19 +114,20 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
 
 
 def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Its value, and where it ends. Each byte has 7 bits of it, and a flag that more follow."""
     value = 0
-    for place in range(10):
-        byte = data[start + place]
-        value |= (byte & 0x7F) << 7 * place
+    for index in range(_MAX_VARINT_BYTES):
+        byte = data[start + index]
+        value |= (byte & 0x7F) << (7 * index)
         if byte < 0x80:
-            return value, start + place + 1
+            return value, start + index + 1
     raise DecodeError
 
 
 def _field_header(number: int, size: int) -> bytes:
-    header = [8 * number + _WITH_LENGTH]  # one byte, for numbers below 16
+    """The tag of a length-delimited field, and its size as a varint."""
+    header = [8 * number + _LENGTH_DELIMITED]  # one byte, for numbers below 16
     while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
+        header.append((size & 0x7F) | 0x80)
         size >>= 7
     return bytes([*header, size])

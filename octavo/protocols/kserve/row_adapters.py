@@ -7,7 +7,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.protocols.kserve.lora_layout import adapter_from_tensors
-from octavo.protocols.kserve.tensors import Tensors
+from octavo.protocols.kserve.tensors import Tensors, row_of
 
 
 class RowAdapters:
@@ -21,7 +21,7 @@ class RowAdapters:
         self._target = target
         self._limits = limits
         self._last_read: Adapter | None = None
-        self._stored: dict[int, Adapter] = {}  # by task id, without weights
+        self._registered: dict[int, Adapter] = {}  # by task id; they hold digests, not weights
 
     def of_row(self, index: int, task_id: int | None) -> Adapter | None:
         target = self._target
@@ -32,21 +32,23 @@ class RowAdapters:
         if target.adapter is not None:
             problem = f"cannot be added to the adapter {target.name!r}"
             raise InvalidRequestError("lora_task_id", problem)
-        known = self._stored.get(task_id)
+        known = self._registered.get(task_id)
         if self._weights is None or self._config is None:
-            self._stored[task_id] = known or target.model.loras.task(task_id)
+            self._registered[task_id] = known or target.model.loras.task(task_id)
         else:
             adapter = self._read(self._weights, self._config, index)
             if known is None or known.digest != adapter.digest:
-                self._stored[task_id] = target.model.loras.set_task(task_id, adapter)
-        return self._stored[task_id]
+                self._registered[task_id] = target.model.loras.set_task(task_id, adapter)
+        return self._registered[task_id]
 
     def _read(self, weights: np.ndarray, config: np.ndarray, index: int) -> Adapter:
-        if self._last_read is not None and len(weights) == len(config) == 1:
+        is_shared = len(weights) == 1 and len(config) == 1
+        if is_shared and self._last_read is not None:
             return self._last_read
-        if not self._limits.projections:
+        projections = self._limits.projections
+        if not projections:
             raise InvalidRequestError("lora_weights", "needs enable_lora")
-        rows = weights[index % len(weights)], config[index % len(config)]
-        self._last_read = adapter_from_tensors(*rows, self._limits.projections)
-        self._limits.check_adapter("lora_weights", self._last_read)
-        return self._last_read
+        adapter = adapter_from_tensors(row_of(weights, index), row_of(config, index), projections)
+        self._limits.check_adapter("lora_weights", adapter)
+        self._last_read = adapter
+        return adapter

@@ -1,11 +1,11 @@
-"""Which calls a stop request means. Ids are the client's own: they may repeat, or be empty."""
+"""Finds the calls that a `stop` request cancels. Clients' ids may repeat, or be empty."""
 
 import asyncio
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
-_REMEMBERED = 4096
+_MAX_ENDED_CALLS = 4096
 
 
 class Stops:
@@ -13,6 +13,7 @@ class Stops:
 
     def __init__(self, tell_other_gateways: Callable[[str], None]) -> None:
         self._tell_other_gateways = tell_other_gateways
+        # By request id: each call's stop event, and its origin.
         self._running: defaultdict[str, dict[asyncio.Event, Hashable]] = defaultdict(dict)
         self._ended: OrderedDict[int, None] = OrderedDict()  # hashes of (origin, id)
 
@@ -28,17 +29,17 @@ class Stops:
             if not self._running[request_id]:
                 del self._running[request_id]
             self._ended[hash((origin, request_id))] = None
-            if len(self._ended) > _REMEMBERED:
+            if len(self._ended) > _MAX_ENDED_CALLS:
                 self._ended.popitem(last=False)
 
     def stop(self, origin: Hashable, request_id: str) -> None:
-        """The origin's own calls; or, if it never used this id, anybody's."""
-        own = [
-            event for event, source in self._running.get(request_id, {}).items() if source == origin
-        ]
-        for event in own:
+        """Stop the origin's calls with this id. If it never used the id, stop anybody's."""
+        running = self._running.get(request_id, {})
+        own_events = [event for event, source in running.items() if source == origin]
+        for event in own_events:
             event.set()
-        if request_id and not own and hash((origin, request_id)) not in self._ended:
+        has_used_id = bool(own_events) or hash((origin, request_id)) in self._ended
+        if request_id and not has_used_id:
             self.stop_all(request_id)
             self._tell_other_gateways(request_id)
 

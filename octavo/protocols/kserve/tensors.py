@@ -13,9 +13,9 @@ from octavo.protocols.kserve.messages import InferRequest
 
 Tensors = dict[str, np.ndarray]
 
-MAX_IDS = 2**21  # in a row; they become a list in one step
+MAX_IDS = 2**21  # in a row, which becomes a list without releasing the GIL
 _VALUES_PER_COPY = 2**16
-_CONTENTS = {
+_TYPED_FIELDS = {
     "BOOL": "bool_contents",
     "INT32": "int_contents",
     "UINT64": "uint64_contents",
@@ -34,16 +34,24 @@ def asks_to_stop(request: InferRequest) -> bool:
 
 
 def count_rows(request: InferRequest) -> int:
-    """As the message claims, before any tensor is read."""
-    shapes = (tensor.shape for tensor in request.message.inputs if tensor.name == "input_ids")
-    claimed = next((shape[0] for shape in shapes if shape), 1)
-    return claimed if 0 < claimed <= MAX_BATCH_SIZE else 1  # it will be refused for that
+    """The batch size that the message claims, or 1 if it is going to be refused for its size."""
+    for tensor in request.message.inputs:
+        if tensor.name == "input_ids" and tensor.shape:
+            num_rows: int = tensor.shape[0]
+            return num_rows if 0 < num_rows <= MAX_BATCH_SIZE else 1
+    return 1
+
+
+def row_of(tensor: np.ndarray, index: int) -> np.ndarray:
+    """A tensor with one row serves the whole batch."""
+    return tensor[0] if len(tensor) == 1 else tensor[index]
 
 
 def read_inputs(request: InferRequest) -> Tensors:
     tensors: Tensors = {}
     for index, tensor in enumerate(request.message.inputs):
-        if (name := ALIASES.get(tensor.name, tensor.name)) in tensors:
+        name = ALIASES.get(tensor.name, tensor.name)
+        if name in tensors:
             raise InvalidRequestError(tensor.name, "is given twice")
         tensors[name] = _read(request, index)
     if len(request.raw_input_contents) > len(tensors):
@@ -53,41 +61,62 @@ def read_inputs(request: InferRequest) -> Tensors:
 
 def _read(request: InferRequest, index: int) -> np.ndarray:
     tensor = request.message.inputs[index]
-    name, kind, shape = tensor.name[:200], tensor.datatype, tensor.shape[:8]
-    _check(name, kind, shape)
+    # Cut to a length that no valid tensor has, since errors repeat them.
+    name = tensor.name[:200]
+    shape = tensor.shape[:8]
+    dtype = tensor.datatype
+    _check(name, dtype, shape)
     if tensor.parameters:
-        raise InvalidRequestError(
-            name, "has parameters, such as shared memory, which are not supported"
-        )
-    raw = request.raw_input_contents
-    data = next(iter(raw[index:]), b"") if raw else _typed_contents(tensor)
-    if len(data) != (size := math.prod(shape) * np.dtype(DTYPES[kind]).itemsize):
-        raise InvalidRequestError(name, f"has {len(data)} bytes, but {kind} {shape} takes {size}")
-    array = from_bfloat16(data) if kind == "BF16" else np.frombuffer(data, DTYPES[kind])
+        problem = "has parameters, such as shared memory, which are not supported"
+        raise InvalidRequestError(name, problem)
+
+    data = _contents(request, index)
+    size = math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize
+    if len(data) != size:
+        raise InvalidRequestError(name, f"has {len(data)} bytes, but {dtype} {shape} takes {size}")
+    array = from_bfloat16(data) if dtype == "BF16" else np.frombuffer(data, DTYPES[dtype])
     return array.reshape(shape)
+
+
+def _contents(request: InferRequest, index: int) -> bytes | memoryview:
+    """A message has all of its tensors as raw bytes, or all in typed fields."""
+    raw = request.raw_input_contents
+    if not raw:
+        return _typed_contents(request.message.inputs[index])
+    return raw[index] if index < len(raw) else b""
 
 
 def _typed_contents(tensor: Any) -> bytes:
     """As raw bytes. Converted a part at a time, so that other threads run."""
-    kind = tensor.datatype
-    values = getattr(tensor.contents, _CONTENTS[kind]) if kind in _CONTENTS else []
-    starts = range(0, len(values), _VALUES_PER_COPY)
-    parts = (values[start : start + _VALUES_PER_COPY] for start in starts)
-    return b"".join(np.array(part, DTYPES[kind]).tobytes() for part in parts)
+    if tensor.datatype not in _TYPED_FIELDS:
+        return b""
+    values = getattr(tensor.contents, _TYPED_FIELDS[tensor.datatype])
+    parts = []
+    for start in range(0, len(values), _VALUES_PER_COPY):
+        part = np.array(values[start : start + _VALUES_PER_COPY], DTYPES[tensor.datatype])
+        parts.append(part.tobytes())
+    return b"".join(parts)
 
 
-def _check(name: str, kind: str, shape: list[int]) -> None:
+def _check(name: str, dtype: str, shape: list[int]) -> None:
     if name in UNSUPPORTED:
         raise InvalidRequestError(name, "is not supported")
-    if (spec := INPUTS.get(ALIASES.get(name, name))) is None:
+    spec = INPUTS.get(ALIASES.get(name, name))
+    if spec is None:
         raise InvalidRequestError(name, f"is not an input: {unknown_option_message(name, INPUTS)}")
-    if kind not in spec.types:
-        raise InvalidRequestError(name, f"must be {' or '.join(spec.types)}, got {kind[:20]}")
-    wanted = [-1, *spec.shape]
-    if len(shape) != len(wanted) or any(
-        not 0 <= size < 2**31 or expected not in (-1, size)
-        for size, expected in zip(shape, wanted, strict=True)
-    ):
-        raise InvalidRequestError(name, f"must have shape {wanted}, got {shape}")
-    if kind == "INT32" and math.prod(shape[1:]) > MAX_IDS:
+    if dtype not in spec.types:
+        raise InvalidRequestError(name, f"must be {' or '.join(spec.types)}, got {dtype[:20]}")
+    expected_shape = [-1, *spec.shape]
+    if not _shape_matches(shape, expected_shape):
+        raise InvalidRequestError(name, f"must have shape {expected_shape}, got {shape}")
+    if dtype == "INT32" and math.prod(shape[1:]) > MAX_IDS:
         raise InvalidRequestError(name, f"has more than {MAX_IDS:,} values in a row")
+
+
+def _shape_matches(shape: list[int], expected_shape: list[int]) -> bool:
+    if len(shape) != len(expected_shape):
+        return False
+    return all(
+        0 <= size < 2**31 and expected in (-1, size)
+        for size, expected in zip(shape, expected_shape, strict=True)
+    )

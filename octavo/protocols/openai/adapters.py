@@ -15,13 +15,13 @@ from octavo.protocols.http.fields import Body
 
 class UnloadBody(Body, extra="forbid"):
     lora_name: str
-    lora_int_id: int | None = None  # only a label
+    lora_int_id: int | None = None  # accepted for vLLM's clients; adapters are found by name
 
 
 class LoadBody(UnloadBody):
     lora_path: str
     load_inplace: bool = False
-    is_3d_lora_weight: Literal[False] = False  # vLLM's, for experts
+    is_3d_lora_weight: Literal[False] = False  # vLLM's layout for mixtures of experts
 
 
 def adapter_routes(catalog: Catalog) -> APIRouter:
@@ -29,16 +29,18 @@ def adapter_routes(catalog: Catalog) -> APIRouter:
 
     @router.post("/v1/load_lora_adapter")
     async def load(body: LoadBody) -> dict[str, str]:
-        model = (await catalog.find(body.model)).model
+        target = await catalog.find(body.model)
+        model = target.model
         model.loras.check_changeable(body.lora_name)
-        with suppress(UnknownModelError):
-            taken = await catalog.find(body.lora_name)
-            if not (body.load_inplace and taken.adapter and taken.model is model):
+        with suppress(UnknownModelError):  # the name is free
+            existing = await catalog.find(body.lora_name)
+            is_own_adapter = existing.adapter is not None and existing.model is model
+            if not (body.load_inplace and is_own_adapter):
                 raise InvalidRequestError(
                     "lora_name", f"{body.lora_name!r} is taken; load_inplace replaces an adapter"
                 )
-        limits = (await model.request_builder()).limits
-        await to_thread(model.loras.load, body.lora_name, body.lora_path, limits)
+        builder = await model.request_builder()
+        await to_thread(model.loras.load, body.lora_name, body.lora_path, builder.limits)
         return {"id": body.lora_name, "object": "model", "parent": model.name}
 
     @router.post("/v1/unload_lora_adapter")
@@ -46,8 +48,10 @@ def adapter_routes(catalog: Catalog) -> APIRouter:
         target = await catalog.find(body.lora_name, "lora_name")
         if target.adapter is None:
             raise InvalidRequestError("lora_name", f"{body.lora_name!r} is not an adapter")
-        if body.model is not None and (await catalog.find(body.model)).model is not target.model:
-            raise InvalidRequestError("model", f"has no adapter {body.lora_name!r}")
+        if body.model is not None:
+            named = await catalog.find(body.model)
+            if named.model is not target.model:
+                raise InvalidRequestError("model", f"has no adapter {body.lora_name!r}")
         await to_thread(target.model.loras.unload, body.lora_name)
         return {"id": body.lora_name, "object": "model", "deleted": True}
 

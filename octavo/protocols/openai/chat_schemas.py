@@ -5,10 +5,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from octavo.calls.prompts import RequestBuilder
+from octavo.calls.tools import Toolbox
 from octavo.engine.errors import InvalidRequestError
 from octavo.protocols.http.fields import NOT_BOOLEAN, Body, Integer, Many, example
 from octavo.protocols.openai.schemas import GenerationBody
-from octavo.protocols.openai.tools import MAX_TOOLS, Tool, Toolbox, ToolChoice
+from octavo.protocols.openai.tools import MAX_TOOLS, Tool, ToolChoice, toolbox_for
 from octavo.text.chat import ChatOptions
 
 
@@ -32,11 +33,11 @@ class ChatFields(Body):
         self, messages: list[ChatMessage], builder: RequestBuilder, must_fit: bool
     ) -> dict[str, Any]:
         options = ChatOptions(
-            self.chat_template,
-            self.add_generation_prompt is not False,
-            bool(self.continue_final_message),
-            self.chat_template_kwargs,
-            [tool.definition() for tool in self.tools or ()],
+            template=self.chat_template,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+            template_kwargs=self.chat_template_kwargs,
+            tools=[tool.definition() for tool in self.tools or ()],
             is_trusted=False,
         )
         return builder.chat_prompt([dict(message) for message in messages], options, must_fit)
@@ -54,22 +55,33 @@ class ChatBody(GenerationBody, ChatFields):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
 
+    @property
+    def needs_sandbox(self) -> bool:
+        return super().needs_sandbox or bool(self.chat_template or self.tools)
+
     def toolbox(self) -> Toolbox | None:
-        formats = list(self._structures())
-        parallel = self.parallel_tool_calls is not False
-        toolbox = Toolbox.of(self.tools or [], self.tool_choice, parallel, bool(formats))
-        if formats and toolbox is not None and toolbox.is_forced:
-            raise InvalidRequestError(formats[0], "cannot be used when tool_choice forces a call")
+        format_fields = list(self._structures())
+        toolbox = toolbox_for(
+            self.tools or [],
+            self.tool_choice,
+            is_parallel=self.parallel_tool_calls is not False,
+            has_format=bool(format_fields),
+        )
+        if format_fields and toolbox is not None and toolbox.is_forced:
+            problem = "cannot be used when tool_choice forces a call"
+            raise InvalidRequestError(format_fields[0], problem)
         return toolbox
 
     def own_name(self, param: str) -> str:
+        if param == "prompt":
+            return "messages"
+        if param == "logprobs":
+            return "top_logprobs"
         if param == "max_tokens" and self.max_completion_tokens is not None:
             return "max_completion_tokens"
         if param == "structured_outputs" and not self._structures():
-            return "tools"
-        return {"logprobs": "top_logprobs", "prompt": "messages"}.get(
-            param, super().own_name(param)
-        )
+            return "tools"  # the grammar was made from them
+        return super().own_name(param)
 
     def _settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
@@ -77,4 +89,6 @@ class ChatBody(GenerationBody, ChatFields):
         settings = super()._settings()
         if self.max_completion_tokens is not None:
             settings["max_tokens"] = self.max_completion_tokens
-        return settings | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+        num_top = self.top_logprobs or 0
+        settings["logprobs"] = num_top if self.logprobs else None
+        return settings

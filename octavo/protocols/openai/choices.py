@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import islice
 
 from propcache.api import cached_property  # Python 3.11's holds one lock for all instances
 
-from octavo.calls.logprobs import MAX_PENDING_TOKENS, Logprobs, Position, position_as_json
+from octavo.calls.logprobs import Logprobs, Position, position_as_json
+from octavo.calls.streamed_logprobs import StreamedLogprobs, decoding_context, most_likely
+from octavo.calls.tools import Toolbox
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
 from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.logprob_columns import LogprobColumns, label
 from octavo.protocols.openai.schemas import CompletionBody, GenerationBody
-from octavo.protocols.openai.tools import Toolbox
 from octavo.text.parsers.tool_calls import CallPart
 from octavo.text.tokenizer import Tokenizer
 
@@ -33,11 +33,7 @@ class PromptState:
 
     @cached_property
     def context(self) -> list[int]:
-        """As much of the prompt as the text of the next token depends on."""
-        token_ids = self.request.prompt_token_ids
-        special_ids = self.tokenizer.special_ids if self.tokenizer else set()
-        earlier = (i for i in token_ids[:-MAX_PENDING_TOKENS] if i not in special_ids)
-        return [*islice(earlier, 1), *token_ids[-MAX_PENDING_TOKENS:]]
+        return decoding_context(self.request.prompt_token_ids, self.tokenizer)
 
     @cached_property
     def echoed_text(self) -> str:
@@ -51,45 +47,45 @@ class PromptState:
     @cached_property
     def echoed_logprobs(self) -> LogprobColumns:
         columns = self.new_columns()
-        columns.add_prompt(self._logprobs(self.request.params.logprobs).entries(), self.echoed_text)
+        logprobs = self._logprobs(self.request.params.logprobs)
+        columns.add_prompt(logprobs.entries(), self.echoed_text)
         return columns
 
     @cached_property
     def facts(self) -> Json:
-        """What a choice starts with, if asked."""
+        """vLLM's fields about the prompt, if the request asks for them."""
         facts = {}
         if self.body.return_token_ids:
             facts["prompt_token_ids"] = JsonArray(self.request.input_token_ids)
-        if (top_k := self.body.prompt_logprobs) is not None:
-            facts["prompt_logprobs"] = JsonArray(map(position_as_json, self._logprobs(top_k)))
+        if self.body.prompt_logprobs is not None:
+            logprobs = self._logprobs(self.body.prompt_logprobs)
+            facts["prompt_logprobs"] = JsonArray(map(position_as_json, logprobs))
         return facts
 
     def new_columns(self) -> LogprobColumns:
-        skips_special = self.request.params.skip_special_tokens
-        skipped_ids = self.tokenizer.special_ids if self.tokenizer and skips_special else set()
+        skipped_ids: set[int] = set()
+        if self.tokenizer is not None and self.request.params.skip_special_tokens:
+            skipped_ids = self.tokenizer.special_ids
         return LogprobColumns(skipped_ids, bool(self.body.return_tokens_as_token_ids))
 
     def _logprobs(self, top_k: int | None) -> Logprobs:
-        assert self.scores is not None  # they come with the first delta of all
+        assert self.scores is not None  # they come with the request's first delta
         arrays = self.scores.view(0, len(self.scores), top_k or 0)
         return Logprobs(arrays, self.request.prompt_token_ids, 0, self.tokenizer)
 
 
 class Choice(ABC):
+    """Renders one sample's deltas, in order."""
+
     def __init__(self, body: GenerationBody, prompt: PromptState, index: int) -> None:
         self._body = body
         self._prompt = prompt
         self._index = index
-        self._token_ids = list(prompt.context)
-        self._first = True
+        self._logprobs = StreamedLogprobs(prompt.context, prompt.tokenizer)
+        self._is_first = True
 
     def render(self, delta: Delta) -> Json:
-        start = len(self._token_ids)
-        positions: Iterable[Position] = ()
-        if delta.scores is not None:
-            self._token_ids += delta.token_ids
-            logprobs = Logprobs(delta.scores, self._token_ids, start, self._prompt.tokenizer)
-            positions = logprobs.entries()
+        positions = self._logprobs.push(delta)
         choice = {
             "index": self._index,
             "finish_reason": delta.finish_reason,
@@ -98,9 +94,9 @@ class Choice(ABC):
         }
         if self._body.return_token_ids or self._prompt.tokenizer is None:
             choice["token_ids"] = delta.token_ids
-        if self._first:
+        if self._is_first:
             choice |= self._prompt.facts
-        self._first = False
+        self._is_first = False
         return choice
 
     @abstractmethod
@@ -114,12 +110,12 @@ class CompletionChoice(Choice):
 
     def _content(self, delta: Delta, positions: Iterable[Position]) -> Json:
         prompt = self._prompt
-        echo = self._first and self._body.echo
-        text = prompt.echoed_text + delta.text if echo else delta.text
+        echoes = self._is_first and self._body.echo
+        text = prompt.echoed_text + delta.text if echoes else delta.text
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None}
-        if self._first:
-            self._columns = prompt.echoed_logprobs.copy() if echo else prompt.new_columns()
+        if self._is_first:
+            self._columns = prompt.echoed_logprobs.copy() if echoes else prompt.new_columns()
         self._columns.add(positions)
         return {"text": text, "logprobs": self._columns.take()}
 
@@ -135,40 +131,49 @@ class ChatChoice(Choice):
         self._is_parallel = toolbox is not None and toolbox.is_parallel
 
     def _content(self, delta: Delta, positions: Iterable[Position]) -> Json:
-        message: Json = {"role": "assistant"} if self._first else {}
-        message["content"], finish_reason = delta.text, delta.finish_reason
-        logprobs = None
+        message: Json = {"role": "assistant"} if self._is_first else {}
+        message_key = "delta" if self._body.stream else "message"
+        content: Json = {message_key: message, "logprobs": None}
         if self._body.logprobs:
-            logprobs = {"content": JsonArray(map(self._position, positions))}
-        content = {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
-        if self._parser is not None:
-            text, parts = self._parser.push(delta.text, is_last=finish_reason is not None)
-            message["content"] = text or (None if self._parser.num_calls else "")
-            if calls := [self._call(part) for part in parts if self._is_parallel or not part.index]:
-                message["tool_calls"] = calls
-            if finish_reason == "stop" and self._parser.num_calls:
-                return content | {"finish_reason": "tool_calls"}
+            content["logprobs"] = {"content": JsonArray(map(self._position, positions))}
+        if self._parser is None:
+            message["content"] = delta.text
+            return content
+
+        text, parts = self._parser.push(delta.text, is_last=delta.finish_reason is not None)
+        has_called = self._parser.num_calls > 0
+        message["content"] = None if has_called and not text else text
+        if not self._is_parallel:
+            parts = [part for part in parts if part.index == 0]
+        if parts:
+            message["tool_calls"] = [self._tool_call(part) for part in parts]
+        if has_called and delta.finish_reason == "stop":
+            content["finish_reason"] = "tool_calls"
         return content
 
-    def _call(self, part: CallPart) -> Json:
+    def _tool_call(self, part: CallPart) -> Json:
         call: Json = {"index": part.index} if self._body.stream else {}
         if part.name is None:
             return call | {"function": {"arguments": part.arguments}}
+        # Not random, so that a batch job writes the same file on every run.
         origin = f"{self._prompt.request.request_id} {self._index} {part.index}"
+        digest = blake2b(origin.encode(), digest_size=12).hexdigest()
         return call | {
-            "id": f"call_{blake2b(origin.encode(), digest_size=12).hexdigest()}",
+            "id": f"call_{digest}",
             "type": "function",
             "function": {"name": part.name, "arguments": part.arguments},
         }
 
     def _position(self, position: Position) -> Json:
-        entries: list[Json] = [
-            {
-                "token": label(token_id, entry, bool(self._body.return_tokens_as_token_ids)),
+        as_token_ids = bool(self._body.return_tokens_as_token_ids)
+        entries = {
+            token_id: {
+                "token": label(token_id, entry, as_token_ids),
                 "logprob": entry.finite,
                 "bytes": None if entry.bytes is None else list(entry.bytes),
             }
             for token_id, entry in position.items()
-        ]
-        best = sorted(entries, key=lambda entry: -entry["logprob"])[: self._body.top_logprobs or 0]
-        return {**entries[0], "top_logprobs": best}
+        }
+        actual = next(iter(entries.values()))
+        top_ids = most_likely(position, self._body.top_logprobs or 0)
+        return {**actual, "top_logprobs": [entries[token_id] for token_id in top_ids]}

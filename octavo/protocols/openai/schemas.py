@@ -32,6 +32,7 @@ class ResponseFormat(BaseModel):
     json_schema: JsonSchema | None = None
 
     def structure(self) -> dict[str, Any]:
+        """As `SamplingParams.structured_outputs`."""
         if self.type == "json_object":
             return {"json_object": True}
         if self.json_schema is None:
@@ -52,6 +53,11 @@ class TextPart(BaseModel):
 class Prediction(BaseModel):
     type: Literal["content"] = "content"
     content: str | Many[TextPart]
+
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
 
 
 class GenerationBody(Body):
@@ -104,7 +110,7 @@ class GenerationBody(Body):
 
     @property
     def needs_sandbox(self) -> bool:
-        return bool(self._structures() or any(map(vars(self).get, ("chat_template", "tools"))))
+        return bool(self._structures())
 
     def check_extra_fields(self) -> None:
         check_extra_fields(self.model_extra or {}, type(self).model_fields)
@@ -117,50 +123,63 @@ class GenerationBody(Body):
         if self.prediction is not None:
             if draft is not None:
                 raise InvalidRequestError("prediction", "and draft_token_ids exclude each other")
-            content = self.prediction.content
-            text = content if isinstance(content, str) else "".join(part.text for part in content)
-            draft = builder.encode("prediction", text, add_special_tokens=False)
+            draft = builder.encode("prediction", self.prediction.text(), add_special_tokens=False)
         return {"cache_salt": self.cache_salt, "draft_token_ids": draft}
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
         settings = self._settings()
-        if settings.get("beam_width"):
-            defaults = {k: v for k, v in defaults.items() if k not in ONLY_FOR_SAMPLING}
+        if settings.get("beam_width"):  # a checkpoint's defaults must not get the search refused
+            defaults = {
+                name: value for name, value in defaults.items() if name not in ONLY_FOR_SAMPLING
+            }
         return SamplingParams(**{**defaults, **settings})
 
     def own_name(self, param: str) -> str:
-        """The field of this body that a name of the engine stands for."""
+        """The field of this body to blame when the engine refuses its parameter `param`."""
         if param == "structured_outputs":
             return next(iter(self._structures()), param)
-        return "prediction" if param == "draft_token_ids" and self.prediction else param
+        if param == "draft_token_ids" and self.prediction:
+            return "prediction"
+        return param
 
     def _settings(self) -> dict[str, Any]:
-        given = {
-            name: value for name in _SAMPLING_FIELDS if (value := vars(self).get(name)) is not None
+        """The arguments of `SamplingParams` that this body sets."""
+        settings = {
+            name: value
+            for name, value in vars(self).items()
+            if value is not None and name in _SAMPLING_FIELDS
         }
         if self.use_beam_search:  # as in vLLM, `n` is the width
-            given.setdefault("beam_width", given.get("n", 1))
-        first, *others = [*self._structures().items()] or [("", None)]
-        if others:
-            raise InvalidRequestError(others[0][0], f"and {first[0]} exclude each other")
-        structure = first[1].structure() if isinstance(first[1], ResponseFormat) else first[1]
-        return given | {"structured_outputs": structure}
+            settings.setdefault("beam_width", settings.get("n", 1))
+        settings["structured_outputs"] = self._only_structure()
+        return settings
 
-    def _structures(self) -> dict[str, Any]:
-        found: dict[str, Any] = {
-            name: {name.removeprefix("guided_"): value}
-            for name in _GUIDED
-            if (value := getattr(self, name)) is not None
-        }
+    def _only_structure(self) -> dict[str, Any] | None:
+        structures = self._structures()
+        names = list(structures)
+        if not names:
+            return None
+        if len(names) > 1:
+            raise InvalidRequestError(names[1], f"and {names[0]} exclude each other")
+        structure = structures[names[0]]
+        return structure.structure() if isinstance(structure, ResponseFormat) else structure
+
+    def _structures(self) -> dict[str, dict[str, Any] | ResponseFormat]:
+        """Each field that asks for structured output, with what it asks for."""
+        structures: dict[str, dict[str, Any] | ResponseFormat] = {}
+        for name in _GUIDED:
+            source = getattr(self, name)
+            if source is not None:
+                structures[name] = {name.removeprefix("guided_"): source}
         if self.structured_outputs is not None:
-            found["structured_outputs"] = self.structured_outputs
+            structures["structured_outputs"] = self.structured_outputs
         if self.response_format is not None and self.response_format.type != "text":
-            found["response_format"] = self.response_format
-        return found
+            structures["response_format"] = self.response_format
+        return structures
 
 
 def _as_count(logprobs: Any) -> Any:
-    """Clients send completions the `logprobs` of a chat, which is true or false."""
+    """Some clients send a completion the boolean `logprobs` of a chat."""
     if isinstance(logprobs, bool):
         return 1 if logprobs else None
     return logprobs
@@ -215,6 +234,7 @@ class GenerateBody(PromptBody):
 
 
 def as_list(param: str, texts: OneOrManyTexts) -> list[Any]:
+    """One entry per prompt, each a string or a list of token ids."""
     if isinstance(texts, str) or not texts or isinstance(texts[0], int):
         return [texts]
     if len(texts) > MAX_PROMPTS:

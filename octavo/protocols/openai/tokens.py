@@ -28,22 +28,28 @@ class TokenizeBody(ChatFields):
 
     def answer(self, builder: RequestBuilder) -> dict[str, Any]:
         tokenizer = builder.require_tokenizer("prompt")
-        if self.prompt is not None and self.messages is None:
-            special = self.add_special_tokens is not False
-            token_ids = builder.encode("prompt", self.prompt, add_special_tokens=special)
-        elif self.prompt is None and self.messages is not None:
-            if self.add_special_tokens:
-                raise InvalidRequestError("add_special_tokens", "is up to the chat template")
-            token_ids = self.chat_prompt(self.messages, builder, must_fit=False)["prompt_token_ids"]
-        else:
-            raise InvalidRequestError("prompt", "or messages must be given, and not both")
-        spell = tokenizer.pretrained.convert_ids_to_tokens
+        token_ids = self._token_ids(builder)
+        token_strs = None
+        if self.return_token_strs:
+            token_strs = tokenizer.pretrained.convert_ids_to_tokens(token_ids)
         return {
             "count": len(token_ids),
             "max_model_len": builder.limits.max_model_len,
             "tokens": token_ids,
-            "token_strs": spell(token_ids) if self.return_token_strs else None,
+            "token_strs": token_strs,
         }
+
+    def _token_ids(self, builder: RequestBuilder) -> list[int]:
+        if self.prompt is not None and self.messages is None:
+            add_special_tokens = self.add_special_tokens is not False
+            return builder.encode("prompt", self.prompt, add_special_tokens=add_special_tokens)
+        if self.prompt is None and self.messages is not None:
+            if self.add_special_tokens:
+                raise InvalidRequestError("add_special_tokens", "is up to the chat template")
+            prompt = self.chat_prompt(self.messages, builder, must_fit=False)
+            token_ids: list[int] = prompt["prompt_token_ids"]
+            return token_ids
+        raise InvalidRequestError("prompt", "or messages must be given, and not both")
 
 
 class DetokenizeBody(Body, extra="forbid", json_schema_extra=example(tokens=[100, 200])):
@@ -63,7 +69,8 @@ def token_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter(route_class=BodyRoute)
 
     async def answer(body: TokenizeBody | DetokenizeBody) -> Response:
-        builder = await (await catalog.find(body.model)).model.request_builder()
+        target = await catalog.find(body.model)
+        builder = await target.model.request_builder()
         content = await body.off_the_loop(lambda: body.answer(builder))
         return await send_large(lambda: content)
 

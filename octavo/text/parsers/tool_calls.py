@@ -12,9 +12,11 @@ from dataclasses import dataclass
 OPENERS = ("<tool_call>", "<|python_tag|>")
 _TAGS = (*OPENERS, "</tool_call>")
 _ANY_TAG = "|".join(map(re.escape, _TAGS))
-_LEAD = re.compile(rf"(?:\s|{_ANY_TAG})*")
-_LEAD_AFTER_CALL = re.compile(rf"(?:[\s;,]|{_ANY_TAG})*")
-_HEAD = re.compile(
+# What may stand before a call: whitespace and tags, and between two calls also separators.
+_PREFIX = re.compile(rf"(?:\s|{_ANY_TAG})*")
+_PREFIX_AFTER_CALL = re.compile(rf"(?:[\s;,]|{_ANY_TAG})*")
+# A call up to the opening brace of its arguments. From there on it can be streamed.
+_CALL_HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
@@ -28,68 +30,86 @@ class CallPart:
 
 
 class _Nesting:
-    """The depth of braces in JSON text."""
+    """The depth of braces in JSON text, from just after an object's opening brace."""
 
     def __init__(self) -> None:
-        self.depth, self._in_string, self._escaped = 1, False, False
+        self.depth = 1
+        self._in_string = False
+        self._is_escaped = False
 
     def push(self, character: str) -> None:
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        else:
-            self._in_string = character == '"'
-            self.depth += (character == "{") - (character == "}")
+        if self._is_escaped:
+            self._is_escaped = False
+        elif character == '"':
+            self._in_string = not self._in_string
+        elif self._in_string:
+            self._is_escaped = character == "\\"
+        elif character == "{":
+            self.depth += 1
+        elif character == "}":
+            self.depth -= 1
 
 
 class ToolCallParser:
-    """What turns out to be no call of a known function is content after all."""
+    """A state machine over characters. Whatever is not a call of a known function is content."""
 
     def __init__(self, names: Collection[str], *, needs_tag: bool = False) -> None:
+        """With `needs_tag`, a bare JSON object is content even at the start of the reply."""
         self.num_calls = 0
         self._names = names
         self._needs_tag = needs_tag
         self._state: Callable[[str], None] = self._in_text
         self._nesting = _Nesting()
-        self._lead = self._object = ""  # held back: tags and spaces, and what may be a call
-        self._follows_call = self._follows_text = False
+        self._follows_call = False
+        self._follows_text = False
+        # Held back until it is known whether they belong to a call.
+        self._prefix = ""
+        self._object = ""
+        # What the next `push` returns.
         self._content = ""
         self._parts: list[CallPart] = []
 
     def push(self, text: str, is_last: bool) -> tuple[str, list[CallPart]]:
+        """The new content, and the new parts of calls."""
         for character in text:
             self._state(character)
         if is_last:
             self._release()
-        found, self._content, self._parts = (self._content, self._parts), "", []
-        return found
+        content = self._content
+        parts = self._parts
+        self._content = ""
+        self._parts = []
+        return content, parts
 
     def _in_text(self, character: str) -> None:
-        rest = self._after_lead(self._lead + character)
-        is_tagged = any(opener in self._lead for opener in OPENERS)
-        if rest == "{" and (is_tagged or not (self._follows_text or self._needs_tag)):
-            self._state, self._nesting, self._object = self._in_object, _Nesting(), character
+        rest = self._without_prefix(self._prefix + character)
+        if rest == "{" and self._may_start_call():
+            self._state = self._in_object
+            self._nesting = _Nesting()
+            self._object = character
         elif any(tag.startswith(rest) for tag in _TAGS):
-            self._lead += character
-        elif character == "<":
+            self._prefix += character
+        elif character == "<":  # what was held is no tag, but one may start here
             self._release()
-            self._lead = character
+            self._prefix = character
         else:
-            self._lead += character
+            self._prefix += character
             self._release()
 
     def _in_object(self, character: str) -> None:
         self._object += character
         self._nesting.push(character)
-        if character == "{" and (head := _HEAD.fullmatch(self._object)) and head[1] in self._names:
-            self._begin_call(head[1], character)
+        header = _CALL_HEADER.fullmatch(self._object) if character == "{" else None
+        if header and header[1] in self._names:
+            self._begin_call(header[1], character)
             self._state = self._in_arguments
-        elif not self._nesting.depth:
+        elif self._nesting.depth == 0:
             self._state = self._in_text
-            if call := self._parsed():
-                self._begin_call(*call)
-            else:
+            call = self._parse_whole_call()
+            if call is None:
                 self._release()
+            else:
+                self._begin_call(*call)
 
     def _in_arguments(self, character: str) -> None:
         self._nesting.push(character)
@@ -101,31 +121,45 @@ class ToolCallParser:
 
     def _after_arguments(self, character: str) -> None:
         self._nesting.push(character)
-        if not self._nesting.depth:
+        if self._nesting.depth == 0:
             self._state = self._in_text
 
-    def _parsed(self) -> tuple[str, str] | None:
-        """A call whose keys came in another order, so that it could not be streamed."""
+    def _may_start_call(self) -> bool:
+        if any(opener in self._prefix for opener in OPENERS):
+            return True
+        return not self._follows_text and not self._needs_tag
+
+    def _parse_whole_call(self) -> tuple[str, str] | None:
+        """The name and arguments of a call whose key order kept it from being streamed."""
         try:
             call = json.loads(self._object)
         except (ValueError, RecursionError):
             return None
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name = call.get("name")
         if not isinstance(name, str) or name not in self._names:
             return None
-        return name, arguments if isinstance(arguments, str) else json.dumps(arguments)
+        arguments = call.get("arguments", call.get("parameters", {}))
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments)
+        return name, arguments
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._parts.append(CallPart(self.num_calls, name, arguments))
         self.num_calls += 1
-        self._lead = self._object = ""
-        self._follows_call, self._follows_text = True, False
+        self._prefix = ""
+        self._object = ""
+        self._follows_call = True
+        self._follows_text = False
 
     def _release(self) -> None:
-        text = (self._after_lead(self._lead) if self._follows_call else self._lead) + self._object
-        self._content += text
-        self._lead = self._object = ""
-        self._follows_call, self._follows_text = False, True
+        """What was held back is content, except for the tags and separators that end a call."""
+        prefix = self._without_prefix(self._prefix) if self._follows_call else self._prefix
+        self._content += prefix + self._object
+        self._prefix = ""
+        self._object = ""
+        self._follows_call = False
+        self._follows_text = True
 
-    def _after_lead(self, text: str) -> str:
-        return (_LEAD_AFTER_CALL if self._follows_call else _LEAD).sub("", text, count=1)
+    def _without_prefix(self, text: str) -> str:
+        pattern = _PREFIX_AFTER_CALL if self._follows_call else _PREFIX
+        return pattern.sub("", text, count=1)

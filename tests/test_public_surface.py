@@ -6,48 +6,78 @@
 import inspect
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import typer
+from lm_eval.api.registry import get_model
+from prometheus_client.parser import text_string_to_metric_families
 
 import octavo
+import octavo.harness
 from octavo.batch import checkpoint, results
 from octavo.batch.config import BatchConfig
 from octavo.calls.catalog import Catalog
 from octavo.cli.main import app
 from octavo.cluster.config.options import Autoscaling, ModelConfig, ServeConfig
 from octavo.cluster.config.serve_file import IMPORT_PATH
+from octavo.cluster.gateway.metrics import Metrics
 from octavo.engine.config import EngineConfig
 from octavo.protocols.app import create_app
 from octavo.protocols.kserve import contract
+from tests.support.released import RELEASED
 
 PINNED = Path(__file__).with_name("surface.txt")
 
 
 def parameters(label, function):
     yield label
-    for place, p in enumerate(inspect.signature(function).parameters.values()):
-        where = f"#{place}" if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.name.lower()
-        yield f"{label}({p.name}) {where}" + ("" if p.default is p.empty else f" = {p.default!r}")
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        is_positional = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        where = f"#{place}" if is_positional else parameter.kind.name.lower()
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        yield f"{label}({parameter.name}) {where}{default}"
+
+
+def members(name, cls):
+    yield name
+    is_record = is_dataclass(cls) or issubclass(cls, tuple | dict)
+    if not is_dataclass(cls):
+        yield from (f"{name}.{key}" for key in inspect.get_annotations(cls))
+    for key, member in vars(cls).items():
+        if key.startswith("_") and key != "__init__":
+            continue
+        if inspect.isfunction(member):
+            yield from parameters(f"{name}.{key}", member)
+        elif isinstance(member, property) and not is_record:
+            yield f"{name}.{key}"
 
 
 def python():
     for name in octavo.__all__:
         item = getattr(octavo, name)
-        if not inspect.isclass(item):
-            yield from parameters(name, item)
-            continue
-        yield name
-        is_record = is_dataclass(item) or issubclass(item, tuple | dict)
-        if not is_dataclass(item):
-            yield from (f"{name}.{key}" for key in inspect.get_annotations(item))
-        for key, member in vars(item).items():
-            if inspect.isfunction(member) and (key == "__init__" or not key.startswith("_")):
-                yield from parameters(f"{name}.{key}", member)
-            elif isinstance(member, property) and not key.startswith("_") and not is_record:
-                yield f"{name}.{key}"
-    yield from (
-        f"engine {f.name} = {f.default!r}" for f in fields(EngineConfig) if f.default is not MISSING
-    )
+        describe = members if inspect.isclass(item) else parameters
+        yield from describe(name, item)
+    for option in fields(EngineConfig):
+        if option.default is not MISSING:
+            yield f"engine {option.name} = {option.default!r}"
+
+
+def harness():
+    backend = get_model("octavo")
+    yield f"lm-eval backend octavo is {backend.__module__}.{backend.__name__}"
+    yield from members("harness.OctavoLM", octavo.harness.OctavoLM)
+
+
+def metrics():
+    """As Prometheus scrapes them, once there is a replica and a request has finished."""
+    gateway = Metrics("gateway")
+    model = gateway.of_model("m")
+    model.finished.labels(*model.labels, "stop").inc()
+    replica_set = MagicMock(heartbeats={"replica": MagicMock()})  # every figure reads as 1
+    text = gateway.cluster_text({"m": replica_set}, ()).decode()
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            yield f"metric {sample.name} {family.type} {','.join(sorted(sample.labels))}"
 
 
 def commands():
@@ -86,14 +116,36 @@ def stored():
 
 
 def surface():
-    return sorted({*python(), *commands(), *protocols(), *stored()})
+    return {*python(), *harness(), *commands(), *protocols(), *metrics(), *stored()}
+
+
+def lines_of(path):
+    return set(path.read_text().splitlines())
+
+
+def regenerate(path):
+    lines = lines_of(path) | surface()
+    path.write_text("".join(f"{line}\n" for line in sorted(lines)))
 
 
 def test_nothing_public_has_changed_unnoticed():
-    pinned, now = set(PINNED.read_text().splitlines()), set(surface())
+    pinned = lines_of(PINNED)
+    now = surface()
     assert not pinned - now, "this breaks users' programs or files"
     assert not now - pinned, "run `python -m tests.test_public_surface` to pin what is new"
 
 
+def test_every_released_line_is_still_pinned():
+    released = lines_of(RELEASED / "surface.txt") | lines_of(RELEASED / "harness-and-metrics.txt")
+    assert not released - lines_of(PINNED)
+
+
+def test_regenerating_adds_what_is_new_and_keeps_what_is_gone(tmp_path):
+    path = tmp_path / "surface.txt"
+    path.write_text("LLM\nLLM.a_method_that_was_removed\n")
+    regenerate(path)
+    assert lines_of(path) == surface() | {"LLM.a_method_that_was_removed"}
+
+
 if __name__ == "__main__":
-    PINNED.write_text("\n".join([*sorted({*PINNED.read_text().splitlines(), *surface()}), ""]))
+    regenerate(PINNED)

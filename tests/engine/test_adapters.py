@@ -10,6 +10,7 @@ import torch
 from octavo import LLM, AsyncLLM, InvalidRequestError, LoRARequest, SamplingParams
 from octavo.calls.lora import adapter_of
 from tests.support import oracle, peft_oracle
+from tests.support.forking import forked_children
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
 
 [PROMPT] = random_prompts(40)
@@ -77,7 +78,9 @@ async def test_an_engine_process_that_has_room_for_one_adapter(tiny):
         peft_oracle.two_adapters(tiny("llama")),
     )
     room = max(adapter_of(request).num_bytes for request in requests)
-    async with AsyncLLM(tiny("llama"), device="cpu", max_lora_bytes=room) as llm:
+    with forked_children():
+        llm = AsyncLLM(tiny("llama"), device="cpu", max_lora_bytes=room)
+    async with llm:
         for index in (0, 0, 1, 0):
             *_, last = [
                 out async for out in llm.generate(PROMPT, PARAMS, lora_request=requests[index])

@@ -40,9 +40,9 @@ def test_extreme_settings_keep_the_best_token(tiny, dtype, params, backend):
     )
     llm = LLM(tiny("llama"), dtype=dtype, kernel_backend=backend)
     raw = replace(extreme, logprobs_mode="raw_logprobs")
-    output, twin, healthy = llm.generate(random_prompts(9) * 3, [extreme, raw, GREEDY])
-    assert (tokens(output), len(tokens(healthy))) == (tokens(twin), 12)
-    chosen, best = twin.outputs[0].logprobs.arrays.logprobs.T
+    output, as_raw, healthy = llm.generate(random_prompts(9) * 3, [extreme, raw, GREEDY])
+    assert (tokens(output), len(tokens(healthy))) == (tokens(as_raw), 12)
+    chosen, best = as_raw.outputs[0].logprobs.arrays.logprobs.T
     assert (best - chosen).max() <= (0.02 if extreme.temperature == 0.001 else 0)  # a near tie
     assert np.isfinite(output.outputs[0].cumulative_logprob)
     assert not np.isnan(output.outputs[0].logprobs.arrays.logprobs).any()

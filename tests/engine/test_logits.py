@@ -4,6 +4,7 @@ import pytest
 from octavo import LLM, AsyncLLM, InvalidRequestError, SamplingParams
 from octavo.engine.runtime import runner
 from tests.support import oracle
+from tests.support.forking import forked_children
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
 
 BOTH = {"return_logits": True, "return_prompt_logits": True}
@@ -38,7 +39,9 @@ def test_logits_are_raw_and_whole_cached_or_not(tiny, monkeypatch, model, option
 
 
 async def test_logits_cross_the_wire(tiny):
-    async with AsyncLLM(tiny("llama"), dtype="float32") as llm:
+    with forked_children():
+        llm = AsyncLLM(tiny("llama"), dtype="float32")
+    async with llm:
         outputs = [output async for output in llm.generate("Hi", SamplingParams(**BOTH, **EDITED))]
     assert_logits_match(tiny("llama"), outputs[-1])
 

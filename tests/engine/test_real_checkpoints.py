@@ -35,11 +35,12 @@ def test_float32_matches_transformers(model):
         assert llm._engine.scheduler.stats().num_preemptions > 0
     assert runs["cached"][-1].num_cached_tokens > longest - 17
 
-    expected = [oracle.greedy(model, output.prompt_token_ids, 24) for output in runs["alone"]]
+    for output in runs["alone"]:
+        oracle.assert_greedy(model, output, PARAMS.max_tokens)
+    expected = [output.outputs[0].token_ids for output in runs["alone"]]
     for name, outputs in runs.items():
-        assert [o.outputs[0].token_ids for o in outputs] == expected * (
-            len(outputs) // len(expected)
-        ), name
+        repeats = len(outputs) // len(expected)
+        assert [output.outputs[0].token_ids for output in outputs] == expected * repeats, name
         for output in outputs:
             oracle.assert_logprobs_match(model, output, tolerance=1e-3)
 

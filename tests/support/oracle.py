@@ -54,6 +54,18 @@ def greedy(model, prompt, max_tokens):
     return tokens[0, 1 if peer.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
+def assert_greedy(model, output, max_tokens):
+    """What comparing with `greedy` checks, in one forward pass instead of one per token."""
+    prompt, source = _prompt_and_source(output)
+    token_ids = output.outputs[0].token_ids
+    expected = _logprobs(model, tuple(prompt + token_ids), source and tuple(source))
+    assert token_ids == expected[len(prompt) - 1 : -1].argmax(axis=1).tolist()
+
+    end_tokens = np.atleast_1d(load(model, "float32").generation_config.eos_token_id)
+    ends = [count for count, token_id in enumerate(token_ids, 1) if token_id in end_tokens]
+    assert len(token_ids) == min([*ends, max_tokens])
+
+
 def assert_logprobs_match(model, output, tolerance=1e-3):
     """Check every reported logprob, alternative and rank, on the engine's own tokens."""
     prompt, source = _prompt_and_source(output)
@@ -67,14 +79,17 @@ def assert_logprobs_match(model, output, tolerance=1e-3):
             assert output.prompt_logprobs[0] is None
             reported |= dict(enumerate(output.prompt_logprobs[1:], start=1))
         for position, entries in reported.items():
-            row = expected[position - 1]
             assert next(iter(entries)) == token_ids[position]
-            np.testing.assert_allclose(
-                list(entries.values()), row[list(entries)], rtol=0, atol=tolerance
-            )
             for token_id, entry in entries.items():
-                surely_better = (row > row[token_id] + 2 * tolerance).sum()
-                assert surely_better < entry.rank <= (row >= row[token_id] - 2 * tolerance).sum()
+                _assert_entry_matches(entry, token_id, expected[position - 1], tolerance)
+
+
+def _assert_entry_matches(entry, token_id, row, tolerance):
+    expected = row[token_id]
+    assert abs(entry - float(expected)) <= tolerance, f"{token_id}: {entry} is not {expected}"
+    surely_better = np.count_nonzero(row > expected + 2 * tolerance)
+    perhaps_as_good = np.count_nonzero(row >= expected - 2 * tolerance)
+    assert surely_better < entry.rank <= perhaps_as_good, f"{token_id} has rank {entry.rank}"
 
 
 def rounding_error(model, output, dtype):

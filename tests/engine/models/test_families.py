@@ -4,6 +4,7 @@ import pytest
 
 from octavo import LLM, LoRARequest, SamplingParams
 from tests.support import oracle, peft_oracle
+from tests.support.forking import forked_children
 from tests.support.tiny_models import FAMILIES, VARIANTS, random_prompts
 
 [LONG] = random_prompts(37)
@@ -27,13 +28,13 @@ CASES = [
 
 @pytest.mark.parametrize(("model", "way"), CASES)
 def test_tokens_logprobs_and_lora(tiny, tmp_path, model, way):
-    count, folder = 2 if way == "triton" else 12, tiny(model)
+    folder = tiny(model)
+    count = 2 if way == "triton" else 12
     params = SamplingParams(temperature=0, max_tokens=count, logprobs=2, prompt_logprobs=1)
     adapted = peft_oracle.with_lora(folder)
     adapted.save_pretrained(tmp_path)
-    with LLM(
-        folder, **{"device": "cpu", "dtype": "float32", "max_model_len": 64} | WAYS[way]
-    ) as llm:
+    options = {"device": "cpu", "dtype": "float32", "max_model_len": 64} | WAYS[way]
+    with forked_children(), LLM(folder, **options) as llm:
         loras = [None, LoRARequest("a", 1, tmp_path), None]
         cold, tuned, cached = llm.generate(PROMPTS, params, lora_request=loras)
 

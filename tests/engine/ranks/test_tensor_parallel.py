@@ -4,6 +4,7 @@ import pytest
 from octavo import LLM, EngineError, SamplingParams
 from octavo.engine.loading.weights import Checkpoint
 from tests.support import oracle
+from tests.support.forking import forked_children
 from tests.support.workloads import assert_close, generate_all
 
 pytestmark = pytest.mark.slow
@@ -25,10 +26,13 @@ def workers():
 )
 def test_ranks_give_one_ranks_results(tiny, model, size, options):
     expected, expected_featured = generate_all(LLM(tiny(model), device="cpu"), model)
-    with LLM(tiny(model), device="cpu", tensor_parallel_size=size, **options) as llm:
-        assert len(workers()) == size - 1
+    with (
+        forked_children() as ranks,
+        LLM(tiny(model), device="cpu", tensor_parallel_size=size, **options) as llm,
+    ):
+        assert [rank.poll() for rank in ranks] == [None] * (size - 1)
         outputs, featured = generate_all(llm, model)
-    assert workers() == []
+    assert not any(psutil.pid_exists(rank.pid) for rank in ranks)
     assert_close(outputs + featured, expected + expected_featured)
     for output in outputs:
         oracle.assert_logprobs_match(tiny(model), output, tolerance=1e-4)

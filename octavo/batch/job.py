@@ -65,9 +65,7 @@ class Job:
         scratch_folder = stack.enter_context(self._checkpoint.scratch())
         self._row_store = stack.enter_context(closing(RowStore(scratch_folder)))
         self._ingest = Ingest(self._row_store, config)
-        self._owns_checkpoint = (
-            False  # whether the one on disk is this job's, and unfinished
-        )
+        self._owns_checkpoint = False  # whether the one on disk is this job's, and unfinished
         try:
             self._check_earlier_run()
         except ConfigError:

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from octavo.cli.launch import connect, http_address
+from octavo.cli.launch import connect
 from octavo.cli.progress import stage
 from octavo.engine.errors import ConfigError
+from octavo.replicas.serve import ray_internals
 
 
 def drain(
@@ -23,5 +24,5 @@ def drain(
         raise ConfigError(f"the cluster runs no application called {name!r}")
     with stage("Draining"):
         time_left_s = drain_gateways(name)
-        _, port = http_address()
+        _, port = ray_internals.http_address()
         wait_until_sent(port, time_left_s)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from octavo.cli.progress import console, stage
 from octavo.cli.signals import ignore_signals, stop_on_signals
 from octavo.engine.errors import ConfigError, redacted
+from octavo.replicas.serve import ray_internals
 
 if TYPE_CHECKING:
     from octavo.cluster.config.options import ModelConfig, ServeConfig
@@ -56,14 +57,6 @@ def connect(address: str) -> None:
             problem = f"cannot connect to Ray at {address}: {error}"
             raise ConfigError(redacted(problem, address)) from None
     logging.getLogger("ray.serve").disabled = True  # in this process, it only narrates
-
-
-def http_address() -> tuple[str, int]:
-    """Where the running Serve listens."""
-    from ray.serve.context import _get_global_client
-
-    client: Any = _get_global_client()
-    return client.http_config.host, client.http_config.port
 
 
 def _warn_if_exposed(plan: "ServeFile") -> None:
@@ -138,7 +131,7 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
         raise
     finally:
         if name in serve.status().applications:
-            serve.delete(name, _blocking=waits)
+            ray_internals.delete_application(name, wait=waits)
 
 
 def _fetch(model: "ModelConfig") -> bool:
@@ -219,7 +212,7 @@ def _drain(plan: "ServeFile", is_private: bool) -> None:
 
 def _check_serve_address(host: str, port: int) -> None:
     """A Serve that was already running keeps its own address."""
-    actual_host, actual_port = http_address()
+    actual_host, actual_port = ray_internals.http_address()
     if (actual_host, actual_port) != (host, port):
         raise ConfigError(
             f"Serve on this cluster already listens on {actual_host}:{actual_port}. To serve there,"

@@ -119,7 +119,7 @@ def _with_flags(model: "ModelConfig", flags: dict[str, Any]) -> "ModelConfig":
 
 def _origins(values: list[str]) -> list[Any]:
     """Each value is one origin, or a JSON list of them as vLLM takes it."""
-    origins = []
+    origins: list[Any] = []
     for value in values:
         try:
             origins += json.loads(value) if value.startswith("[") else [value]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.cache.groups import CacheGroup
+from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.request import Request
 

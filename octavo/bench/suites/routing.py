@@ -87,7 +87,7 @@ async def _send(
     """Returns the requests a second, and the share of prompt tokens that were cached."""
     settings = {"model": model, "max_tokens": _NEW_TOKENS, "ignore_eos": True, "temperature": 0}
     unsent = iter(prompts)
-    cached_shares = []
+    cached_shares: list[float] = []
 
     async def client() -> None:
         for prompt in unsent:

@@ -5,12 +5,12 @@ from itertools import chain, zip_longest
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache.allocation import Allocation
-from octavo.engine.cache.groups import pool_size
 from octavo.engine.cache.lora_slots import LoraSlots
 from octavo.engine.cache.policies import policy_for
 from octavo.engine.cache.pool import BlockPool
 from octavo.engine.cache.prefix_cache import PrefixCache
 from octavo.engine.cache.tokens import Tokens
+from octavo.engine.cache_groups import pool_size
 from octavo.engine.limits import Limits
 from octavo.engine.step import NULL_BLOCK, TableUpdate
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.engine.cache.groups import CacheGroup
+from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.layers.attention import CrossAttention, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.feed_forward import FeedForward

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from octavo.engine.cache.groups import CacheGroup, count_tensors, pool_size
+from octavo.engine.cache_groups import CacheGroup, count_tensors, pool_size
 from octavo.engine.layers.batch import LayerCache
 from octavo.engine.runtime.transfer import upload
 from octavo.engine.step import NULL_BLOCK

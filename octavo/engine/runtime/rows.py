@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.engine.cache.groups import CacheGroup
+from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.layers.batch import Batch
 from octavo.engine.request import Request
 from octavo.engine.runtime.transfer import upload, upload_indices

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.engine.cache.groups import CacheGroup, split_groups
+from octavo.engine.cache_groups import CacheGroup, split_groups
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import declare_cache_groups
 from octavo.engine.loading.table import WeightTable

@@ -5,16 +5,17 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
+from io import BufferedIOBase, RawIOBase
 from itertools import starmap
 from operator import attrgetter
-from typing import IO, Any
+from typing import Any
 
 import msgpack
 import numpy as np
 
 from octavo.calls.progress import Progress
 from octavo.engine.adapters import Adapter
-from octavo.engine.cache.groups import CacheGroup
+from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
@@ -124,7 +125,7 @@ def framed(message: Any) -> Iterator[bytes]:
         yield _LENGTH.pack(len(piece)) + piece
 
 
-def read_frames(stream: IO[bytes]) -> Iterator[Any]:
+def read_frames(stream: RawIOBase | BufferedIOBase) -> Iterator[Any]:
     """Each message, until the stream ends or is cut off."""
     joiner = Joiner()
     while True:

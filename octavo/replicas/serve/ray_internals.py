@@ -68,8 +68,9 @@ def http_address() -> tuple[str, int]:
     """Where the running Serve listens, which the first application on a cluster has decided."""
     from ray.serve.context import _get_global_client
 
-    options = _get_global_client().http_config
-    return options.host, options.port
+    client = _get_global_client()
+    assert client is not None  # it raises instead
+    return client.http_config.host, client.http_config.port
 
 
 def delete_application(name: str, wait: bool) -> None:

@@ -1,8 +1,8 @@
 import psutil
 import pytest
+from octavo.engine.loading.weights import Checkpoint
 
 from octavo import LLM, EngineError, SamplingParams
-from octavo.engine.loading.weights import Checkpoint
 from tests.support import oracle
 from tests.support.forking import forked_children
 from tests.support.workloads import assert_close, generate_all

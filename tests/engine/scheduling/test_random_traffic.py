@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.cache.groups import CacheGroup, split_groups
+from octavo.engine.cache_groups import CacheGroup, split_groups
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request

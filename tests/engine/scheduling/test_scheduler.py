@@ -3,8 +3,8 @@ from dataclasses import fields
 import pytest
 
 from octavo.engine.cache.bloom_filter import bit_indices, unpack_bloom_filter
-from octavo.engine.cache.groups import CacheGroup
 from octavo.engine.cache.keys import extend_keys, root_key
+from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request

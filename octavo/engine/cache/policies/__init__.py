@@ -1,10 +1,10 @@
 """One policy per kind of cache group: which blocks it needs, and where it can resume."""
 
-from octavo.engine.cache.groups import CacheGroup
 from octavo.engine.cache.policies.encoder import EncoderPolicy
 from octavo.engine.cache.policies.full import FullPolicy
 from octavo.engine.cache.policies.interface import CachePolicy
 from octavo.engine.cache.policies.window import WindowPolicy
+from octavo.engine.cache_groups import CacheGroup
 
 
 def policy_for(group: CacheGroup, block_size: int, token_budget: int) -> CachePolicy:

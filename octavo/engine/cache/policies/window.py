@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from octavo.engine.cache.groups import max_window_blocks
 from octavo.engine.cache.tokens import Tokens
+from octavo.engine.cache_groups import max_window_blocks
 
 
 @dataclass(frozen=True, slots=True)

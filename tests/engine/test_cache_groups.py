@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.engine.cache.groups import CacheGroup, count_tensors, pool_size, split_groups
+from octavo.engine.cache_groups import CacheGroup, count_tensors, pool_size, split_groups
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams

@@ -46,4 +46,4 @@ def test_a_batch_file(name):
     for section, values in as_json(now).items():
         assert without_new_options(values, released[section]) == released[section]
     # These identify a job, so one more would keep its checkpoint from resuming.
-    assert as_json(config.decisive_settings()) == released["identity"]
+    assert as_json(config.identity_settings()) == released["identity"]

@@ -123,7 +123,7 @@ class AsyncLLM:
                 with RunningCall(Call([request]), lambda _: nullcontext(sender)) as running:
                     yield running
             except InvalidRequestError as error:
-                # Its grammar could not be followed. Here, only a refusal is an invalid request.
+                # Its grammar could not be followed. `AsyncLLM` promises `EngineError` in a stream.
                 raise EngineError(str(error)) from None
             finally:
                 if self._streams.get(request_id) is stream:  # after `abort`, it may be another's

@@ -26,7 +26,7 @@ logger = logging.getLogger("octavo")
 # kills the engine twice more, it is the cause.
 _LOSSES_BEFORE_SUSPECT = 2
 _MAX_LOSSES = 4
-_MAX_FRUITLESS_RESTARTS = 2 * _MAX_LOSSES
+_MAX_RESTARTS_WITHOUT_PROGRESS = 2 * _MAX_LOSSES
 
 
 class BrokenEngineError(Exception):
@@ -41,7 +41,7 @@ class Worker:
         self._builder = RequestBuilder(self._client.tokenizer, self._client.limits, seed=None)
         self._restarting = asyncio.Lock()
         self._one_suspect_at_a_time = asyncio.Lock()
-        self._num_fruitless_restarts = 0  # since a sample last ran to its end
+        self._restarts_without_progress = 0  # since a sample last ran to its end
 
     async def run(self, row_request: str, tokens: Counter[str]) -> Json:
         """Whatever is wrong with the row becomes its result. Adds its work to `tokens`."""
@@ -72,7 +72,7 @@ class Worker:
         with self._client.submit(request) as stream:
             async for deltas in stream:
                 if any(delta.finish_reason for delta in deltas):
-                    self._num_fruitless_restarts = 0
+                    self._restarts_without_progress = 0
                 yield Progress.local(deltas)
 
     async def _restart(self) -> None:
@@ -80,9 +80,9 @@ class Worker:
             failure = self._client.failure
             if failure is None:  # another request has done it meanwhile
                 return
-            if self._num_fruitless_restarts == _MAX_FRUITLESS_RESTARTS:
+            if self._restarts_without_progress == _MAX_RESTARTS_WITHOUT_PROGRESS:
                 raise BrokenEngineError(f"an engine keeps failing: {failure}")
-            self._num_fruitless_restarts += 1
+            self._restarts_without_progress += 1
             logger.warning("Starting the engine again: %s", failure)
             self._client.close()
             try:

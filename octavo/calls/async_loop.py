@@ -58,7 +58,7 @@ class RunningCall:
         self._is_cancelled = False
         self._error: Exception | None = None
         self._changed = asyncio.Event()
-        self._ended = asyncio.Event()  # apart, so that `whole` does not wake for every token
+        self._ended = asyncio.Event()  # `whole` waits for this, so no token wakes it
         if not call.requests:
             self._end()
         self._start_next()
@@ -130,6 +130,8 @@ class RunningCall:
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
+        if task.cancelled() and not self._is_cancelled:  # from outside, as at a loop's shutdown
+            self.fail(EngineError("the request's task was cancelled"))
         self._on_request_end()
         self._start_next()
 
@@ -161,7 +163,7 @@ class RunningCall:
     async def _attempt(
         self, index: int, stream: AsyncGenerator[Progress, None]
     ) -> Exception | None:
-        """If the call refuses a delta, returns why. That is no fault of the sender's to retry."""
+        """Returns the error, if `Call.feed` raises one: unlike a sender's, it is not retried."""
         async with aclosing(stream):
             async for progress in stream:
                 try:

@@ -31,7 +31,7 @@ def run_blocking(
                 index, text, deltas = running[delta.request_id]
                 if not text.push(delta):
                     continue
-                # Nobody reads before the end, so a token costs only this, and a request one `feed`.
+                # Nobody reads before the end, so the call is fed once per request, not per token.
                 deltas.append(delta)
                 if not text.unfinished:
                     call.feed(index, deltas)

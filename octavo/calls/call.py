@@ -62,19 +62,22 @@ class _Unread:
     recent: list[Delta] = field(default_factory=list)  # as they were fed
 
     def add(self, delta: Delta) -> None:
-        """Join early, or the garbage collector would stall the process on millions of deltas."""
         self.recent.append(delta)
+        # Join early, or the garbage collector would stall the process on millions of deltas.
         is_due = len(self.recent) == _DELTAS_PER_PART or delta.finish_reason is not None
         if is_due and self.recent[0].logits is None:  # logits are too large to copy twice
             self.parts.append(joined(self.recent))
             self.recent = []
+
+    def deltas(self) -> list[Delta]:
+        return self.parts + self.recent
 
 
 class Backlog:
     """An update whose deltas are not joined yet. Any thread may join them."""
 
     def __init__(self, unread: Mapping[tuple[int, int], _Unread], usage: Usage) -> None:
-        self._samples = [(index, each.parts + each.recent) for (index, _), each in unread.items()]
+        self._samples = [(index, each.deltas()) for (index, _), each in unread.items()]
         self._usage = usage
 
     @property

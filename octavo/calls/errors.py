@@ -20,7 +20,7 @@ class DrainingError(UnavailableError):
         super().__init__(message)
 
 
-class FutileError(UnavailableError):
+class NonRetryableError(UnavailableError):
     """Sending the request again would fail again, or cost more replicas."""
 
 

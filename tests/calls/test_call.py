@@ -262,6 +262,15 @@ async def test_each_request_ends_exactly_once_whenever_its_call_is_cancelled(num
     assert (len(ends), sender.num_open) == (30, 0)
 
 
+async def test_a_task_that_somebody_else_cancels_fails_the_call():
+    others = asyncio.all_tasks()
+    with RunningCall(Call([new_request()]), StubSender()) as running:
+        [task] = asyncio.all_tasks() - others
+        task.cancel()
+        with pytest.raises(EngineError, match="cancelled"):
+            await asyncio.wait_for(running.whole(), 30)
+
+
 async def test_requests_are_cancelled_in_bursts(monkeypatch):
     monkeypatch.setattr("octavo.calls.async_loop._CANCEL_PAUSE_S", 3600)
     sender = StubSender()

@@ -39,7 +39,7 @@ class LocalPool:
         self.replica_set = ReplicaSet()
         self.replica_set.update({"local": {"heartbeat": wire.pack(client.heartbeat)}})
 
-    async def generate(self, request, timeout_s, window):
+    async def generate(self, request, timeout_s, send_slots):
         if request.adapter is not None:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:

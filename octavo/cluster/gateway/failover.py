@@ -5,7 +5,12 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.errors import (
+    NonRetryableError,
+    NoReplicaError,
+    ReplicaLostError,
+    UnavailableError,
+)
 from octavo.calls.progress import Progress
 from octavo.engine.errors import EngineError
 from octavo.engine.request import Request
@@ -68,7 +73,7 @@ class Failover:
             raise error
         if self._num_failovers == self._max_failovers:  # the request itself may be what kills them
             message = f"{error}, and the request has used its {self._max_failovers} failover(s)"
-            raise FutileError(message) from None
+            raise NonRetryableError(message) from None
         self._on_failover(error)
         self._num_failovers += 1
         self._deadline = Deadline(self._wait_s)

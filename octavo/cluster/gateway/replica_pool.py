@@ -12,7 +12,12 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from octavo.calls.errors import FutileError, NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.errors import (
+    NonRetryableError,
+    NoReplicaError,
+    ReplicaLostError,
+    UnavailableError,
+)
 from octavo.calls.progress import Progress
 from octavo.calls.sizes import request_bytes
 from octavo.cluster.config.options import ModelConfig
@@ -45,6 +50,8 @@ class ReplicaPool:
         self._may_be_empty = config.min_replicas == 0
         self._block_size = config.engine_config().block_size
         self._silence_timeout_s = config.silence_timeout_s
+        # An engine finishes its step first, and gives up on that after its own timeout.
+        self._control_timeout_s = config.engine_config().stall_timeout_s + config.silence_timeout_s
         self._silence = SilenceWatch(config.silence_timeout_s)
 
     async def limits(self, timeout_s: float) -> Limits:
@@ -62,32 +69,38 @@ class ReplicaPool:
 
     async def control(self, command: Command) -> Reply:
         """Sends it to every running replica. If one fails, the others still carry it out."""
-        if self._may_be_empty and not self.replica_set.live:
+        addressed = set(self.replica_set.live)
+        if self._may_be_empty and not addressed:
             return Reply([])
         try:
             broadcast = Context().run(self._handle.broadcast, "control", wire.pack(command))
-            results = await broadcast.results_async(return_exceptions=True)
+            async with asyncio.timeout(self._control_timeout_s):
+                results = await broadcast.results_async(return_exceptions=True)
         except _LOSSES as error:
-            raise UnavailableError(f"no replica could be sent {command!r}") from error
+            raise UnavailableError(f"not every replica answered {command!r}") from error
         ranks = []
         for result in results:
             if isinstance(result, Exception):
                 cause = _translated(result, is_accepted=True)
                 raise UnavailableError(f"a replica did not carry out {command!r}: {cause!r}")
             ranks += wire.unpack(result).ranks
+        # Serve silently skips a replica that it cannot reach at the moment.
+        missed = addressed.intersection(self.replica_set.live) - {rank.replica for rank in ranks}
+        if missed:
+            raise UnavailableError(f"{command!r} did not reach the replica {min(missed)}")
         return Reply(ranks)
 
     async def generate(
-        self, request: Request, timeout_s: float, window: asyncio.Semaphore | None = None
+        self, request: Request, timeout_s: float, send_slots: asyncio.Semaphore | None = None
     ) -> AsyncGenerator[Progress, None]:
         """Waits up to `timeout_s` to be routed. Closing this aborts the request.
 
-        It holds a place in its call's `window` until a replica has acknowledged it.
+        It holds one of its call's `send_slots` until a replica has acknowledged it.
         """
-        messages = self._exchange(request, timeout_s, acknowledge=window is not None)
+        messages = self._exchange(request, timeout_s, acknowledge=send_slots is not None)
         async with aclosing(messages), AsyncExitStack() as place:
-            if window is not None:
-                await place.enter_async_context(window)
+            if send_slots is not None:
+                await place.enter_async_context(send_slots)
             async for progress in messages:
                 await place.aclose()
                 if progress.deltas:
@@ -149,7 +162,7 @@ def _calling(handle: DeploymentHandle, *arguments: Any, **options: Any) -> Itera
 
 def _translated(error: Exception, is_accepted: bool) -> Exception:
     if isinstance(error, DeploymentUnavailableError):
-        return FutileError("this model's replicas fail to start; `serve status` says why")
+        return NonRetryableError("this model's replicas fail to start; `serve status` says why")
     if not is_accepted:
         return NoReplicaError()
     cause = error.cause if isinstance(error, RayTaskError) else error

@@ -24,7 +24,7 @@ from octavo.text.tokenizer import Tokenizer
 
 # A call's requests that are on their way to a replica at once. gRPC serves all of a process's
 # calls from one queue of events, so a thousand at once would make every caller wait for seconds.
-_WINDOW = 8
+_MAX_UNACKNOWLEDGED = 8
 
 
 class ServedModel:
@@ -90,10 +90,12 @@ class ServedModel:
         call = Call(requests, OutputCap(self._config.max_output_bytes, prompt_output))
         self.check_room(len(requests))
         self._admission.enter(len(requests))
-        window = asyncio.Semaphore(_WINDOW) if len(requests) > _WINDOW else None
+        send_slots = None
+        if len(requests) > _MAX_UNACKNOWLEDGED:
+            send_slots = asyncio.Semaphore(_MAX_UNACKNOWLEDGED)
         running = RunningCall(
             call,
-            partial(self._open_sender, window=window, arrival=time.monotonic()),
+            partial(self._open_sender, send_slots=send_slots, arrival=time.monotonic()),
             max_running=self._max_running_per_call,
             on_request_end=self._admission.leave,
         )
@@ -110,11 +112,11 @@ class ServedModel:
 
     @contextmanager
     def _open_sender(
-        self, request: Request, window: asyncio.Semaphore | None, arrival: float
+        self, request: Request, send_slots: asyncio.Semaphore | None, arrival: float
     ) -> Iterator[Failover]:
         with RequestRecord(request, self._metrics, arrival) as record:
             yield Failover(
-                partial(self._pool.generate, window=window),
+                partial(self._pool.generate, send_slots=send_slots),
                 max_failovers=self._config.max_failovers,
                 wait_s=self._config.replica_wait_s,
                 on_progress=record.add,

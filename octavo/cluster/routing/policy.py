@@ -1,5 +1,6 @@
 """Routing by one cost: the prompt work a replica would have to do, and the load it already has."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -39,7 +40,7 @@ class RoutingInfo:
         self.decode_load = _ACTIVE_SAMPLE_COST * (request.params.beam_width or len(request.samples))
         keys: list[bytes] = []
         if request.encoder_token_ids:
-            keys = encoder_keys(root_key(request), -(-self.num_tokens // block_size))
+            keys = encoder_keys(root_key(request), math.ceil(self.num_tokens / block_size))
         else:
             extend_keys(keys, root_key(request), request.prompt_token_ids, block_size)
         self.bloom_bytes, bits = np.divmod(bit_indices(keys), 8)

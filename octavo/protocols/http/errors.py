@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from octavo.calls.errors import (
     BodyError,
     DrainingError,
-    FutileError,
+    NonRetryableError,
     OverloadedError,
     UnavailableError,
     UnknownModelError,
@@ -39,7 +39,7 @@ def _headers(error: Exception) -> Mapping[str, str] | None:
             return {"Retry-After": str(error.retry_after_s)}
         case DrainingError():  # a new connection may reach another server
             return {"Retry-After": "1", "Connection": "close"}
-        case UnavailableError() if not isinstance(error, FutileError):
+        case UnavailableError() if not isinstance(error, NonRetryableError):
             return {"Retry-After": "1"}  # the next call waits for a replica itself
         case EngineError():
             return {"x-should-retry": "false"}

@@ -32,7 +32,7 @@ class StreamRenderer(Renderer, Protocol):
     streams: bool  # whether the client asked for a stream
 
     @property
-    def owes_prompts(self) -> bool:
+    def has_unsent_prompt_output(self) -> bool:
         """Whether any of `prompt_output` is still to be rendered."""
 
     def chunks(self, update: Update) -> Iterable[Json]: ...
@@ -99,7 +99,7 @@ async def _events(
     update: Update | None = first
     try:
         while update is not None:
-            prompt_bytes = reply.prompt_output.total() if reply.owes_prompts else 0
+            prompt_bytes = reply.prompt_output.total() if reply.has_unsent_prompt_output else 0
             if is_small(update.deltas, prompt_bytes):
                 yield b"".join(map(form.event, reply.chunks(update)))
             else:

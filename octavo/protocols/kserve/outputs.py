@@ -11,7 +11,7 @@ from octavo.engine.request import Delta
 from octavo.protocols.kserve.contract import CACHE_STATS
 from octavo.protocols.kserve.inputs import Inference
 
-Reply = dict[str, Any]  # tensors without their batch axis
+OutputTensors = dict[str, Any]  # of one reply, without their batch axis
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Replies:
     def finished(self) -> bool:
         return not self._num_unfinished
 
-    def add(self, delta: Delta) -> Iterator[Reply]:
+    def add(self, delta: Delta) -> Iterator[OutputTensors]:
         sample = self._samples[delta.index]
         if delta.index == 0:
             self._num_cached = delta.num_cached_tokens
@@ -70,14 +70,14 @@ class Replies:
         elif sample.finished or self._inference.streams:
             yield self._reply([delta.index])
 
-    def cut_short(self) -> Iterator[Reply]:
+    def cut_short(self) -> Iterator[OutputTensors]:
         """After a stop, each unfinished sample ends with what it has."""
         for index, sample in enumerate(self._samples):
             if not sample.finished:
                 last = Delta("", index, num_cached_tokens=self._num_cached, finish_reason="abort")
                 yield from self.add(last)
 
-    def _reply(self, indices: list[int]) -> Reply:
+    def _reply(self, indices: list[int]) -> OutputTensors:
         beams = [self._samples[index] for index in indices]
         reply = {name: self._tensor(name, beams, indices[0]) for name in self._inference.outputs}
         for beam in beams:

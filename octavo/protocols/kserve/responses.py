@@ -9,7 +9,7 @@ from octavo.calls.sizes import is_small, prompt_output_bytes
 from octavo.engine.limits import Limits
 from octavo.protocols.kserve.inputs import Inference
 from octavo.protocols.kserve.messages import InferRequest, stream_response, unary_response
-from octavo.protocols.kserve.outputs import Replies, Reply
+from octavo.protocols.kserve.outputs import OutputTensors, Replies
 
 _BATCH_BYTES = 2**16
 
@@ -57,7 +57,7 @@ class Responses:
             for reply in row.cut_short():
                 yield from self._encode(row, reply)
 
-    def _encode(self, row: Replies, reply: Reply) -> Iterator[bytes]:
+    def _encode(self, row: Replies, reply: OutputTensors) -> Iterator[bytes]:
         if row.finished:
             self._unfinished.discard(row)
         is_last = not self._unfinished

@@ -29,7 +29,6 @@ class PromptState:
     text: str | None
     tokenizer: Tokenizer | None  # None if the request wants no text
     scores: TokenScores | None = None
-    num_cached_tokens: int = 0
 
     @cached_property
     def context(self) -> list[int]:
@@ -52,15 +51,15 @@ class PromptState:
         return columns
 
     @cached_property
-    def facts(self) -> Json:
+    def reply_fields(self) -> Json:
         """vLLM's fields about the prompt, if the request asks for them."""
-        facts = {}
+        fields = {}
         if self.body.return_token_ids:
-            facts["prompt_token_ids"] = JsonArray(self.request.input_token_ids)
+            fields["prompt_token_ids"] = JsonArray(self.request.input_token_ids)
         if self.body.prompt_logprobs is not None:
             logprobs = self._logprobs(self.body.prompt_logprobs)
-            facts["prompt_logprobs"] = JsonArray(map(position_as_json, logprobs))
-        return facts
+            fields["prompt_logprobs"] = JsonArray(map(position_as_json, logprobs))
+        return fields
 
     def new_columns(self) -> LogprobColumns:
         skipped_ids: set[int] = set()
@@ -95,7 +94,7 @@ class Choice(ABC):
         if self._body.return_token_ids or self._prompt.tokenizer is None:
             choice["token_ids"] = delta.token_ids
         if self._is_first:
-            choice |= self._prompt.facts
+            choice |= self._prompt.reply_fields
         self._is_first = False
         return choice
 

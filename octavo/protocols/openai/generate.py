@@ -49,7 +49,7 @@ class GenerateReply:
                 error.param = "prompt_token_ids"
             raise
         self.requests = [request]
-        self.owes_prompts = True
+        self.has_unsent_prompt_output = True
         self.prompt_output = prompt_output_bytes(self.requests, builder.limits.vocab_size)
         self.prompt_output["prompt_token_ids"] = ID_BYTES * len(request.input_token_ids)
         param, count = builder.limits.count_logits(request)
@@ -63,8 +63,8 @@ class GenerateReply:
         deltas = [delta for _, delta in update.deltas]
         deltas.sort(key=lambda delta: delta.index)
         content: Json = self._envelope | {"outputs": list(map(self._output, deltas))}
-        if self.owes_prompts and deltas[0].index == 0:
-            self.owes_prompts = False
+        if self.has_unsent_prompt_output and deltas[0].index == 0:
+            self.has_unsent_prompt_output = False
             content |= self._about_prompt(deltas[0])
         return content
 
@@ -84,7 +84,7 @@ class GenerateReply:
         return output | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
     def _about_prompt(self, delta: Delta) -> Json:
-        facts: Json = {
+        fields: Json = {
             "prompt_token_ids": self.requests[0].input_token_ids,
             "num_cached_tokens": delta.num_cached_tokens,
         }
@@ -95,10 +95,10 @@ class GenerateReply:
                 rows = list(column)
                 for position in [0, *virtual_positions]:  # these have no logprob
                     rows[position] = None
-                facts[f"prompt_{name}"] = rows
+                fields[f"prompt_{name}"] = rows
         if delta.prompt_logits is not None:
-            facts["prompt_logits"] = Tensor(delta.prompt_logits)
-        return facts
+            fields["prompt_logits"] = Tensor(delta.prompt_logits)
+        return fields
 
 
 def reply_format(request: Request) -> Format:

@@ -63,7 +63,7 @@ class Reply:
         self.prompt_output = self._prompt_output()
 
     @property
-    def owes_prompts(self) -> bool:
+    def has_unsent_prompt_output(self) -> bool:
         return len(self._choices) < len(self.requests) * self._choices_per_prompt
 
     def whole(self, update: Update) -> Json:
@@ -71,7 +71,7 @@ class Reply:
         deltas = sorted(self._receive(update).items())
         choices = (self._new_choice(index).render(delta) for index, delta in deltas)
         content = self._envelope | {"choices": choices, "usage": self._usage_json()}
-        return content | self._chat_facts()
+        return content | self._chat_prompt_fields()
 
     def chunks(self, update: Update) -> Iterator[Json]:
         deltas = self._receive(update)
@@ -81,11 +81,11 @@ class Reply:
             envelope = envelope | {"usage": usage}
         for index, delta in deltas.items():
             if index not in self._choices:
-                facts = {} if self._choices else self._chat_facts()
+                prompt_fields = {} if self._choices else self._chat_prompt_fields()
                 self._choices[index] = self._new_choice(index)
                 if isinstance(self._body, ChatBody):  # it opens with the role alone
                     opening = self._choices[index].render(Delta(delta.request_id, delta.index))
-                    yield envelope | {"choices": [opening]} | facts
+                    yield envelope | {"choices": [opening]} | prompt_fields
             yield envelope | {"choices": [self._choices[index].render(delta)]}
 
     def closing_chunks(self) -> list[Json]:
@@ -186,9 +186,9 @@ class Reply:
             return ChatChoice(self._body, prompt, index, self._toolbox)
         return CompletionChoice(self._body, prompt, index)
 
-    def _chat_facts(self) -> Json:
+    def _chat_prompt_fields(self) -> Json:
         """A chat has one prompt, so vLLM describes it at the top level."""
-        return self._prompts[0].facts if isinstance(self._body, ChatBody) else {}
+        return self._prompts[0].reply_fields if isinstance(self._body, ChatBody) else {}
 
     def _usage_json(self) -> Json:
         usage = self._usage

@@ -9,7 +9,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 from octavo.calls.prompts import RequestBuilder
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
-from octavo.protocols.http.extra_fields import check_extra_fields
 from octavo.protocols.http.fields import Body, Integer, Many, Number, Row, example
 
 MAX_PROMPTS = 2048
@@ -111,11 +110,6 @@ class GenerationBody(Body):
     @property
     def needs_sandbox(self) -> bool:
         return bool(self._structures())
-
-    def check_extra_fields(self) -> None:
-        check_extra_fields(self.model_extra or {}, type(self).model_fields)
-        if self.best_of not in (None, self.n or 1):
-            raise InvalidRequestError("best_of", "is not supported unless it equals n")
 
     def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
         """What each of this body's prompts carries besides its tokens."""

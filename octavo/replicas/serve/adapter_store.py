@@ -14,6 +14,7 @@ from octavo.replicas.serve.ray_internals import KeyValueStore
 
 _PIECE_BYTES = 2**24  # Ray limits the size of a message
 _MAX_ENTRIES = 1024
+_FORMAT = 2  # Ray's store outlives an application, so it may hold an older Octavo's entries
 
 
 class _Entry(NamedTuple):
@@ -139,4 +140,4 @@ class AdapterStore:
 
 
 def shared_storage(application: str, deployment: str) -> MutableMapping[str, bytes]:
-    return KeyValueStore(f"octavo/{application}/{deployment}/adapters/")
+    return KeyValueStore(f"octavo/{application}/{deployment}/adapters-{_FORMAT}/")

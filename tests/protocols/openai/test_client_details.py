@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from octavo import __version__
-from octavo.calls.errors import FutileError, UnavailableError
+from octavo.calls.errors import NonRetryableError, UnavailableError
 from octavo.protocols.http.errors import error_response
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -103,7 +103,8 @@ def test_only_a_listed_origin_may_call_from_a_browser(http, origin, allowed):
 
 
 @pytest.mark.parametrize(
-    ("error", "retries"), [(UnavailableError("no replica"), 2), (FutileError("no failover"), 0)]
+    ("error", "retries"),
+    [(UnavailableError("no replica"), 2), (NonRetryableError("no failover"), 0)],
 )
 def test_openais_client_repeats_a_call_unless_that_does_harm(error, retries, monkeypatch):
     def refuse(request):

@@ -5,6 +5,7 @@ tensors, and the i-th layer of every group uses the i-th. So a block has the sam
 group holds it, and the pool is one byte budget. A group with fewer layers wastes the difference.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -35,7 +36,7 @@ def pool_size(groups: list[CacheGroup], num_kv_blocks: int) -> int:
 def max_window_blocks(window: int, token_budget: int, block_size: int) -> int:
     """The most blocks that one span can touch, wherever in a block it starts."""
     positions = window - 1 + token_budget
-    return 1 + -(-(positions - 1) // block_size)
+    return 1 + math.ceil((positions - 1) / block_size)
 
 
 def split_groups(
@@ -53,11 +54,16 @@ def split_groups(
 
     for size in range(count_tensors(declared), 1, -1):
         groups = _split(declared, size)
-        padding = max(-len(group.layers) % size / len(group.layers) for group in declared)
+        padding = max(_padding_share(len(group.layers), size) for group in declared)
         longest_fits = sum(map(blocks_at_most, groups)) <= pool_size(groups, num_kv_blocks)
         if padding == 0 or (padding <= _MAX_PADDING and longest_fits):
             return groups
     return _split(declared, 1)
+
+
+def _padding_share(num_layers: int, size: int) -> float:
+    padded = math.ceil(num_layers / size) * size
+    return (padded - num_layers) / num_layers
 
 
 def _split(groups: list[CacheGroup], size: int) -> list[CacheGroup]:

@@ -1,5 +1,6 @@
 """What a running engine can accept. Plain data, so that a gateway can refuse requests for it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -93,7 +94,7 @@ class Limits:
         return min(wanted, self.max_model_len - self._prompt_positions(request))
 
     def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
+        return math.ceil(num_tokens / self.block_size)
 
     def _check_prompts(self, request: Request) -> None:
         num_virtual = self._check_table(request)

@@ -101,8 +101,8 @@ class Candidates(NamedTuple):
 
     token_ids: np.ndarray
     scores: np.ndarray  # log-probabilities after bias, bans and penalties
-    logprobs: np.ndarray  # raw, like the next
-    ranks: np.ndarray
+    logprobs: np.ndarray  # raw
+    ranks: np.ndarray  # among the raw logprobs
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,9 +23,9 @@ class Group:
         self._aborting = threading.Lock()
 
     @classmethod
-    def connect(cls, meeting_file: str, rank: int, size: int, device: torch.device) -> Self:
+    def connect(cls, rendezvous_file: str, rank: int, size: int, device: torch.device) -> Self:
         """Leaves torch's default process group alone, since the caller's program may use it."""
-        store = dist.FileStore(meeting_file, size)
+        store = dist.FileStore(rendezvous_file, size)
         options: Any
         if device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # all ranks are on one machine

@@ -1,5 +1,6 @@
 """Admits, grows, forks and frees allocations, in all cache groups or in none."""
 
+import math
 from dataclasses import replace
 from itertools import chain, zip_longest
 
@@ -34,7 +35,7 @@ class CacheManager:
     def num_used_blocks(self) -> int:
         """In the unit of `num_kv_blocks`, a block of every layer, rounded up."""
         used = self.pool.num_blocks - self.pool.num_free
-        return -(-used * self._num_kv_blocks // self.pool.num_blocks)
+        return math.ceil(used * self._num_kv_blocks / self.pool.num_blocks)
 
     def admit(
         self,
@@ -165,14 +166,14 @@ class CacheManager:
         return copies
 
     def _release_tables(self, tokens: Tokens, tables: list[list[int]]) -> None:
-        """The pool evicts the last first. A hit needs every group, so they lose their tails alike.
+        """The pool evicts the last first, so release by position: a hit needs every group.
 
-        An encoder's blocks go after all of those, since losing one loses them all.
+        An encoder's blocks are evicted after all of those, since losing one loses them all.
         """
         encoder_blocks = []
         decoder_tables = []
         for policy, table in zip(self._policies, tables, strict=True):
-            num_encoded = policy.num_filled(tokens, 0)
+            num_encoded = policy.num_filled(tokens, position=0)  # none in a decoder's group
             encoder_blocks += table[:num_encoded]
             decoder_tables.append(table[num_encoded:])
         by_position = chain.from_iterable(zip_longest(*decoder_tables, fillvalue=NULL_BLOCK))

@@ -27,7 +27,7 @@ class PrefixCache:
         self._policies = policies
         self._block_size = limits.block_size
         self._enabled = enabled
-        self._frees_heads = limits.cache_groups[0].kind == "window"
+        self._has_only_windows = limits.cache_groups[0].kind == "window"
         # Each group has its own KV for the same tokens. A suffix tells their keys apart, and leaves
         # them the one bit of the Bloom filter that routers look at.
         self._suffixes = [b"", *(b"/%d" % group for group in range(1, len(policies)))]
@@ -60,7 +60,7 @@ class PrefixCache:
         return self._pool.prefix_scores(tokens.keys()[first_block:], top_k)
 
     def publish_encoder_blocks(self, allocation: Allocation) -> None:
-        """They are the ones that are filled before position 0."""
+        """Only an encoder's group has blocks that are filled before position 0."""
         if self._enabled:
             for group, policy in enumerate(self._policies):
                 self._publish(allocation, group, range(policy.num_filled(allocation.tokens, 0)))
@@ -106,7 +106,7 @@ class PrefixCache:
                 continue
             key = keys[index] + self._suffixes[group]
             block_scores = None if scores is None else scores.of_block(index)
-            if group == 0 and self._frees_heads:
+            if group == 0 and self._has_only_windows:
                 ancestors = (keys[earlier] for earlier in reversed(range(index)))
                 self._pool.publish(key, table[index], block_scores, ancestors)
             else:

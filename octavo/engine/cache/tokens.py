@@ -1,5 +1,6 @@
 """A sequence's tokens, and the keys of the blocks that they fill."""
 
+import math
 from copy import copy
 
 from octavo.engine.cache.keys import encoder_keys, extend_keys
@@ -31,7 +32,7 @@ class Tokens:
 
     @property
     def num_encoder_blocks(self) -> int:
-        return -(-self.encoder_length // self._block_size)
+        return math.ceil(self.encoder_length / self._block_size)
 
     def keys(self) -> list[bytes]:
         """One for each full block of `ids`."""

@@ -20,7 +20,6 @@ class GPT2:
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         hidden = config.n_embd
-        self.num_layers = config.n_layer
         self.heads = build.local_heads(config.n_head)
         self.kv_heads = self.heads
         self.head_dim = hidden // config.n_head
@@ -31,7 +30,7 @@ class GPT2:
             f"{root}wte", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
         self._embed_position = build.embedding(f"{root}wpe", config.n_positions, hidden)
-        blocks = [_block(config, build, f"{root}h.{i}", i) for i in range(self.num_layers)]
+        blocks = [_block(config, build, f"{root}h.{i}", i) for i in range(config.n_layer)]
         final_norm = build.layer_norm(f"{root}ln_f", hidden, config.layer_norm_epsilon)
         self.decoder = Stack(blocks, final_norm)
 

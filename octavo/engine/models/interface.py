@@ -18,9 +18,8 @@ class Decoder(Protocol):
 
 class Model(Protocol):
     unneeded_weights: str  # matches the names of stored tensors that the model does not read
-    num_layers: int  # that have a KV cache
-    heads: int  # on this rank, like the next
-    kv_heads: int
+    heads: int  # on this rank
+    kv_heads: int  # on this rank
     head_dim: int
     max_length: int
     head: Layer  # to float32 logits; the runtime applies it only where they are read

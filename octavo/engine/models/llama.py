@@ -35,7 +35,6 @@ class Llama:
         self._config = config
         self._build = build
         hidden = config.hidden_size
-        self.num_layers = config.num_hidden_layers
         self.heads = build.local_heads(config.num_attention_heads)
         self.kv_heads = build.local_heads(config.num_key_value_heads)
         self.head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
@@ -57,7 +56,7 @@ class Llama:
         layer_types: list[str] | None = getattr(self._config, "layer_types", None)
         if not layer_types:
             is_sliding = self.has_windows and self._config.sliding_window
-            return [_SLIDING if is_sliding else _FULL] * self.num_layers
+            return [_SLIDING if is_sliding else _FULL] * self._config.num_hidden_layers
         supported = {_FULL, _SLIDING} if self.has_windows else {_FULL}
         for layer_type in layer_types:
             if layer_type not in supported:

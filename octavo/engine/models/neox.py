@@ -31,7 +31,6 @@ class GPTNeoX:
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         hidden = config.hidden_size
-        self.num_layers = config.num_hidden_layers
         self.heads = build.local_heads(config.num_attention_heads)
         self.kv_heads = self.heads
         self.head_dim = hidden // config.num_attention_heads
@@ -45,9 +44,8 @@ class GPTNeoX:
             tied=config.tie_word_embeddings,
             head="embed_out" if "embed_out.weight" in build.checkpoint else "lm_head",
         )
-        blocks = [
-            _block(config, build, f"gpt_neox.layers.{i}", rotary) for i in range(self.num_layers)
-        ]
+        layers = range(config.num_hidden_layers)
+        blocks = [_block(config, build, f"gpt_neox.layers.{i}", rotary) for i in layers]
         final_norm = build.layer_norm("gpt_neox.final_layer_norm", hidden, config.layer_norm_eps)
         self.decoder = Stack(blocks, final_norm)
 

@@ -46,7 +46,6 @@ class OPT:
             )
         hidden = config.hidden_size
         embed_dim = config.word_embed_proj_dim
-        self.num_layers = config.num_hidden_layers
         self.heads = build.local_heads(config.num_attention_heads)
         self.kv_heads = self.heads
         self.head_dim = hidden // config.num_attention_heads
@@ -66,7 +65,8 @@ class OPT:
             self._project_in = build.replicated(f"{root}.project_in", hidden, embed_dim)
             self._project_out = build.replicated(f"{root}.project_out", embed_dim, hidden)
 
-        blocks = [_block(config, build, f"{root}.layers.{i}") for i in range(self.num_layers)]
+        layers = range(config.num_hidden_layers)
+        blocks = [_block(config, build, f"{root}.layers.{i}") for i in layers]
         self.decoder: Stack | PostNormStack
         if config.do_layer_norm_before:
             final_norm = build.layer_norm(f"{root}.final_layer_norm", hidden, _NORM_EPS)

@@ -24,7 +24,6 @@ class T5:
     unneeded_weights = r"embed_tokens\.weight$|EncDecAttention\.relative_attention_bias"
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        self.num_layers = config.num_decoder_layers
         self.heads = build.local_heads(config.num_heads)
         self.kv_heads = self.heads
         self.head_dim = config.d_kv
@@ -35,7 +34,7 @@ class T5:
             "shared", config.vocab_size, config.d_model, tied=True
         )
         self._encoder = _stack(config, build, "encoder", config.num_layers)
-        self.decoder = _stack(config, build, "decoder", self.num_layers)
+        self.decoder = _stack(config, build, "decoder", config.num_decoder_layers)
         # Only a tied head scales its input. Recent transformers marks every T5 as tied, and keeps
         # the checkpoint's own setting in `scale_decoder_outputs`.
         is_scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)

@@ -11,7 +11,9 @@ from octavo.engine.runtime.runner import Runner
 
 def execute_on_rank(runner: Runner, command: Command) -> RankInfo:
     if runner.device.type == "cuda":
-        torch.cuda.synchronize(runner.device)  # a worker rank launches steps and never reads them
+        # A worker rank launches steps and never reads them. Waiting for the whole device instead
+        # would break a graph capture by an engine in another thread.
+        torch.cuda.current_stream(runner.device).synchronize()
     match command:
         case Ping() | ResetCache():
             pass  # the prefix cache's index is the scheduler's; stale KV is never read

@@ -1,5 +1,7 @@
 """Each running sequence's tokens and block tables, and the batches that are cut from them."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ class Rows:
         self.count = count  # one more row follows, which stays empty and pads a batch
         self.max_length = max_length
         self.block_size = block_size
-        self.table_width = -(-max_length // block_size)
+        self.table_width = math.ceil(max_length / block_size)
         self.token_ids = torch.zeros(count + 1, max_length + 1, dtype=torch.int32, device=device)
         self._device = device
         self._vocab_size = vocab_size
@@ -135,7 +137,7 @@ class Rows:
 
     def _used_tables(self, rows: np.ndarray, kv_lengths: np.ndarray) -> np.ndarray:
         """[groups, spans, blocks], no wider than the longest span needs."""
-        width = -(-kv_lengths.max() // self.block_size)
+        width = math.ceil(kv_lengths.max() / self.block_size)
         return self._tables[:, rows, :width]
 
     def _hide_virtual(self, token_ids: np.ndarray) -> np.ndarray:

@@ -12,14 +12,13 @@ from torch import Tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array.copy())
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return _move(array.copy(), device)
 
 
 def upload_indices(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     """Several arrays as int32, in one copy."""
     packed = np.concatenate([array.ravel() for array in arrays], dtype=np.int32)
-    parts = upload(packed, device).split_with_sizes([array.size for array in arrays])
+    parts = _move(packed, device).split_with_sizes([array.size for array in arrays])
     return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
@@ -40,3 +39,9 @@ def download(tensors: Iterable[Tensor]) -> Callable[[], list[np.ndarray]]:
         return [copy.numpy().copy() for copy in copies]  # hands the pinned memory back
 
     return wait
+
+
+def _move(array: np.ndarray, device: torch.device) -> Tensor:
+    """On a CPU, the tensor shares the array's memory."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -1,5 +1,6 @@
 """One step's plan, from its first span until its result is retired."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -68,7 +69,8 @@ class PlanBuilder:
         if reaches_end:
             sequence.scoring = None
             if not (sequence.drafter or sequence.guide or sequence.search):
-                end_of_block = end + -end % self._cache.block_size
+                block_size = self._cache.block_size
+                end_of_block = math.ceil(end / block_size) * block_size
                 allocation.fast_path_end = min(end_of_block, sequence.stop_rule.max_length - 2)
 
     def finish(self) -> StepPlan:

@@ -48,7 +48,7 @@ class RequestQueue:
         return allocation
 
     def fork(self, parent: Sequence) -> Sequence:
-        """A clone that shares the parent's blocks, or else is next to compute them again."""
+        """A clone that shares the parent's blocks. If there is no room, it waits first in line."""
         self._reserved_rows.pop(parent, None)
         child = parent.clone()
         allocation = None

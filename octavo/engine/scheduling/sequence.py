@@ -22,7 +22,7 @@ class InFlight:
 
     num_spans: int = 0
     num_tokens: int = 0  # sampled on the device, not yet known here
-    # The host has the last word on the next token, so the sequence cannot run ahead.
+    # Its next span depends on what the host does with this one, so it cannot run ahead.
     awaits_host: bool = False
 
 

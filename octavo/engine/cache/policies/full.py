@@ -1,5 +1,6 @@
 """Attention over the whole context."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ class FullPolicy:
         return tokens.keys()
 
     def needed(self, tokens: Tokens, start: int, end: int) -> range:
-        return range(-(-end // self.block_size))
+        return range(math.ceil(end / self.block_size))
 
     def reserved(self, tokens: Tokens, start: int, end: int) -> range:
         return self.needed(tokens, start, end)

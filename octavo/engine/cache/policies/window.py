@@ -1,5 +1,6 @@
 """Sliding-window attention."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ class WindowPolicy:
         return tokens.keys()
 
     def needed(self, tokens: Tokens, start: int, end: int) -> range:
-        return range(self._first_visible_block(start), -(-end // self.block_size))
+        return range(self._first_visible_block(start), math.ceil(end / self.block_size))
 
     def reserved(self, tokens: Tokens, start: int, end: int) -> range:
         most = max_window_blocks(self.window, self.token_budget, self.block_size)

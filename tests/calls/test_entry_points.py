@@ -78,11 +78,13 @@ async def test_all_give_the_same_tokens_logprobs_and_usage(llm, async_llm, serve
     assert (choice["token_ids"], choice["text"]) == (expected.token_ids, expected.text)
     assert choice["logprobs"]["token_logprobs"] == logprobs
 
+    [eos] = llm._engine.limits.eos_token_ids
     tensors = infer(
         kserve,
         PROMPT,
         70,
         min_length=70,
+        end_id=eos,  # or `min_length` would have nothing to ban
         random_seed=7,
         temperature=1.0,
         runtime_top_p=1.0,

@@ -33,6 +33,10 @@ GRPC_PORT = free_port()
 SERVES_QUEUE_CACHE_S = 10  # after which its router asks the replicas again
 
 
+def ctrl_c(server):
+    os.killpg(server.pid, signal.SIGINT)  # a terminal signals the whole group
+
+
 @pytest.fixture(scope="module")
 def cluster():
     with serving("--replicas", "2", "--grpc-port", str(GRPC_PORT)) as cluster:
@@ -161,7 +165,7 @@ def test_every_connection_is_on_loopback(cluster):
 
 @pytest.mark.slow
 @pytest.mark.ray
-async def test_sigterm_refuses_new_calls_and_loses_no_token(cluster):
+async def test_ctrl_c_refuses_new_calls_and_loses_no_token(cluster):
     """The last test of this server."""
     client, server, processes = cluster
     port = client.base_url.port
@@ -169,12 +173,12 @@ async def test_sigterm_refuses_new_calls_and_loses_no_token(cluster):
     streams = partial(run_streams, port, count=16, max_tokens=24)
     undisturbed = await streams()
 
-    async def terminate():
+    async def interrupt():
         kserve.async_stream_infer(SMOL, tensors([1], 24, streaming=True))
         over_grpc.append(await asyncio.to_thread(results.get))
         for engine in engines:  # so that the calls are sure to outlast these checks
             engine.suspend()
-        server.terminate()
+        ctrl_c(server)
         await eventually(lambda: health(port), lambda status: status == 503)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             client.completions.create(model=SMOL, prompt="too late")
@@ -187,7 +191,7 @@ async def test_sigterm_refuses_new_calls_and_loses_no_token(cluster):
     over_grpc = []
     with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as kserve:
         with streaming(kserve) as results:
-            assert await streams(terminate) == undisturbed
+            assert await streams(interrupt) == undisturbed
         over_grpc += results.queue
     token_ids = [i for result in over_grpc for i in arrays(result)["output_ids"][0].tolist()]
     assert len(token_ids) == 24
@@ -196,10 +200,8 @@ async def test_sigterm_refuses_new_calls_and_loses_no_token(cluster):
 
 @pytest.mark.slow
 @pytest.mark.ray
-def test_the_printed_example_works_and_a_second_ctrl_c_leaves_nothing(tiny, tmp_path, monkeypatch):
-    def ctrl_c(server):
-        os.killpg(server.pid, signal.SIGINT)  # a terminal signals the whole group
-
+def test_the_printed_example_and_a_drain_that_is_cut_short(tiny, tmp_path, monkeypatch):
+    """SIGTERM begins the drain, and Ctrl-C then leaves nothing behind."""
     shutil.copytree(tiny("t5"), tmp_path / "model")
     monkeypatch.setenv("HOME", str(tmp_path))
     authority, pem = trustme.CA(), tmp_path / "server.pem"
@@ -223,7 +225,7 @@ def test_the_printed_example_works_and_a_second_ctrl_c_leaves_nothing(tiny, tmp_
         endless = {"prompt": [1], "max_tokens": 999_000, "ignore_eos": True, "stream": True}
         response = outliving.enter_context(https.stream("POST", "/v1/completions", json=endless))
         assert response.status_code == 200
-        ctrl_c(server)
+        server.terminate()
         asyncio.run(eventually(lambda: https.get("/health").status_code, lambda code: code == 503))
         with pytest.raises(subprocess.TimeoutExpired):
             server.wait(2)

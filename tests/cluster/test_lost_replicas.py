@@ -102,6 +102,18 @@ async def assert_streams_survive(fault, replica, port, undisturbed):
     await eventually(lambda: list(filter(is_alive, replica)), lambda alive: not alive, 0.1)
 
 
+def running_actors():
+    """Of the model's replicas. Ray's own list of actors would also hold those that are dying."""
+    details = serve.context._get_global_client().get_serve_details()
+    deployments = details["applications"]["octavo"]["deployments"]
+    [model] = deployments.keys() - {"Gateway"}
+    return [
+        ray.get_actor(replica["actor_name"], namespace="serve")
+        for replica in deployments[model]["replicas"]
+        if replica["state"] == "RUNNING"
+    ]
+
+
 async def score_at_once(port, replicas, prefix, count):
     """Each replica's cached tokens, per request. None is answered until all are routed."""
 
@@ -113,11 +125,7 @@ async def score_at_once(port, replicas, prefix, count):
     async def num_routed():
         return sum([await actor.get_num_ongoing_requests.remote() for actor in actors])
 
-    actors = [
-        ray.get_actor(**actor)
-        for actor in ray.util.list_named_actors(all_namespaces=True)
-        if actor["name"].startswith("SERVE_REPLICA::octavo#m-")
-    ]
+    actors = await asyncio.to_thread(running_actors)
     async with client_for(port, openai.AsyncOpenAI) as client:
         with suspended([replica.engine for replica in replicas]):
             responses = asyncio.gather(*map(score, range(count)))

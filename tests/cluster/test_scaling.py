@@ -144,8 +144,8 @@ async def test_from_zero_to_two_and_back_with_no_failure_while_a_burst_is_refuse
             with suspended(engines):
                 outlasting = asyncio.sleep(SERVES_OWN_DRAIN_S + 2)
                 _, refusals = await asyncio.gather(outlasting, send_a_burst(client, port))
-            for _ in range(4):
-                assert await ask(client) == expected
+            for _ in range(4):  # whichever gateway answers
+                assert await ask(client) == await ask(client, "crowded") == expected
             assert all(map(is_alive, engines))
     await replicas(port, 0)
     assert (metric(port, "failovers_total"), metric(port, "requests_failed_total")) == (0, 0)

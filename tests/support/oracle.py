@@ -61,7 +61,9 @@ def assert_greedy(model, output, max_tokens):
     expected = _logprobs(model, tuple(prompt + token_ids), source and tuple(source))
     assert token_ids == expected[len(prompt) - 1 : -1].argmax(axis=1).tolist()
 
-    end_tokens = np.atleast_1d(load(model, "float32").generation_config.eos_token_id)
+    generation = load(model, "float32").generation_config
+    assert source is None or prompt == [generation.decoder_start_token_id]
+    end_tokens = np.atleast_1d(generation.eos_token_id)
     ends = [count for count, token_id in enumerate(token_ids, 1) if token_id in end_tokens]
     assert len(token_ids) == min([*ends, max_tokens])
 

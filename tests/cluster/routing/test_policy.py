@@ -1,11 +1,10 @@
-import runpy
 from collections import Counter
 from concurrent.futures import Future
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from octavo.bench.suites.simulation import Simulation
 from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy
 from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.cluster.routing.router import PrefixRouter
@@ -140,7 +139,6 @@ async def test_a_routing_error_falls_back_to_every_replica(monkeypatch):
 
 
 def test_a_simulated_replica_set_is_balanced_and_hits_like_one_cache():
-    script = runpy.run_path(str(Path(__file__).parents[3] / "scripts/simulate_routing.py"))
-    results = script["Simulation"](24, "prefix", seed=0).run(90)
+    results = Simulation(24, "prefix", seed=0).run(90)
     assert results["share_of_pooled_hit_rate"] >= 0.9
     assert max(results["most_requests_over_mean"], results["most_tokens_over_mean"]) <= 1.5

@@ -1,8 +1,8 @@
 import psutil
 import pytest
-from octavo.engine.loading.weights import Checkpoint
 
 from octavo import LLM, EngineError, SamplingParams
+from octavo.engine.loading.checkpoint import FileTensor
 from tests.support import oracle
 from tests.support.forking import forked_children
 from tests.support.workloads import assert_close, generate_all
@@ -39,15 +39,17 @@ def test_ranks_give_one_ranks_results(tiny, model, size, options):
 
 
 def test_a_rank_reads_and_caches_only_its_share_and_a_killed_one_is_named(tiny, monkeypatch):
-    sizes, read = [], Checkpoint.read
+    sizes = []
+    read = FileTensor.__getitem__
 
-    def counting_read(*arguments, **options):
-        sizes.append((tensor := read(*arguments, **options)).numel())
+    def counting_read(stored, shard):
+        tensor = read(stored, shard)
+        sizes.append(tensor.numel())
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "read", counting_read)
+    monkeypatch.setattr(FileTensor, "__getitem__", counting_read)
     llm = LLM(tiny("llama-biased"), device="cpu", dtype="bfloat16", tensor_parallel_size=2)
-    assert sum(sizes) < 0.52 * oracle.load(tiny("llama-biased"), "float32").num_parameters()
+    assert 0 < sum(sizes) < 0.52 * oracle.load(tiny("llama-biased"), "float32").num_parameters()
     assert llm._engine.runner.cache_shape.kv_heads == 2
     [output] = llm.generate("Hello", SamplingParams(seed=0, logprobs=1))
     tolerance = 1.5 * oracle.rounding_error(tiny("llama-biased"), output, "bfloat16")

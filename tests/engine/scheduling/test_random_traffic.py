@@ -6,6 +6,7 @@ The fake runner checks every block table and adapter slot, and that no freed blo
 from collections import defaultdict, deque
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -87,8 +88,8 @@ def decoder_layers(*windows):
 
 
 WINDOWS = st.integers(1, 6)
-LAYERS = st.one_of(
-    st.just(decoder_layers((0, 1))),
+FULL = st.just(decoder_layers((0, 1)))
+WINDOWED = st.one_of(
     st.builds(lambda window: decoder_layers((window, 1)), WINDOWS),
     st.builds(lambda window: decoder_layers((0, 1), (window, 1)), WINDOWS),
     st.builds(lambda window: decoder_layers((0, 10), (window, 19)), WINDOWS),  # these get padding
@@ -96,10 +97,11 @@ LAYERS = st.one_of(
 )
 
 
-@settings(max_examples=600)
+@pytest.mark.parametrize("layouts", [FULL, WINDOWED], ids=["full", "windowed"])
+@settings(max_examples=400)
 @given(
     actions=ACTIONS,
-    layers=LAYERS,
+    data=st.data(),
     block_size=st.integers(1, 4),
     num_slots=st.integers(12, 40),
     max_num_seqs=st.integers(1, 6),
@@ -113,8 +115,9 @@ LAYERS = st.one_of(
     ),
 )
 def test_every_sample_gets_its_own_result(
+    layouts,
     actions,
-    layers,
+    data,
     block_size,
     num_slots,
     max_num_seqs,
@@ -125,6 +128,7 @@ def test_every_sample_gets_its_own_result(
     context,
     options,
 ):
+    layers = data.draw(layouts)
     declared = list(layers)
     if has_encoder:
         all_layers = sorted(layer for group in layers for layer in group.layers)

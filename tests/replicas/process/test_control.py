@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from octavo import EngineError, SamplingParams
+from octavo.engine.cache.bloom_filter import unpack_bloom_filter
 from octavo.engine.commands import Ping, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
@@ -36,7 +37,7 @@ async def test_a_command_reaches_both_ranks_or_fails_with_them(tiny, request):
     ping, reset = await asyncio.gather(client.control(Ping()), client.control(ResetCache()))
     assert ping == reset
     assert [(r.rank, r.pid) for r in reset.ranks] == [(0, client.process.pid), (1, worker.pid)]
-    assert not any(client.heartbeat.bloom_filter)
+    assert not unpack_bloom_filter(client.heartbeat.bloom_filter).any()
     assert await cached_tokens(client) == 0
 
     worker.suspend()

@@ -27,7 +27,7 @@ _SAMPLE_BYTES = 2**16
 
 
 class ModelFiles:
-    """Downloads only the files that are asked for."""
+    """Downloads only the files that are asked for, and all of them from one commit."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.model = model
@@ -80,7 +80,7 @@ class ModelFiles:
             path = self._folder / name
             return path if path.is_file() else None
         try:
-            return Path(hf_hub_download(self.model, name, revision=self.revision))
+            path = Path(hf_hub_download(self.model, name, revision=self.revision))
         except EntryNotFoundError:
             return None
         except GatedRepoError:
@@ -95,6 +95,9 @@ class ModelFiles:
             ) from None
         except HfHubHTTPError as error:
             raise self._not_found(f"the hub answered {error.response.status_code}") from None
+        # A branch may move before the next download. The cache names a folder after its commit.
+        self.revision = path.parents[name.count("/")].name
+        return path
 
     def _shard(self, name: str) -> Path:
         shard = self.find(name)

@@ -18,7 +18,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError, InvalidRequestError
 from octavo.engine.request import Request
 from octavo.replicas.process.client import EngineClient
-from octavo.text.tokenizer import load_tokenizer_without_torch
+from octavo.text.tokenizer import load_tokenizer, torch_hidden
 
 logger = logging.getLogger("octavo")
 
@@ -37,7 +37,8 @@ class Worker:
     def __init__(self, config: StageConfig, engine: EngineConfig) -> None:
         self._config = config
         self._engine_config = engine
-        self._client = EngineClient(engine, load_tokenizer_without_torch(engine))
+        with torch_hidden():
+            self._client = EngineClient(engine, load_tokenizer(engine))
         self._builder = RequestBuilder(self._client.tokenizer, self._client.limits, seed=None)
         self._restarting = asyncio.Lock()
         self._one_suspect_at_a_time = asyncio.Lock()

@@ -138,17 +138,16 @@ def _fetch(model: "ModelConfig") -> bool:
     """Download the model once for all replicas, and return whether it has a chat template."""
     from octavo.calls.lora import load_adapter
     from octavo.engine.loading.files import ModelFiles
-    from octavo.engine.models.registry import describe
+    from octavo.engine.models.description import describe
     from octavo.text.tokenizer import load_tokenizer
 
     for name, path in model.lora_modules.items():
         load_adapter(path, f"the adapter {name!r}")
     engine = model.engine_config()
-    files = ModelFiles(engine.model, engine.revision)
-    describe(files, engine.tensor_parallel_size)
+    description = describe(engine)
     tokenizer = load_tokenizer(engine)
     if engine.load_format != "dummy":
-        files.weights()
+        ModelFiles(engine.model, description.commit).weights()
     template = model.read_chat_template()
     return tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager, nullcontext
 from octavo.engine.commands import Command, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
-from octavo.engine.loading.files import ModelFiles
-from octavo.engine.models.registry import describe
+from octavo.engine.models.description import ModelDescription, describe
 from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.ranks.workers import WorkerRanks
 from octavo.engine.request import Delta
@@ -25,15 +24,16 @@ class Engine:
     Anything else that changes a running engine is a command, for `execute`.
     """
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, description: ModelDescription | None = None) -> None:
+        description = description or describe(config)
         self._config = config
         self._workers: WorkerRanks | None = None
         self._end_workers: Callable[[], object] = lambda: None
         self._ranks_diverged = False
         if config.tensor_parallel_size == 1:
-            self.runner, self.limits = start_runner(config, Group())
+            self.runner, self.limits = start_runner(config, description, Group())
         else:
-            self._start_group()
+            self._start_group(description)
         # A CPU has finished a step when the launch returns, so overlap would only delay its result.
         overlaps = config.overlap_steps
         if overlaps is None:
@@ -113,13 +113,12 @@ class Engine:
             raise RuntimeError("a rank was lost")
         self._retired += self.scheduler.retire(result)
 
-    def _start_group(self) -> None:
+    def _start_group(self, description: ModelDescription) -> None:
         config = self._config
-        describe(ModelFiles(config.model, config.revision), config.tensor_parallel_size)
-        self._workers = WorkerRanks(config)
+        self._workers = WorkerRanks(config, description)
         self._end_workers = weakref.finalize(self, self._workers.close)
         with self._all_ranks() as workers:
-            self.runner, self.limits = start_runner(config, workers.start())
+            self.runner, self.limits = start_runner(config, description, workers.start())
             workers.finish_starting()
 
     @contextmanager

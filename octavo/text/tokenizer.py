@@ -154,21 +154,15 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     return Tokenizer(pretrained)
 
 
-def load_tokenizer_without_torch(config: EngineConfig) -> Tokenizer | None:
+@contextmanager
+def torch_hidden() -> Iterator[None]:
     """For a process that runs no model: transformers imports torch whenever it can find it."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
-    with _hidden("torch"):
-        return load_tokenizer(config)
-
-
-@contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    """Make a module look uninstalled, unless it has been imported already."""
-    if module in sys.modules:
+    if "torch" in sys.modules:
         yield
         return
-    sys.modules[module] = None  # type: ignore[assignment]
+    sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         yield
     finally:
-        del sys.modules[module]
+        del sys.modules["torch"]

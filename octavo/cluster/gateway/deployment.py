@@ -23,7 +23,7 @@ from octavo.protocols.drain import Drain
 from octavo.protocols.kserve.stops import Stops
 from octavo.replicas.serve import ray_internals
 from octavo.replicas.serve.adapter_store import AdapterStore, shared_storage
-from octavo.text.tokenizer import load_tokenizer_without_torch
+from octavo.text.tokenizer import load_tokenizer, torch_hidden
 
 # While a thread works, the loop waits this long for the interpreter lock after each system call.
 _SWITCH_INTERVAL_S = 0.0005
@@ -103,7 +103,8 @@ class Gateway:
         ray_internals.start_router(handle)  # health and metrics come from what it hears
         pool = ReplicaPool(handle, replica_set, model, self._metrics.gateway)
         self._pools[model.name] = pool
-        tokenizer = load_tokenizer_without_torch(engine)
+        with torch_hidden():
+            tokenizer = load_tokenizer(engine)
         storage = shared_storage(handle.app_name, handle.deployment_name)
         adapters = AdapterStore(storage, engine.max_lora_bytes)
         return ServedModel(model, tokenizer, pool, adapters, self._metrics, self._config.gateways)

@@ -1,13 +1,12 @@
 """Tensor parallelism: which part of a layer a rank holds, and how the parts are put together."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.engine.errors import ConfigError
 from octavo.engine.layers.embedding import Layer
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Linear
@@ -66,23 +65,6 @@ class Fused(NamedTuple):
                 start = (unit * len(self.parts) + index) * part.unit_size
                 shards.append(slice(start, start + part.unit_size))
         return shards
-
-
-def check_divisible(config: Any, size: int) -> None:
-    """`config` is transformers' config."""
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", heads)
-
-    def divides(ranks: int) -> bool:
-        splits_or_replicates_kv = kv_heads % ranks == 0 or ranks % kv_heads == 0
-        return heads % ranks == 0 and splits_or_replicates_kv
-
-    sizes = [ranks for ranks in range(1, heads + 1) if divides(ranks)]
-    if size not in sizes:
-        raise ConfigError(
-            f"tensor_parallel_size is {size}, but this model's {heads} heads and {kv_heads} KV"
-            f" heads divide only among {', '.join(map(str, sizes))} ranks"
-        )
 
 
 @dataclass(frozen=True, slots=True)

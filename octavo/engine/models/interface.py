@@ -25,7 +25,7 @@ class Model(Protocol):
     head: Layer  # to float32 logits; the runtime applies it only where they are read
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        """`config` is transformers' config; `max_length` is the user's, if any."""
+        """`config` has the attributes of transformers'; `max_length` is the user's, if any."""
 
     @property
     def decoder(self) -> Decoder: ...

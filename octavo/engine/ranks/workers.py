@@ -22,6 +22,7 @@ from octavo.engine.children import start_module
 from octavo.engine.commands import Command, Ping, RankInfo
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.models.description import ModelDescription
 from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.runtime.startup import choose_devices, start_runner
 from octavo.engine.step import StepPlan
@@ -33,8 +34,9 @@ _EXIT_WAIT_S = 1
 class WorkerRanks:
     """Rank 0's end. A worker rank answers its start and each command, or says why it failed."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, description: ModelDescription) -> None:
         self._config = config
+        self._description = description
         self._devices = choose_devices(config)
         self._folder = tempfile.mkdtemp(prefix="octavo-ranks-")
         self._pipes: list[Connection] = []
@@ -54,7 +56,7 @@ class WorkerRanks:
                 process = start_module(__name__, theirs.fileno(), env, pass_fds=[theirs.fileno()])
             self._pipes.append(ours)
             self._processes.append(process)
-            ours.send((self._config, rank, rendezvous_file))
+            ours.send((self._config, self._description, rank, rendezvous_file))
         self.answers(timeout=None)  # or a rank that died early would be waited for
         self._group = Group.connect(rendezvous_file, 0, size, self._devices[0])
         for process in self._processes:
@@ -123,14 +125,14 @@ def _work(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
-    config, rank, rendezvous_file = inbox.get()
+    config, description, rank, rendezvous_file = inbox.get()
     try:
         device = choose_devices(config)[rank]
         if device.type == "cuda":
             torch.cuda.set_device(device)
         pipe.send(RankInfo(rank, os.getpid()))
         group = Group.connect(rendezvous_file, rank, config.tensor_parallel_size, device)
-        runner, _ = start_runner(config, group)
+        runner, _ = start_runner(config, description, group)
         while True:
             message = inbox.get()
             if isinstance(message, StepPlan):

@@ -10,7 +10,8 @@ from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.loading.loader import load_model
-from octavo.engine.models.registry import ModelDescription, describe
+from octavo.engine.models.description import ModelDescription
+from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.memory import check_weights_fit, count_kv_blocks, weight_bytes
@@ -22,15 +23,15 @@ from octavo.kernels.interface import Kernels
 _TOKEN_BUDGETS = {"cpu": 512, "cuda": 8192}
 
 
-def start_runner(config: EngineConfig, group: Group) -> tuple[Runner, Limits]:
+def start_runner(
+    config: EngineConfig, description: ModelDescription, group: Group
+) -> tuple[Runner, Limits]:
     """Every rank of a group runs this at the same time."""
     device = choose_devices(config)[group.rank]
-    files = ModelFiles(config.model, config.revision)
-    description = describe(files, group.size)
     try:
         with running_on(device):
             reserved_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
-            runner = _load(config, files, description, device, group)
+            runner = _load(config, description, device, group)
             num_blocks = _warm_up(runner, config, reserved_before)
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
@@ -73,7 +74,6 @@ def choose_devices(config: EngineConfig) -> list[torch.device]:
 
 def _load(
     config: EngineConfig,
-    files: ModelFiles,
     description: ModelDescription,
     device: torch.device,
     group: Group,
@@ -82,10 +82,11 @@ def _load(
     kernels = _choose_kernels(config.kernel_backend, device)
     paths = None
     if config.load_format != "dummy":
-        paths = files.weights()
+        paths = ModelFiles(config.model, description.commit).weights()
         if device.type == "cpu":
             check_weights_fit(weight_bytes(paths, config.dtype), group)
-    build = partial(description.model_class, description.config, max_length=config.max_model_len)
+    family = model_class(description.architecture)
+    build = partial(family, description.config, max_length=config.max_model_len)
     model, weights = load_model(build, paths, kernels, dtype, device, group)
     return Runner(
         model,
@@ -124,13 +125,13 @@ def _is_out_of_memory(error: Exception) -> bool:
     return "allocate memory" in str(error)  # a CPU's allocator has no class of its own
 
 
-def _choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
-    if device.type == "cuda" and stored is not None and stored.itemsize == 2:
-        return stored
-    return torch.float32
+def _choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        name = "float32"
+        if device.type == "cuda" and stored in ("float16", "bfloat16"):
+            name = stored
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
 def _choose_kernels(backend: str, device: torch.device) -> Kernels:

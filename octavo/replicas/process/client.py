@@ -18,6 +18,7 @@ from octavo.engine.children import start_module
 from octavo.engine.commands import Command, Reply
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
+from octavo.engine.models.description import describe
 from octavo.engine.request import Delta, Request
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.replicas.process.channel import Channel
@@ -61,7 +62,7 @@ class EngineClient:
             )
         messages = iter(self._channel)
         try:
-            self._send(Start(config, _json_for_grammars(tokenizer)))
+            self._send(Start(config, describe(config), _json_for_grammars(tokenizer)))
             self.heartbeat = self._await_ready(messages)
         except BaseException:
             self.close()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from octavo.engine.commands import Command, Reply
 from octavo.engine.config import EngineConfig
+from octavo.engine.models.description import ModelDescription
 from octavo.engine.request import Delta
 from octavo.engine.scheduling.scheduler import Stats
 
@@ -13,6 +14,7 @@ class Start:
     """The client's first message. The engine answers with a `Heartbeat` once it is ready."""
 
     config: EngineConfig
+    description: ModelDescription
     tokenizer_json: str | None  # for grammars, if the tokenizer allows them
 
 

@@ -19,6 +19,7 @@ from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
+from octavo.engine.models.description import ModelDescription
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
@@ -58,6 +59,7 @@ _TYPES: tuple[type, ...] = (
     Reply,
     RankInfo,
     CacheGroup,
+    ModelDescription,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}

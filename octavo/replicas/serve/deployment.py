@@ -22,7 +22,7 @@ from octavo.replicas.process import wire
 from octavo.replicas.process.client import EngineClient
 from octavo.replicas.serve.adapter_store import AdapterStore, shared_storage
 from octavo.replicas.serve.placement import sharing_host_memory
-from octavo.text.tokenizer import load_tokenizer_without_torch
+from octavo.text.tokenizer import load_tokenizer, torch_hidden
 
 logger = logging.getLogger("ray.serve")
 
@@ -59,7 +59,8 @@ class Replica:
         self._fetches: dict[str, asyncio.Task[Adapter]] = {}  # by digest
         self._keepalive_s = silence_timeout_s / _KEEPALIVES_PER_TIMEOUT
         self._last_sent: dict[str, float] = {}  # by gateway
-        self._client = EngineClient(config, load_tokenizer_without_torch(config))
+        with torch_hidden():
+            self._client = EngineClient(config, load_tokenizer(config))
         for name, path in lora_modules.items():  # only an engine knows whether they fit
             label = f"the adapter {name!r}"
             self._client.limits.check_adapter(label, load_adapter(path, label))

@@ -11,11 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from octavo import LLM, ConfigError, SamplingParams
+from octavo.engine.config import EngineConfig
 from octavo.engine.loading.checkpoint import FileTensor, open_checkpoint
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.loading.loader import load_model
 from octavo.engine.loading.table import load
-from octavo.engine.models.registry import describe
+from octavo.engine.models.description import describe
+from octavo.engine.models.registry import model_class
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import LinearSpec
@@ -46,8 +48,8 @@ def save(tensors, like, folder):
 
 def start(folder, backend="cpu", dtype=torch.float32, rank=0, size=1, dummy=False):
     files = ModelFiles(str(folder))
-    description = describe(files, size)
-    build = partial(description.model_class, description.config, max_length=None)
+    description = describe(EngineConfig(str(folder), tensor_parallel_size=size))
+    build = partial(model_class(description.architecture), description.config, max_length=None)
     paths = None if dummy else files.weights()
     with torch.inference_mode():  # as an engine does
         return load_model(build, paths, load_kernels(backend), dtype, CPU, Group(rank, size))

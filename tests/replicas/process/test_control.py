@@ -11,6 +11,7 @@ from octavo.engine.cache.bloom_filter import unpack_bloom_filter
 from octavo.engine.commands import Ping, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
+from octavo.engine.models.description import describe
 from octavo.engine.request import Request
 from octavo.replicas.process.channel import Channel
 from octavo.replicas.process.client import EngineClient
@@ -66,7 +67,7 @@ def test_heartbeats_go_on_during_a_long_command(tiny, monkeypatch):
     inbox = SimpleQueue()
     inbox.put(Control("0", ResetCache()))
     config = EngineConfig(tiny("llama"), device="cpu", num_kv_blocks=8)
-    loop = EngineLoop(Start(config, None), Channel(theirs), inbox)
+    loop = EngineLoop(Start(config, describe(config), None), Channel(theirs), inbox)
     thread = threading.Thread(target=run_until_closed, daemon=True)
     thread.start()
 

@@ -1,0 +1,132 @@
+"""A checkpoint's description of itself, as plain data.
+
+Whoever starts an engine reads it, and sends it to the engine's process and its worker ranks. They
+then never import transformers, which would take longer than importing torch.
+"""
+
+import json
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+from octavo.engine.loading.files import ModelFiles
+from octavo.engine.models.registry import ARCHITECTURES, find_architecture
+
+_UNSUPPORTED_KEYS = ("quantization_config", "num_local_experts", "num_experts")
+# generation_config.json's name: ours
+_SAMPLING_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+}
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    architecture: str
+    commit: str | None  # of a model on the hub; the weights must come from it too
+    config_json: str  # as text, since its integers may be too large for msgpack
+    eos_token_ids: list[int]
+    decoder_start_token_id: int | None
+    sampling_defaults: dict[str, Any]
+
+    @property
+    def config(self) -> SimpleNamespace:
+        """The attributes of transformers' config, with its defaults and aliases filled in."""
+        return SimpleNamespace(**json.loads(self.config_json))
+
+    @property
+    def embedding_size(self) -> int:
+        config = self.config
+        return int(getattr(config, "word_embed_proj_dim", config.hidden_size))
+
+
+def describe(options: EngineConfig) -> ModelDescription:
+    """Reads no weights, so a model that cannot run is refused before they are downloaded."""
+    files = ModelFiles(options.model, options.revision)
+    stored = files.config()
+    _check_supported(files.model, stored)
+    architecture = find_architecture(stored)
+    config = _with_defaults(files.model, stored, architecture)
+    _check_divisible(config, options.tensor_parallel_size)
+
+    aliases = {name: getattr(config, name) for name in config.attribute_map}
+    generation = files.read_json("generation_config.json") or {}
+    return ModelDescription(
+        architecture,
+        commit=files.revision,
+        config_json=json.dumps(config.to_dict() | aliases),
+        eos_token_ids=_eos_token_ids(generation, config),
+        decoder_start_token_id=_decoder_start_token_id(generation, config),
+        sampling_defaults=_sampling_defaults(generation),
+    )
+
+
+def _check_supported(model: str, stored: dict[str, Any]) -> None:
+    for key in _UNSUPPORTED_KEYS:
+        if stored.get(key):
+            raise ConfigError(f"model {model!r} has {key}, which is not supported")
+    if stored.get("is_causal") is False:
+        raise ConfigError(f"model {model!r} has is_causal=false, which is not supported")
+
+
+def _with_defaults(model: str, stored: dict[str, Any], architecture: str) -> Any:
+    """Returns transformers' config."""
+    from transformers import AutoConfig
+
+    model_type = ARCHITECTURES[architecture].model_type
+    try:
+        return AutoConfig.for_model(**stored | {"model_type": model_type})
+    except Exception as error:  # its validators raise classes of their own
+        raise ConfigError(f"the config.json of {model!r} is not valid: {error}") from error
+
+
+def _check_divisible(config: Any, size: int) -> None:
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", heads)
+
+    def divides(ranks: int) -> bool:
+        splits_or_replicates_kv = kv_heads % ranks == 0 or ranks % kv_heads == 0
+        return heads % ranks == 0 and splits_or_replicates_kv
+
+    sizes = [ranks for ranks in range(1, heads + 1) if divides(ranks)]
+    if size not in sizes:
+        raise ConfigError(
+            f"tensor_parallel_size is {size}, but this model's {heads} heads and {kv_heads} KV"
+            f" heads divide only among {', '.join(map(str, sizes))} ranks"
+        )
+
+
+def _eos_token_ids(generation: dict[str, Any], config: Any) -> list[int]:
+    eos = _setting("eos_token_id", generation, config)
+    if isinstance(eos, int):
+        eos = [eos]
+    return [token_id for token_id in eos or [] if 0 <= token_id < config.vocab_size]
+
+
+def _decoder_start_token_id(generation: dict[str, Any], config: Any) -> int | None:
+    if not config.is_encoder_decoder:
+        return None
+    token_id: int | None = _setting("decoder_start_token_id", generation, config)
+    if token_id is None:
+        token_id = _setting("pad_token_id", generation, config)
+    return token_id
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    return {
+        ours: generation[theirs]
+        for theirs, ours in _SAMPLING_NAMES.items()
+        if generation.get(theirs) is not None
+    }
+
+
+def _setting(name: str, generation: dict[str, Any], config: Any) -> Any:
+    """generation_config.json wins over config.json."""
+    value = generation.get(name)
+    return getattr(config, name, None) if value is None else value

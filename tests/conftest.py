@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.interpreter import speed_up_triton_interpreter
 from tests.support.ray_starts import RayStarts
 
 # These are read on import, so they are set before any test module is collected.
@@ -18,6 +19,7 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    speed_up_triton_interpreter()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -83,6 +85,7 @@ def pytest_runtest_teardown(nextitem):
 
 def pytest_unconfigure():
     _ray_cleanup.close()  # after an interrupted run
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 @pytest.fixture(scope="module")

@@ -61,9 +61,14 @@ def assert_same_samples(actual, expected):
         assert float(ours) == pytest.approx(float(theirs), rel=1e-5)
 
 
+def with_hf(folder, model):
+    # With AVX2, torch's float32 softmax loses enough of a vocabulary's tail to miss the tolerance.
+    return evaluate(folder, "hf", f"{model_args(model)},softmax_dtype=float64")
+
+
 @pytest.fixture(scope="module")
 def expected_of_gpt2(folder):
-    return evaluate(folder, "hf", model_args(GPT2))
+    return with_hf(folder, GPT2)
 
 
 def test_octavo_eval(folder, expected_of_gpt2, tmp_path):
@@ -80,7 +85,7 @@ def test_octavo_eval(folder, expected_of_gpt2, tmp_path):
 
 def test_the_backend_on_t5(folder):
     actual = evaluate(folder, "octavo", model_args(T5))
-    assert_same_samples(actual, evaluate(folder, "hf", model_args(T5)))
+    assert_same_samples(actual, with_hf(folder, T5))
 
 
 def test_the_stock_harness_against_a_server(folder, expected_of_gpt2):

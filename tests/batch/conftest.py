@@ -16,6 +16,7 @@ from octavo.batch.row_store import read_chunk
 from octavo.batch.worker import Worker
 from octavo.cli import batch as command
 from octavo.cli.main import app
+from tests.support.forking import forked_children
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +27,8 @@ def llm(tiny):
 @pytest.fixture(scope="session")
 def worker(tiny):
     config = StageConfig(model=tiny("llama"), engine={"device": "cpu"})
-    worker = Worker(config, config.engine_config())
+    with forked_children():
+        worker = Worker(config, config.engine_config())
     yield worker
     worker._client.close()
 

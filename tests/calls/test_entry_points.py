@@ -13,9 +13,11 @@ from octavo import LLM, AsyncLLM, EngineError, SamplingParams
 from octavo.batch import worker as worker_module
 from octavo.batch.config import StageConfig
 from octavo.batch.worker import Worker
+from octavo.bench.server import free_port
 from octavo.engine.errors import EngineLostError
 from octavo.engine.request import Delta
-from tests.support.local_server import free_port, http_for, local_server
+from tests.support.forking import forked_children
+from tests.support.local_server import http_for, local_server
 from tests.support.triton_client import infer
 from tests.support.waiting import eventually
 
@@ -32,7 +34,7 @@ def llm(tiny):
 
 @pytest.fixture(scope="module")
 def async_llm(tiny):
-    with AsyncLLM(tiny("llama"), **OPTIONS) as async_llm:
+    with forked_children(), AsyncLLM(tiny("llama"), **OPTIONS) as async_llm:
         yield async_llm
 
 
@@ -51,7 +53,8 @@ def server(tiny):
 @pytest.fixture(scope="module")
 def worker(tiny):
     config = StageConfig(model=tiny("llama"), engine=OPTIONS)
-    worker = Worker(config, config.engine_config())
+    with forked_children():
+        worker = Worker(config, config.engine_config())
     yield worker
     worker._client.close()
 

@@ -18,9 +18,10 @@ import tritonclient.grpc as triton
 import trustme
 from tritonclient.utils import InferenceServerException
 
+from octavo.bench.server import free_port
 from tests.support import application, oracle
 from tests.support.examples import examples, run
-from tests.support.local_server import client_for, free_port
+from tests.support.local_server import client_for
 from tests.support.names import SMOL
 from tests.support.ray_nodes import ENGINE
 from tests.support.serving import SERVE, is_alive, serving

@@ -26,12 +26,13 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from octavo import LLM, SamplingParams
+from octavo.bench.server import free_port
 from octavo.cluster.gateway.admission import Admission
 from octavo.protocols.http.formats import JSON, MSGPACK
 from octavo.protocols.kserve.messages import InferRequest
 from octavo.replicas.process import wire
 from octavo.text.tokenizer import Tokenizer
-from tests.support.local_server import free_port, http_for, local_server
+from tests.support.local_server import http_for, local_server
 from tests.support.tiny_models import VOCAB_SIZE, edit_config, random_prompts
 from tests.support.triton_client import infer, streaming, tensors
 from tests.support.waiting import eventually, is_idle

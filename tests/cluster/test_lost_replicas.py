@@ -16,9 +16,10 @@ import ray
 import tritonclient.grpc as triton
 from ray import serve
 
+from octavo.bench.server import free_port
 from octavo.engine.commands import ResetCache
 from tests.support import peft_oracle, streams
-from tests.support.local_server import client_for, free_port
+from tests.support.local_server import client_for
 from tests.support.ray_nodes import ENGINE, metric, processes, suspended
 from tests.support.serving import is_alive
 from tests.support.tiny_models import random_prompts

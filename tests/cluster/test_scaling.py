@@ -13,9 +13,10 @@ import tritonclient.grpc as triton
 import yaml
 from ray import serve
 
+from octavo.bench.server import free_port
 from octavo.cluster.application import build_app
 from octavo.cluster.config.serve_file import IMPORT_PATH
-from tests.support.local_server import client_for, free_port
+from tests.support.local_server import client_for
 from tests.support.ray_nodes import ENGINE, metric, metrics_text, processes, suspended
 from tests.support.serving import is_alive, serving
 from tests.support.triton_client import arrays, stop_tensors, tensors

@@ -1,4 +1,4 @@
-"""Engine processes and worker ranks that do not each import torch and transformers again.
+"""Engine processes and worker ranks that do not each import torch and Numba again.
 
 The imports are most of a child's start. A test of what a child computes can fork it from a server
 that has done them once. A test of how children start or end must not.

@@ -3,13 +3,18 @@
 from dataclasses import replace
 from importlib.util import find_spec
 
+_PATCHED_VERSION = "3.9."  # these are private parts, so other versions run as they are
+
 
 def speed_up_triton_interpreter():
     """Call it once, after TRITON_INTERPRET is set."""
     if find_spec("triton") is None:
         return
+    import triton
     from triton.runtime import interpreter
 
+    if not triton.__version__.startswith(_PATCHED_VERSION):
+        return
     _skip_overflow_checks(interpreter)
     _remember_numpy_types(interpreter)
     _patch_the_language_once_per_launch(interpreter)

@@ -1,10 +1,9 @@
 """The real routes over a real engine process, without Ray, for tests of the protocol."""
 
 import asyncio
-import os
 import socket
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,10 +25,7 @@ from octavo.replicas.process import wire
 from octavo.replicas.process.client import EngineClient
 from octavo.replicas.serve.adapter_store import AdapterStore
 from octavo.text.tokenizer import load_tokenizer
-
-# Above the ports of Ray's workers, and below those that Linux gives to any socket that asks.
-# Test processes that run side by side start at different places.
-_PORTS = iter(range(20_000 + os.getpid() % 60 * 200, 32_768))
+from tests.support.forking import forked_children
 
 
 class LocalPool:
@@ -55,7 +51,8 @@ def local_server(model, serving=None, **options):
     settings = {"model": str(model), "served_model_name": "m", **(serving or {})}
     whole = ServeConfig.parse(settings | {"engine": {"dtype": "float32", **options}})
     [config] = whole.models
-    engine = EngineClient(config.engine_config(), load_tokenizer(config.engine_config()))
+    with forked_children():
+        engine = EngineClient(config.engine_config(), load_tokenizer(config.engine_config()))
     metrics = Metrics("local")
     adapters = AdapterStore({}, config.engine_config().max_lora_bytes)
     served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
@@ -95,11 +92,3 @@ def http_for(client):
     headers = {"Authorization": f"Bearer {client.api_key}"}
     base_url = str(client.base_url).removesuffix("v1/")
     return httpx.Client(base_url=base_url, headers=headers, timeout=60)
-
-
-def free_port():
-    """One that stays free until a server binds it, which may be a minute later."""
-    for port in _PORTS:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise OSError("no port is free")

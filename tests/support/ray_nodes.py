@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.cluster_utils import Cluster
 
+from octavo.bench.server import free_port
 from octavo.cluster.application import build_app
 from octavo.cluster.local.embedded_ray import ending_new_processes, quiet_environment
-from tests.support.local_server import free_port
 
 ENGINE = "octavo.replicas.process.main"
 _SMALL = {"object_store_memory": 100 * 2**20}

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.local_server import client_for, free_port
+from octavo.bench.server import free_port
+from tests.support.local_server import client_for
 
 SERVE = [sys.executable, "-m", "octavo", "serve"]
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from octavo import LLM, AsyncLLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from octavo.engine.request import Request
+from tests.support.forking import forked_children
 from tests.support.schemas import PERSON, TREE
 from tests.support.tiny_models import EOS
 
@@ -63,7 +64,7 @@ def test_it_changes_no_neighbour_and_depends_on_no_setting(llm, tiny):
 async def test_in_an_engine_process_and_after_a_failover(llm, tiny):
     wanted = params({"json": PERSON})
     [output] = llm.generate([5], wanted)
-    async with AsyncLLM(tiny("llama"), device="cpu") as served:
+    with forked_children(), AsyncLLM(tiny("llama"), device="cpu") as served:
         *_, last = [each async for each in served.generate([5], wanted)]
         assert last.outputs == output.outputs
         token_ids = output.outputs[0].token_ids

@@ -11,6 +11,7 @@ from octavo.engine.cache.policies.full import FullPolicy
 from octavo.engine.runtime.runner import running_on
 from octavo.engine.step import NULL_BLOCK
 from tests.support import oracle
+from tests.support.forking import forked_children
 from tests.support.tiny_models import random_prompts
 
 WINDOW = 9  # of every tiny model that has one
@@ -114,7 +115,8 @@ def test_on_the_reference_backend(tiny, monkeypatch, model):
 
 @pytest.mark.slow
 def test_on_two_ranks(tiny, monkeypatch):
-    check_every_feature(tiny("gemma2"), monkeypatch, tensor_parallel_size=2)
+    with forked_children():
+        check_every_feature(tiny("gemma2"), monkeypatch, tensor_parallel_size=2)
 
 
 @pytest.mark.slow

@@ -11,8 +11,9 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from octavo import LLM, SamplingParams
+from octavo.bench.server import free_port
 from tests.support import oracle, peft_oracle
-from tests.support.local_server import free_port, local_server
+from tests.support.local_server import local_server
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
 from tests.support.triton_client import arrays, infer, stop_tensors, stream, streaming, tensors
 from tests.support.waiting import eventually, is_idle

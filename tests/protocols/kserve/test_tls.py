@@ -5,12 +5,12 @@ import tritonclient.grpc as triton
 import trustme
 from tritonclient.utils import InferenceServerException
 
+from octavo.bench.server import free_port
 from octavo.calls.catalog import Catalog
 from octavo.cluster.config.options import ServeConfig
 from octavo.protocols.kserve.server import start_server
 from octavo.protocols.kserve.service import InferenceService
 from octavo.protocols.kserve.stops import Stops
-from tests.support.local_server import free_port
 
 
 @pytest.mark.parametrize("mutual", [False, True])

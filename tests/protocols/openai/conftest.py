@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from tests.support.local_server import free_port, http_for, local_server
+from octavo.bench.server import free_port
+from tests.support.local_server import http_for, local_server
 
 KEY = "sesame"
 

@@ -25,7 +25,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # These start first, so that no worker is left alone with a long group at the end.
-_LONGEST_GROUPS = ["ray", "test_harness", "openai", "test_families", "test_equivalence"]
+_LONGEST_GROUPS = [
+    "ray",
+    "test_harness",
+    "openai",
+    "test_families",
+    "test_equivalence",
+    "test_gpu_check",
+    "test_real_checkpoints",
+    "test_triton_compiles",
+    "test_bench",
+]
 # Serve's tests come before Ray Data's, whose idle workers may have loaded torch.
 _ORDER_ON_SHARED_RAY = ["test_cluster", "test_scaling", "test_lost_replicas", "test_on_ray"]
 

@@ -85,6 +85,7 @@ async def test_a_reset_empties_the_cache_and_spares_running_requests(engine):
     await eventually(engine.stats, is_idle)
 
 
+@pytest.mark.slow
 async def test_a_dead_engine_is_an_error_and_not_a_hang(tiny):
     async with AsyncLLM(tiny("t5"), max_model_len=60_000) as engine:
         stream = engine.generate("Hello", ENDLESS)
@@ -95,6 +96,7 @@ async def test_a_dead_engine_is_an_error_and_not_a_hang(tiny):
                 await collect(failing)
 
 
+@pytest.mark.slow
 async def test_a_frozen_engine_is_an_error_and_is_ended(tiny):
     async with AsyncLLM(tiny("t5"), stall_timeout_s=3) as engine:
         psutil.Process(engine._client.process.pid).suspend()
@@ -103,6 +105,7 @@ async def test_a_frozen_engine_is_an_error_and_is_ended(tiny):
         assert engine._client.process.poll() is not None
 
 
+@pytest.mark.slow
 def test_a_bad_option_raises_in_the_caller_and_leaves_no_process(tiny):
     children = psutil.Process().children()
     with pytest.raises(ConfigError, match="only 256 positions"):
@@ -110,6 +113,7 @@ def test_a_bad_option_raises_in_the_caller_and_leaves_no_process(tiny):
     assert psutil.Process().children() == children
 
 
+@pytest.mark.slow
 def test_the_engine_does_not_outlive_a_killed_parent(tiny):
     program = f"import octavo; e = octavo.AsyncLLM({tiny('t5')!r}); print(flush=True); input()"
     with subprocess.Popen(

@@ -165,6 +165,7 @@ def test_a_closed_llm_says_so(tiny):
         llm.generate("Hi")
 
 
+@pytest.mark.slow
 def test_llm_runs_without_the_serving_packages(tiny):
     program = f"""
 import sys

@@ -36,6 +36,7 @@ def fill_the_disk(patch, after):
     patch.setattr(os, "fsync", fsync)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_files", "num_saved"), [(3, 64), (5, 100), (6, 100)])
 def test_a_full_disk_loses_nothing_saved(batch, monkeypatch, num_files, num_saved):
     write_rows("in.jsonl", ROWS)

@@ -59,6 +59,7 @@ def test_more_jobs_than_a_workload_has_are_new_ones():
     assert len({tuple(job.prompt) for job in jobs}) == len(jobs) == 100
 
 
+@pytest.mark.slow
 def test_a_command_that_fails_is_an_error_and_no_figure(tmp_path):
     """Both refuse a folder without a model before they start Ray."""
     with pytest.raises(EngineError, match="serve exited with status 1"):

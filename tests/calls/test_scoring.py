@@ -46,6 +46,7 @@ def cold(tiny):
     return LLM(tiny("llama"), dtype="float32", enable_prefix_caching=False)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     calls=st.lists(st.lists(SCORERS, min_size=1, max_size=5), min_size=2, max_size=4),

@@ -48,6 +48,7 @@ class Hub(BaseHTTPRequestHandler):
     do_GET = do_HEAD
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [

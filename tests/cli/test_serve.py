@@ -30,6 +30,8 @@ from tests.support.tiny_models import random_prompts
 from tests.support.triton_client import arrays, infer, stream, streaming, tensors
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 GRPC_PORT = free_port()
 SERVES_QUEUE_CACHE_S = 10  # after which its router asks the replicas again
 
@@ -44,7 +46,6 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 async def test_a_call_with_many_prompts_after_idleness(cluster):
     """The first test of this server, so that the others' oracle loads during the wait."""
@@ -57,7 +58,6 @@ async def test_a_call_with_many_prompts_after_idleness(cluster):
     assert [len(reply.choices) for reply in replies] == [64, 1]
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 def test_streamed_chat_with_logprobs(cluster):
     chunks = list(
@@ -85,7 +85,6 @@ def test_streamed_chat_with_logprobs(cluster):
     assert actual == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 def test_prompts_are_scored_as_the_evaluation_harness_asks(cluster):
     prompts = random_prompts(20, 7, seed=1)
@@ -98,7 +97,6 @@ def test_prompts_are_scored_as_the_evaluation_harness_asks(cluster):
         assert choice.logprobs.token_logprobs[1:-1] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 @pytest.mark.parametrize("form", ["text", "ids"])
 def test_a_repeated_prefix_reaches_the_replica_that_holds_it(cluster, form):
@@ -122,7 +120,6 @@ def test_a_repeated_prefix_reaches_the_replica_that_holds_it(cluster, form):
         assert send(prefixes[index], tail) == (homes[index], 288)
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 async def test_an_application_with_the_official_client(cluster):
     application.check_sync(cluster[0], SMOL)
@@ -130,7 +127,6 @@ async def test_an_application_with_the_official_client(cluster):
         await application.check_async(client, SMOL)
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 @pytest.mark.parametrize(
     ("page", "code"), examples("server"), ids=[p for p, _ in examples("server")]
@@ -140,7 +136,6 @@ def test_an_example_in_the_docs(cluster, page, code, capsys):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 def test_a_grpc_stream(cluster):
     [prompt] = random_prompts(9)
@@ -150,7 +145,6 @@ def test_a_grpc_stream(cluster):
     assert token_ids == oracle.greedy(SMOL, prompt, 8)
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 def test_every_connection_is_on_loopback(cluster):
     peers = [
@@ -164,7 +158,6 @@ def test_every_connection_is_on_loopback(cluster):
     assert all(ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 async def test_ctrl_c_refuses_new_calls_and_loses_no_token(cluster):
     """The last test of this server."""
@@ -199,7 +192,6 @@ async def test_ctrl_c_refuses_new_calls_and_loses_no_token(cluster):
     assert server.wait(60) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.ray
 def test_the_printed_example_and_a_drain_that_is_cut_short(tiny, tmp_path, monkeypatch):
     """SIGTERM begins the drain, and Ctrl-C then leaves nothing behind."""
@@ -235,14 +227,8 @@ def test_the_printed_example_and_a_drain_that_is_cut_short(tiny, tmp_path, monke
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        pytest.param(
-            ["./no/such/model"], "'./no/such/model' was not found", marks=pytest.mark.slow
-        ),
-        pytest.param(
-            ["--device", "cuda", "--replicas", "99"],
-            "99 replica(s) need 99 GPU(s)",
-            marks=pytest.mark.slow,
-        ),
+        (["./no/such/model"], "'./no/such/model' was not found"),
+        (["--device", "cuda", "--replicas", "99"], "99 replica(s) need 99 GPU(s)"),
         (["--dtype", "bfloat32"], "float32, float16, bfloat16"),
         (["--ssl-certfile", "a", "--ssl-keyfile", "b"], "cannot use a, b for TLS"),
         (["--port", "{taken}"], "Address already in use"),

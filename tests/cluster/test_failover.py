@@ -62,6 +62,7 @@ def run(llm, request, lifetimes, max_failovers=9):
     return sorted(asyncio.run(collect()), key=lambda delta: delta.index), losses
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     lifetimes=st.lists(st.integers(0, 9), min_size=1, max_size=4),

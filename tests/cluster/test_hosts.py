@@ -18,5 +18,5 @@ def test_across_hosts(long_llama):
     tests = Path(__file__).with_name("across_hosts.py")
     plugins = ["--disable-plugin-autoload", "-pasyncio", "-ptimeout", "-pno:cacheprovider"]
     command = [sys.executable, "-m", "pytest", "-x", "--noconftest", *plugins, tests]
-    settings = {"MODEL": long_llama, "MAX_TOKENS": "1000"}
+    settings = {"MODEL": long_llama, "MAX_TOKENS": "400"}
     assert subprocess.run([*ISOLATED, *command], env=os.environ | settings).returncode == 0

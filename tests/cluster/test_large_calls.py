@@ -128,6 +128,7 @@ def test_the_arguments_of_all_earlier_tool_calls_count_together(client):
         client.chat.completions.create(model="m", messages=messages)
 
 
+@pytest.mark.slow
 def test_msgpack_has_the_same_limits(http):
     body = msgpack.packb({"prompt": "a", "metadata": [[]] * 2**21})
     with allocating_at_most(4 * len(body)):
@@ -173,6 +174,7 @@ def test_a_text_of_too_many_windows_is_refused_by_its_start(http, monkeypatch):
     assert sum(map(len, encoded)) < 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("special", [True, False])
 def test_a_very_long_text_gets_transformers_ids(folder, http, special):
     text = "Two words</s> é\n" * 2**16

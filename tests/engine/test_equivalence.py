@@ -35,7 +35,12 @@ def run(folder, model, settings, padded=False):
         return cold + warm, featured_cold + featured_warm, llm._engine.scheduler.stats()
 
 
-@pytest.fixture(scope="module", params=TINY_MODELS)
+MODELS = [
+    pytest.param(name, marks=[] if name == "llama" else pytest.mark.slow) for name in TINY_MODELS
+]
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def baseline(request, tiny):
     return request.param, *run(tiny(request.param), request.param, {})[:2]
 
@@ -71,6 +76,7 @@ def test_greedy_tokens_are_transformers(tiny, model):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama", "gpt2", "flan-t5"])
 def test_whole_engine_on_triton(tiny, model):
     prompts = random_prompts(3, 21, 18)

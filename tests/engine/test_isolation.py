@@ -48,6 +48,7 @@ def test_extreme_settings_keep_the_best_token(tiny, dtype, params, backend):
     assert not np.isnan(output.outputs[0].logprobs.arrays.logprobs).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "params",
     [

@@ -20,6 +20,7 @@ def test_cpu_matches_reference(case, geometry, dtype):
 
 
 # The interpreter's bfloat16 arithmetic is wrong, so that type is only compiled here.
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     ("geometry", "dtype"), [(GROUPED, torch.float16), (ODD, torch.float32)], ids=["half", "odd"]

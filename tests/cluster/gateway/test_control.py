@@ -30,6 +30,7 @@ async def test_a_replica_that_serve_skipped_is_named():
         await pool_of_a_and_b(only_a).control(Ping())
 
 
+@pytest.mark.slow
 async def test_a_host_that_is_cut_off_is_not_awaited_for_ever():
     async def never(return_exceptions):
         await asyncio.Future()

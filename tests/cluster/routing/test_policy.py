@@ -138,6 +138,7 @@ async def test_a_routing_error_falls_back_to_every_replica(monkeypatch):
     assert await PrefixRouter.choose_replicas(router, replicas, pending) == [replicas]
 
 
+@pytest.mark.slow
 def test_a_simulated_replica_set_is_balanced_and_hits_like_one_cache():
     results = Simulation(24, "prefix", seed=0).run(90)
     assert results["share_of_pooled_hit_rate"] >= 0.9

@@ -108,6 +108,7 @@ def test_cache_hits_scores_beams_and_drafts(tiny, monkeypatch, model):
     check_every_feature(tiny(model), monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gemma3", "mistral"])
 def test_on_the_reference_backend(tiny, monkeypatch, model):
     check_every_feature(tiny(model), monkeypatch, kernel_backend="reference")

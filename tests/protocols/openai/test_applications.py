@@ -71,6 +71,7 @@ def test_the_checkpoint_supplies_defaults(guarded, llm):
     assert llm.get_default_sampling_params().top_k == 40
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.fixed_dictionaries(
@@ -163,6 +164,7 @@ def test_tokens_and_templates(http):
     assert '{"name": "f", "arguments": {"a": 1}}\n</tool_call>\nuser: <tool_response>\n2' in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template",
     [
@@ -264,6 +266,7 @@ def test_the_examples_in_docs_work(http):
     assert (ran, http.get("/docs").status_code) == ([200] * 6, 200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--concurrency", "2"], ["--rate", "100", "--chat"]])
 def test_bench(guarded, tmp_path, monkeypatch, flags):
     monkeypatch.setitem(WORKLOADS, "mixed", Workload("", lambda rng: [Job(PROMPT, 5), Job([1], 2)]))

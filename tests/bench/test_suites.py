@@ -68,6 +68,7 @@ def test_a_command_that_fails_is_an_error_and_no_figure(tmp_path):
         next(batch.scale(str(tmp_path), requests=1))
 
 
+@pytest.mark.slow
 async def test_the_soak_tells_right_replies_from_wrong_ones(tiny, monkeypatch):
     with local_server(tiny("llama")) as client:
         url = f"http://127.0.0.1:{client.base_url.port}"

@@ -265,6 +265,7 @@ PLAIN_VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(PLAIN_VALUES)
 def test_a_reply_in_pieces_is_the_same_reply(value):
     content = {"value": value, "long": list(range(600))}

@@ -74,6 +74,7 @@ async def test_a_cancelled_wait_leaves_nothing_for_the_collector(request):
     assert reference() is None
 
 
+@pytest.mark.slow
 async def test_keepalives_go_on_while_a_resumed_request_is_replayed(tiny, monkeypatch):
     def slow_replay(*arguments):
         assert heard.wait(60)

@@ -25,6 +25,7 @@ def params(structure, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schema", [PERSON, TREE], ids=["person", "tree"])
 def test_every_sample_that_stops_is_valid(llm, schema):
     [output] = llm.generate("a", params(StructuredOutputsParams(json=schema), n=200))

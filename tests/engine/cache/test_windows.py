@@ -128,6 +128,7 @@ def test_on_triton(tiny, monkeypatch):
     compare(tiny("gemma2"), work, monkeypatch, kernel_backend="triton", device="auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gemma3", "mistral"])
 def test_preempted_overlapped_and_padded_for_graphs(tiny, monkeypatch, model):
     def work(llm):
@@ -142,6 +143,7 @@ def test_preempted_overlapped_and_padded_for_graphs(tiny, monkeypatch, model):
     assert stats.num_preemptions > 0
 
 
+@pytest.mark.slow
 def test_groups_of_unequal_size_share_the_memory_of_num_kv_blocks(tiny, tmp_path, monkeypatch):
     config = transformers.AutoConfig.from_pretrained(tiny("gemma3"))
     config.layer_types = ["sliding_attention"] * 14

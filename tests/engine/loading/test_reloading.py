@@ -82,6 +82,7 @@ def addresses(model):
     return [tensor.data_ptr() for tensor in held_tensors(model)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize(

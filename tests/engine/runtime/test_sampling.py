@@ -82,6 +82,7 @@ def test_raw_and_processed_logprobs_share_a_batch(llm):
     assert processed.outputs[0].cumulative_logprob == 0
 
 
+@pytest.mark.slow
 def test_samples_follow_the_distribution(llm):
     params = [
         SamplingParams(n=1000, seed=1000 * i, max_tokens=1, top_k=12, temperature=0.8)

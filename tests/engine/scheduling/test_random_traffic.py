@@ -97,7 +97,9 @@ WINDOWED = st.one_of(
 )
 
 
-@pytest.mark.parametrize("layouts", [FULL, WINDOWED], ids=["full", "windowed"])
+@pytest.mark.parametrize(
+    "layouts", [FULL, pytest.param(WINDOWED, marks=pytest.mark.slow)], ids=["full", "windowed"]
+)
 @settings(max_examples=400)
 @given(
     actions=ACTIONS,

@@ -152,6 +152,7 @@ def test_a_forced_tool_does_not_drop_another_format(http, choice, field):
     assert post(http, "/v1/chat/completions", **body).json()["error"]["param"] in field
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", PROMPTS)
 def test_every_field_of_vllm_is_honoured_or_refused_by_name(http, route):
     """No field takes this value, so only one that is dropped unread lets it pass."""

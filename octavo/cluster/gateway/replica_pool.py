@@ -48,10 +48,11 @@ class ReplicaPool:
         self._handle = handle
         self._generate = ray_internals.streaming_handle(handle, "generate")
         self._may_be_empty = config.min_replicas == 0
-        self._block_size = config.engine_config().block_size
+        engine = config.engine_config()
+        self._block_size = engine.block_size
         self._silence_timeout_s = config.silence_timeout_s
         # An engine finishes its step first, and gives up on that after its own timeout.
-        self._control_timeout_s = config.engine_config().stall_timeout_s + config.silence_timeout_s
+        self._control_timeout_s = engine.stall_timeout_s + config.silence_timeout_s
         self._silence = SilenceWatch(config.silence_timeout_s)
 
     async def limits(self, timeout_s: float) -> Limits:

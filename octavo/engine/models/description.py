@@ -6,6 +6,7 @@ then never import transformers, which would take longer than importing torch.
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,15 +36,14 @@ class ModelDescription:
     decoder_start_token_id: int | None
     sampling_defaults: dict[str, Any]
 
-    @property
+    @cached_property
     def config(self) -> SimpleNamespace:
         """The attributes of transformers' config, with its defaults and aliases filled in."""
         return SimpleNamespace(**json.loads(self.config_json))
 
     @property
     def embedding_size(self) -> int:
-        config = self.config
-        return int(getattr(config, "word_embed_proj_dim", config.hidden_size))
+        return int(getattr(self.config, "word_embed_proj_dim", self.config.hidden_size))
 
 
 def describe(options: EngineConfig) -> ModelDescription:

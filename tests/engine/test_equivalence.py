@@ -1,12 +1,14 @@
 """Results match transformers, and do not depend on how the engine got to them."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from octavo import LLM, SamplingParams
 from octavo.engine.runtime.runner import running_on
 from tests.support import oracle
-from tests.support.tiny_models import TINY_MODELS, random_prompts
+from tests.support.tiny_models import TINY_MODELS, edit_config, random_prompts
 from tests.support.workloads import assert_close, featured_workload, generate_all, samples
 
 SETTINGS = {
@@ -111,3 +113,21 @@ def test_half_precision_rounds_about_as_little_as_transformers(tiny, model, dtyp
     for output in llm.generate(random_prompts(5, 40), params):
         tolerance = 1.5 * oracle.rounding_error(tiny(model), output, dtype)
         oracle.assert_logprobs_match(tiny(model), output, tolerance)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu", "silu"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["gpt-neox", "gemma2"])  # plain, and gated
+def test_on_a_cpu_neighbours_change_no_bit(tiny, tmp_path, name, dtype, activation):
+    folder = shutil.copytree(tiny(name), tmp_path / "model")
+    edit_config(folder, hidden_act=activation, hidden_activation=activation)
+    # Steps stay below the size from which bfloat16 may go to oneDNN.
+    options = {"enable_prefix_caching": False, "max_num_batched_tokens": 100, "num_kv_blocks": 64}
+    llm = LLM(folder, device="cpu", dtype=dtype, **options)
+    prompts = random_prompts(1, 2, 3, 5, 7, 11, 13, 17, 19)
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, return_logits=True)
+
+    together = llm.generate(prompts, params, use_tqdm=False)
+    for prompt, batched in zip(prompts, together, strict=True):
+        [alone] = llm.generate(prompt, params, use_tqdm=False)
+        assert alone.outputs[0].logits.tobytes() == batched.outputs[0].logits.tobytes()

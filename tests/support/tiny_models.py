@@ -169,8 +169,8 @@ def edit_weights(folder, edit):
     save_file(weights, f"{folder}/model.safetensors", metadata={"format": "pt"})
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
+def edit_config(folder, name="config.json", **changes):
+    path = folder / name
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 

@@ -50,9 +50,12 @@ class CpuKernels(ReferenceKernels):
             super().rotate(x, positions, cos_sin)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        if x.dtype == torch.float32 and activation in pointwise.SIGMOID_GATES:
+        if activation == "relu":
+            return super().activate(x, activation, gated)
+        # torch rounds the last elements of a tensor differently, so a token's place would matter.
+        if x.dtype == torch.float32:
             return pointwise.activate(x, activation, gated)
-        return super().activate(x, activation, gated)
+        return pointwise.activate(x.float(), activation, gated).to(x.dtype)
 
     def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         out = torch.empty(len(scores), dtype=torch.float32)

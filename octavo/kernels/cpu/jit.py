@@ -129,3 +129,15 @@ def exp(x: np.float32) -> np.float32:
     if x != x:  # NaN
         return x
     return f(0) if x < f(-69) else series * _power_of_two(n)
+
+
+@numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+def normal_cdf(x: np.float32) -> np.float32:
+    """Within 3e-7, by Abramowitz and Stegun's formula 26.2.17. `erf` would keep a loop scalar."""
+    f = np.float32
+    t = f(1) / (f(1) + f(0.2316419) * abs(x))
+    series = f(1.781477937) + t * (f(-1.821255978) + t * f(1.330274429))
+    series = t * (f(0.319381530) + t * (f(-0.356563782) + t * series))
+    density = f(0.3989422804) * exp(f(-0.5) * x * x)
+    tail = density * series
+    return tail if x < 0 else f(1) - tail

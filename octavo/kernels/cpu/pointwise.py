@@ -3,11 +3,24 @@
 import numpy as np
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, integers, kernel, prange
+from octavo.kernels.cpu.jit import (
+    Pointer,
+    exp,
+    floats,
+    helper,
+    integers,
+    kernel,
+    normal_cdf,
+    prange,
+)
 from octavo.kernels.cpu.tile import vector_sum
 
-# Both are x * sigmoid(a*x + b*x^3). These are their a and b.
-SIGMOID_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216057308, 0.07135481627260025)}
+# The a and b of x * sigmoid(a*x + b*x^3). Exact GELU has another form, which an a of 0 selects.
+_GATES = {
+    "silu": (1.0, 0.0),
+    "gelu_tanh": (1.5957691216057308, 0.07135481627260025),
+    "gelu": (0.0, 0.0),
+}
 
 
 def add_norm(
@@ -33,7 +46,7 @@ def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
     if gated:
         width //= 2
     out = x.new_empty((tokens, width))
-    gate = SIGMOID_GATES[activation]
+    gate = _GATES[activation]
     _activate(out.data_ptr(), x.data_ptr(), x.stride(0), gate, gated, tokens, width)
     return out
 
@@ -141,9 +154,13 @@ def _activate_token(
     cubic = np.float32(gate[1])
     source = floats(x) + token * stride
     result = floats(out) + token * width
-    for i in range(width):
-        value = source[i]
-        result[i] = value / (np.float32(1) + exp(-value * (linear + cubic * value * value)))
+    if linear == 0:
+        for i in range(width):
+            result[i] = source[i] * normal_cdf(source[i])
+    else:
+        for i in range(width):
+            value = source[i]
+            result[i] = value / (np.float32(1) + exp(-value * (linear + cubic * value * value)))
     if gated:
         for i in range(width):
             result[i] *= source[width + i]

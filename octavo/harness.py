@@ -3,11 +3,16 @@
 It tokenizes and truncates as the harness's `hf` backend does, so the two agree per sample.
 """
 
+import json
 import logging
+from collections.abc import Callable
+from functools import cache, partial
+from inspect import signature
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness registers its own backends only if it has none)
 import torch
+from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -15,16 +20,23 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from octavo.api.llm import LLM
+from octavo.calls.likelihood import Loglikelihood
+from octavo.calls.outputs import RequestOutput
 from octavo.engine.config import unknown_option_message
-from octavo.engine.errors import ConfigError
+from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.sampling_params import SamplingParams
 
 logger = logging.getLogger("octavo")
 
+_Pair = tuple[list[int], list[int]]  # a context and its continuation
+
 
 @register_model("octavo")
 class OctavoLM(TemplateLM):
-    """`options` are `LLM`'s. The engine batches by itself, so batch sizes have no effect."""
+    """`options` are `LLM`'s. The engine batches by itself, so batch sizes have no effect.
+
+    Each request goes to the harness's cache as it finishes, so an interrupted run keeps its work.
+    """
 
     def __init__(
         self,
@@ -34,6 +46,9 @@ class OctavoLM(TemplateLM):
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: dict[str, Any] | str | None = None,
         device: str = "auto",
         batch_size: Any = None,
         max_batch_size: Any = None,
@@ -42,6 +57,13 @@ class OctavoLM(TemplateLM):
         super().__init__()
         if pretrained is None:
             raise ConfigError("name the model, as in --model_args pretrained=openai-community/gpt2")
+        if enable_thinking and think_end_token is None:
+            raise ConfigError("enable_thinking needs think_end_token, such as </think>")
+        self.enable_thinking = enable_thinking
+        self.chat_template_args = _as_mapping("chat_template_args", chat_template_args)
+        if enable_thinking is not None:
+            self.chat_template_args["enable_thinking"] = enable_thinking
+
         if device == "cuda:0" and not torch.cuda.is_available():  # the harness's own default
             device = "cpu"
         options.setdefault("max_model_len", max_length)
@@ -54,6 +76,7 @@ class OctavoLM(TemplateLM):
         candidates = (prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
         self._prefix_token_id = next(token_id for token_id in candidates if token_id is not None)
         self._prefix = self.tokenizer.decode(self._prefix_token_id)
+        self._think_end = self._as_id_or_text(think_end_token)
 
     @property
     def eot_token_id(self) -> int:
@@ -84,58 +107,115 @@ class OctavoLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        text: str = self.tokenizer.apply_chat_template(
-            chat_history,
+        render: Callable[..., str] = partial(
+            self.tokenizer.apply_chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self.chat_template_args,
         )
-        return text
+        try:
+            return render(chat_history)
+        except TemplateError:
+            text = render([message for message in chat_history if message["role"] != "system"])
+            _warn_once("the chat template refuses a system message, so it is dropped")
+            return text
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
-        contexts = [context for _, context, _ in requests]
-        continuations = [continuation for _, _, continuation in requests]
-        if self.llm.is_encoder_decoder:
-            contexts = _truncate_left(contexts, [self.max_length] * len(contexts))
-        pairs = list(zip(contexts, continuations, strict=True))
-        results = self.llm.loglikelihood(pairs, use_tqdm=not disable_tqdm)
-        return [(result.logprob, result.is_greedy) for result in results]
+        if self.enable_thinking:
+            raise ConfigError(
+                "enable_thinking is for tasks that generate, not for those that score"
+            )
+
+        def save(index: int, result: Loglikelihood) -> None:
+            key, _, _ = requests[index]
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, _answer(result))
+
+        pairs = [(context, continuation) for _, context, continuation in requests]
+        return list(map(_answer, self._score(pairs, save, disable_tqdm)))
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
         windows = []
-        request_indices = []  # of each window
+        places = []  # of each window: its request, and its number there
+        logprobs: list[list[float | None]] = [[] for _ in requests]
         for index, request in enumerate(requests):
             token_ids = self.tok_encode(request.args[0])
             rolling = get_rolling_token_windows(token_ids, self.prefix_token_id, self.max_length, 1)
-            for window in rolling:
-                context, continuation = make_disjoint_window(window)
-                windows.append((None, context, continuation))
-                request_indices.append(index)
+            for number, window in enumerate(rolling):
+                windows.append(make_disjoint_window(window))
+                places.append((index, number))
+                logprobs[index].append(None)
 
         totals = [0.0] * len(requests)
-        results = self._loglikelihood_tokens(windows, disable_tqdm)
-        for index, (logprob, _) in zip(request_indices, results, strict=True):
-            totals[index] += logprob
+
+        def save(window: int, result: Loglikelihood) -> None:
+            index, number = places[window]
+            logprobs[index][number] = result.logprob
+            if None not in logprobs[index]:
+                totals[index] = sum(filter(None, logprobs[index]), 0.0)
+                arguments = requests[index].args
+                self.cache_hook.add_partial("loglikelihood_rolling", arguments, totals[index])
+
+        self._score(windows, save, disable_tqdm)
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         all_params = [self._sampling_params(request.args[1]) for request in requests]
+        all_stops = [list(params.stop or ()) for params in all_params]
+        if self._think_end is not None:  # a task's stops are for the answer, after the thinking
+            for params in all_params:
+                params.stop = None
         max_lengths = [self._max_prompt_length(params) for params in all_params]
         prompts = [
             self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests
         ]
         prompts = _truncate_left(prompts, max_lengths)
-        outputs = self.llm.generate(prompts, all_params, use_tqdm=not disable_tqdm)
 
-        texts = []
-        for output, params in zip(outputs, all_params, strict=True):
-            text = self.tokenizer.decode(output.outputs[0].token_ids, skip_special_tokens=True)
-            texts.append(postprocess_generated_text(text, params.stop, think_end_token=None))
+        texts = [""] * len(requests)
+
+        def save(index: int, output: RequestOutput) -> None:
+            if output.error is not None:
+                raise EngineError(output.error)
+            texts[index] = self._answer_text(output.outputs[0].token_ids, all_stops[index])
+            self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+
+        self.llm.generate(prompts, all_params, use_tqdm=not disable_tqdm, on_result=save)
         return texts
+
+    def _score(
+        self, pairs: list[_Pair], save: Callable[[int, Loglikelihood], None], disable_tqdm: bool
+    ) -> list[Loglikelihood]:
+        contexts = [context for context, _ in pairs]
+        continuations = [continuation for _, continuation in pairs]
+        if self.llm.is_encoder_decoder:
+            contexts = _truncate_left(contexts, [self.max_length] * len(contexts))
+        return self.llm.loglikelihood(
+            zip(contexts, continuations, strict=True), use_tqdm=not disable_tqdm, on_result=save
+        )
+
+    def _as_id_or_text(self, token: str | int | None) -> str | int | None:
+        """A special token must be found by its id, since the decoded text leaves it out."""
+        if not isinstance(token, str):
+            return token
+        if token.isdigit():
+            return int(token)
+        token_id: int | None = self.tokenizer.get_added_vocab().get(token)
+        return token if token_id is None else token_id
+
+    def _answer_text(self, token_ids: list[int], stops: list[str]) -> str:
+        think_end = self._think_end
+        if think_end in token_ids:
+            last = max(place for place, token_id in enumerate(token_ids) if token_id == think_end)
+            token_ids = token_ids[last + 1 :]
+        text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
+        if isinstance(think_end, int):
+            return str(postprocess_generated_text(text.lstrip(), stops, think_end_token=None))
+        return str(postprocess_generated_text(text, stops, think_end))
 
     def _max_prompt_length(self, params: SamplingParams) -> int:
         if self.llm.is_encoder_decoder:  # its output has a context of its own
@@ -158,11 +238,23 @@ class OctavoLM(TemplateLM):
         }
         if given.get("num_beams") == 1:
             del given["num_beams"]
-        known = vars(SamplingParams())
+        known = signature(SamplingParams).parameters
         for name in given:
             if name not in known:
                 raise ConfigError(f"generation_kwargs: {unknown_option_message(name, known)}")
         return SamplingParams(**(settings | given))
+
+
+def _answer(result: Loglikelihood) -> tuple[float, bool]:
+    return result.logprob, result.is_greedy
+
+
+def _as_mapping(name: str, given: Any) -> dict[str, Any]:
+    """In `--model_args`, it is JSON."""
+    try:
+        return dict(json.loads(given) if isinstance(given, str) else given or {})
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must be a JSON object, got {given!r}") from None
 
 
 def _truncate_left(prompts: list[list[int]], max_lengths: list[int]) -> list[list[int]]:
@@ -170,3 +262,8 @@ def _truncate_left(prompts: list[list[int]], max_lengths: list[int]) -> list[lis
     if truncated != prompts:
         logger.warning("some prompts lose their start to fit max_length")
     return truncated
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)

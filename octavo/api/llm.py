@@ -3,10 +3,11 @@
 import logging
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -21,18 +22,20 @@ from octavo.api.arguments import (
 from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
 from octavo.calls.blocking_loop import run_blocking
 from octavo.calls.call import Call
-from octavo.calls.likelihood import Loglikelihood, Perplexity, ScoresById, ScoringJob, prompt_scores
+from octavo.calls.likelihood import Loglikelihood, Perplexity, ScoresById, ScoringJob
 from octavo.calls.lora import LoRARequest, adapter_of
-from octavo.calls.outputs import RequestOutput, request_outputs
+from octavo.calls.outputs import RequestOutput, request_output
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.calls.scoring import ScoringPlanner, Text
 from octavo.engine.commands import ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.errors import EngineError, InvalidRequestError, for_each
-from octavo.engine.request import Request
+from octavo.engine.models.description import describe
+from octavo.engine.request import Delta, Request
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.scores import TokenScores
 from octavo.engine.structured import Guide
 from octavo.text.chat import ChatOptions, Message
 from octavo.text.tokenizer import load_tokenizer
@@ -41,6 +44,8 @@ if TYPE_CHECKING:
     from octavo.text.grammars import Grammars
 
 logger = logging.getLogger("octavo")
+
+T = TypeVar("T")
 
 
 class LLM:
@@ -51,10 +56,12 @@ class LLM:
     ) -> None:
         self.config = EngineConfig.from_options(model=model, tokenizer=tokenizer, **options)
         self._tokenizer = load_tokenizer(self.config)
-        self._open_engine: Engine | None = Engine(self.config)
+        description = describe(self.config, self._tokenizer)
+        self._open_engine: Engine | None = Engine(self.config, description)
         self._requests = RequestBuilder(self._tokenizer, self._engine.limits, self.config.seed)
         self._request_ids = map(str, count())
-        self._lock = threading.Lock()  # calls from several threads take turns
+        self._lock = threading.RLock()
+        self._is_busy = False
 
     def generate(
         self,
@@ -64,20 +71,34 @@ class LLM:
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         lora_request: OneOrManyLoras = None,
         use_tqdm: bool = True,
+        on_result: Callable[[int, RequestOutput], None] | None = None,
     ) -> list[RequestOutput]:
-        """One output per prompt, in order. Bad input raises before any work starts."""
+        """One output per prompt, in order. Bad input raises before any work starts.
+
+        `on_result` gets each output as soon as it is whole, with its prompt's index.
+        """
         if (prompts is None) == (prompt_token_ids is None):
             raise InvalidRequestError("prompts", "or prompt_token_ids must be given, and not both")
         prompt_list = as_prompts(prompt_token_ids if prompts is None else prompts)
-        call = self._run(self._build(prompt_list, sampling_params, lora_request), use_tqdm)
-        return request_outputs(call, list(map(prompt_text, prompt_list)), self._tokenizer)
+        requests = self._build(prompt_list, sampling_params, lora_request)
+        outputs = {}
+
+        def finish(index: int, deltas: list[Delta], failure: Exception | None) -> None:
+            text = prompt_text(prompt_list[index])
+            outputs[index] = request_output(requests[index], deltas, text, self._tokenizer, failure)
+            if on_result is not None:
+                on_result(index, outputs[index])
+
+        self._run(requests, use_tqdm, finish)
+        return [outputs[index] for index in range(len(requests))]
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: OneOrManyParams = None,
         *,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -86,6 +107,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Generate the next message of one conversation, or of each of several."""
+        if chat_template_content_format not in ("auto", "string"):  # vLLM's: parts are joined
+            raise InvalidRequestError("chat_template_content_format", "must be auto or string")
         options = ChatOptions(
             chat_template,
             add_generation_prompt,
@@ -116,14 +139,14 @@ class LLM:
         *,
         lora_request: LoRARequest | None = None,
         use_tqdm: bool = True,
+        on_result: Callable[[int, Loglikelihood], None] | None = None,
     ) -> list[Loglikelihood]:
         """Score each continuation given its context. Either may be text or token ids."""
         planner = ScoringPlanner(
             self._requests, next(self._request_ids), adapter=adapter_of(lora_request)
         )
         jobs = planner.pairs(list(pairs))
-        scores = self._score(jobs, use_tqdm)
-        return [job.loglikelihood(scores) for job in jobs]
+        return self._score(jobs, ScoringJob.loglikelihood, use_tqdm, on_result)
 
     def perplexity(
         self,
@@ -146,8 +169,7 @@ class LLM:
             adapter=adapter_of(lora_request),
         )
         jobs = planner.texts(as_prompts(texts), None if sources is None else as_prompts(sources))
-        scores = self._score(jobs, use_tqdm)
-        return [job.perplexity(scores) for job in jobs]
+        return self._score(jobs, ScoringJob.perplexity, use_tqdm)
 
     @property
     def max_model_len(self) -> int:
@@ -166,13 +188,13 @@ class LLM:
         return self._requests.require_tokenizer("get_tokenizer").pretrained
 
     def reset_prefix_cache(self) -> bool:
-        with self._lock:
+        with self._turn():
             self._engine.execute(ResetCache())
         return True
 
     def close(self) -> None:
         """Free the weights and the KV cache."""
-        with self._lock:
+        with self._turn():
             if self._open_engine is not None:
                 self._open_engine.close()
             self._open_engine = None
@@ -183,6 +205,18 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Calls from several threads take turns."""
+        with self._lock:
+            if self._is_busy:
+                raise EngineError("on_result cannot use the LLM that calls it")
+            try:
+                self._is_busy = True
+                yield
+            finally:
+                self._is_busy = False
 
     @property
     def _engine(self) -> Engine:
@@ -210,21 +244,50 @@ class LLM:
         request_ids = [next(self._request_ids) for _ in prompts]
         return for_each(self._requests.build, request_ids, prompts, all_params, adapters)
 
-    def _score(self, jobs: list[ScoringJob], use_tqdm: bool) -> ScoresById:
-        requests = [request for job in jobs for request in job.requests]
+    def _score(
+        self,
+        jobs: list[ScoringJob],
+        summarize: Callable[[ScoringJob, ScoresById], T],
+        use_tqdm: bool,
+        on_result: Callable[[int, T], None] | None = None,
+    ) -> list[T]:
+        owned = [(request, owner) for owner, job in enumerate(jobs) for request in job.requests]
         # Sorted, so that a shared prefix is used up before it can be evicted.
-        requests.sort(key=lambda request: (request.encoder_token_ids, request.prompt_token_ids))
-        return prompt_scores(requests, self._run(requests, use_tqdm).take())
+        owned.sort(key=lambda pair: (pair[0].encoder_token_ids, pair[0].prompt_token_ids))
+        scores: list[dict[str, TokenScores | None]] = [{} for _ in jobs]
+        results = {}
 
-    def _run(self, requests: list[Request], use_tqdm: bool) -> Call:
+        def finish_if_whole(owner: int) -> None:
+            if len(scores[owner]) == len(jobs[owner].requests):
+                results[owner] = summarize(jobs[owner], scores[owner])
+                if on_result is not None:
+                    on_result(owner, results[owner])
+
+        def finish(index: int, deltas: list[Delta], _: Exception | None) -> None:
+            request, owner = owned[index]
+            scores[owner][request.request_id] = deltas[0].prompt_scores
+            finish_if_whole(owner)
+
+        for owner in range(len(jobs)):
+            finish_if_whole(owner)  # it may have nothing to score
+        self._run([request for request, _ in owned], use_tqdm, finish)
+        return [results[owner] for owner in range(len(jobs))]
+
+    def _run(
+        self,
+        requests: list[Request],
+        use_tqdm: bool,
+        finish: Callable[[int, list[Delta], Exception | None], None],
+    ) -> None:
+        """As each request ends, `finish` gets its index, its samples and its failure."""
         call = Call(requests, keep_going=True)
 
         def report(index: int) -> None:
             bar.update()
-            if index in call.failures:
-                request_id = requests[index].request_id
-                logger.warning("request %s failed: %s", request_id, call.failures[index])
+            failure = call.failures.get(index)
+            if failure is not None:
+                logger.warning("request %s failed: %s", requests[index].request_id, failure)
+            finish(index, [delta for _, delta in call.take().deltas], failure)
 
-        with self._lock, tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar:
+        with self._turn(), tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar:
             run_blocking(call, self._engine, self._tokenizer, self._guide_for, report)
-        return call

@@ -1,9 +1,12 @@
 """LoRA adapters as PEFT saves them. No torch, so that a gateway can read them."""
 
+import json
 import math
 import os
 import re
 import reprlib
+import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,16 +17,16 @@ import numpy as np
 import safetensors
 
 from octavo.engine.adapters import Adapter, projection_name
+from octavo.engine.children import start_module
 from octavo.engine.errors import ConfigError, InvalidRequestError
+from octavo.engine.loading import adapter_format
 from octavo.engine.loading.files import ModelFiles, read_json
+from octavo.engine.loading.names import VALUE_HEADS
 
-_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_LORA_MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
+_HEADS = ("lm_head", "embed_out")
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-# These change more than a sum of two small products, and leave no tensor that would show it.
-_UNSUPPORTED = """use_dora use_qalora alora_invocation_tokens arrow_config layer_replication
-    target_parameters use_bdlora""".split()
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_WAY_OUT = "To run this adapter, name its folder as the model, which merges it"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +54,23 @@ def adapter_of(request: LoRARequest | None) -> Adapter | None:
     if request.lora_path or request.lora_tensors is None or request.lora_config is None:
         raise InvalidRequestError(param, "needs lora_path, or lora_tensors and lora_config")
     tensors = {name: as_floats(param, tensor) for name, tensor in request.lora_tensors.items()}
-    return _from_peft(tensors, request.lora_config, param)
+    try:
+        return _from_peft(tensors, request.lora_config, param)
+    except ConfigError as error:
+        raise InvalidRequestError(param, f"cannot be loaded: {error}") from None
 
 
-def load_adapter(location: str, param: str, ask_hub_again: bool = False) -> Adapter:
-    """Files that have been written again are read again."""
+def load_adapter(location: str, param: str, *, for_client: bool = False) -> Adapter:
+    """Files that have been written again are read again.
+
+    A server's client gets the hub's latest commit, and cannot make the server read a pickle.
+    """
     try:
         is_folder = os.path.isdir(os.path.expanduser(location))
-        find = _find_files if is_folder or ask_hub_again else _find_on_hub
+        find = _find_files if is_folder or for_client else _find_on_hub
         config, weights = find(location)
+        if for_client and weights.suffix == ".bin":
+            raise ConfigError(f"{weights.name} is a pickle; save the adapter as safetensors")
         stamps = tuple((path.stat().st_mtime_ns, path.stat().st_size) for path in (config, weights))
         return _read(config, weights, stamps, param)
     except (ConfigError, OSError, safetensors.SafetensorError) as error:
@@ -84,15 +95,12 @@ def from_bfloat16(data: bytes | memoryview) -> np.ndarray:
     return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
 
 
-def _find_files(location: str) -> list[Path]:
+def _find_files(location: str) -> tuple[Path, Path]:
     files = ModelFiles(location)
-    paths = []
-    for name in _FILES:
-        path = files.find(name)
-        if path is None:
-            raise ConfigError(f"{location!r} has no {name}")
-        paths.append(path)
-    return paths
+    config = files.find(adapter_format.CONFIG_FILE)
+    if config is None:
+        raise ConfigError(f"{location!r} has no {adapter_format.CONFIG_FILE}")
+    return config, files.adapter_weights()
 
 
 _find_on_hub = lru_cache(maxsize=1024)(_find_files)  # or each request would ask the hub
@@ -101,7 +109,20 @@ _find_on_hub = lru_cache(maxsize=1024)(_find_files)  # or each request would ask
 @lru_cache(maxsize=16)
 def _read(config: Path, weights: Path, stamps: object, param: str) -> Adapter:
     """`stamps` is only part of the cache's key."""
-    return _from_peft(dict(_tensors(weights, param)), read_json(config), param)
+    read = _pickled_tensors if weights.suffix == ".bin" else _tensors
+    return _from_peft(dict(read(weights, param)), read_json(config), param)
+
+
+def _pickled_tensors(path: Path, param: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Only torch can read them, so a child process does."""
+    with tempfile.TemporaryDirectory(prefix="octavo-adapter-") as folder:
+        converted = Path(folder, "adapter.safetensors")
+        paths = json.dumps([str(path), str(converted)])
+        child = start_module("octavo.engine.loading.pickles", paths, stdout=subprocess.PIPE)
+        problem, _ = child.communicate()
+        if child.returncode:
+            raise ConfigError(os.fsdecode(problem).strip() or f"{path} could not be read")
+        yield from _tensors(converted, param)
 
 
 def _tensors(path: Path, param: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -121,47 +142,34 @@ def _tensors(path: Path, param: str) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _from_peft(tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], param: str) -> Adapter:
-    _check_config(config, param)
-    modules: dict[str, dict[str, np.ndarray]] = {}  # each with its "A" and "B"
-    for name, tensor in tensors.items():
-        match = _TENSOR.fullmatch(name)
-        if match is None or tensor.ndim != 2 or not tensor.size:
-            problem = f"has {name}, but only lora_A and lora_B are supported"
-            raise InvalidRequestError(param, problem)
-        module, letter = match.groups()
-        modules.setdefault(module, {})[letter] = tensor
+    adapter_format.check_config(config)
+    if config.get("use_dora"):
+        raise ConfigError(f"use_dora cannot be applied per request. {_WAY_OUT}")
     pairs = {}
-    for module, matrices in modules.items():
+    for module, matrices in _matrices_by_module(tensors).items():
         if len(matrices) == 1:
             [letter] = matrices
-            raise InvalidRequestError(param, f"has only lora_{letter} for {module}")
-        try:
-            scale = _scale(config, module, rank=len(matrices["A"]))
-        except (AttributeError, KeyError, TypeError, re.error):
-            raise InvalidRequestError(param, "has no valid lora_alpha in its config") from None
+            raise ConfigError(f"the adapter has only lora_{letter} for {module}")
+        scale = adapter_format.scale(config, module, rank=len(matrices["A"]))
         pairs[projection_name(module)] = (matrices["A"], matrices["B"] * np.float32(scale))
     return Adapter.of(pairs, param)
 
 
-def _check_config(config: Mapping[str, Any], param: str) -> None:
-    kind = config.get("peft_type", "LORA")
-    if kind != "LORA":
-        raise InvalidRequestError(param, f"has peft_type {kind}, but only LORA is supported")
-    for option in _UNSUPPORTED:
-        if config.get(option):
-            raise InvalidRequestError(param, f"has {option}, which is not supported")
-    init = str(config.get("init_lora_weights"))
-    if init.lower().startswith(_CHANGES_THE_BASE):
-        problem = f"has init_lora_weights {init!r}, which changes the base model; convert it first"
-        raise InvalidRequestError(param, problem)
-
-
-def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
-    """As PEFT computes it: the first pattern that matches the module overrides `lora_alpha`."""
-    alpha = config["lora_alpha"]
-    for pattern, own_alpha in (config.get("alpha_pattern") or {}).items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", module):
-            alpha = own_alpha
-            break
-    divisor = rank**0.5 if config.get("use_rslora") else rank
-    return float(alpha / divisor)
+def _matrices_by_module(tensors: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
+    """Each module's "A" and "B"."""
+    modules: dict[str, dict[str, np.ndarray]] = {}
+    for stored_name, tensor in tensors.items():
+        name = adapter_format.tensor_name(stored_name)
+        if name.startswith(VALUE_HEADS):
+            continue
+        match = _LORA_MATRIX.fullmatch(name)
+        if match is None or match[1] in _HEADS:
+            raise ConfigError(
+                f"the adapter has {name}, but a request can apply only lora_A and lora_B, inside"
+                f" the model's blocks. {_WAY_OUT}"
+            )
+        if tensor.ndim != 2 or not tensor.size:
+            raise ConfigError(f"the adapter's {name} has shape {tensor.shape}")
+        module, letter = match.groups()
+        modules.setdefault(module, {})[letter] = tensor
+    return modules

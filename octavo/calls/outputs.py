@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from octavo.calls.call import Call
 from octavo.calls.logprobs import Logprobs
 from octavo.engine.request import Delta, FinishReason, Request
 from octavo.engine.scores import TokenScores
@@ -41,19 +40,6 @@ class RequestOutput:
     decoder_prompt_token_ids: list[int] | None = None
     error: str | None = None
     prompt_logits: np.ndarray | None = field(default=None, compare=False)  # row i predicts i + 1
-
-
-def request_outputs(
-    call: Call, prompts: list[str | None], tokenizer: Tokenizer | None
-) -> list[RequestOutput]:
-    """Of a call that has ended, and from which nothing has been taken."""
-    deltas: list[list[Delta]] = [[] for _ in call.requests]
-    for index, delta in call.take().deltas:
-        deltas[index].append(delta)
-    return [
-        request_output(request, deltas[index], prompts[index], tokenizer, call.failures.get(index))
-        for index, request in enumerate(call.requests)
-    ]
 
 
 def request_output(

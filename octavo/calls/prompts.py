@@ -49,12 +49,15 @@ class RequestBuilder:
                 "sampling_params", f"must be SamplingParams, got {reprlib.repr(params)}"
             )
         params = replace(params)  # checked again and copied: the caller may change it
+        if self.limits.stop_strings and not params.ignore_eos:
+            params = replace(params, stop=[*(params.stop or ()), *self.limits.stop_strings])
         fields = _as_fields(prompt)
         token_ids = self._token_ids(fields, params.truncate_prompt_tokens)
         pieces = {}
         if params.stop:
             tokenizer = self.require_tokenizer("stop")
-            pieces = stop_pieces(tokenizer, tuple(params.stop)) if params.beam_width else {}
+            if params.beam_width:
+                pieces = stop_pieces(tokenizer, tuple(params.stop), params.skip_special_tokens)
         draft = fields.get("draft_token_ids")
         salt = fields.get("cache_salt")
         if not isinstance(salt, str | None):
@@ -178,12 +181,14 @@ class RequestBuilder:
         return token_ids if token_ids[:1] == [start] else [start, *token_ids]
 
     def _bad_word_ids(self, words: Sequence[str]) -> list[list[int]]:
-        spellings = set()
+        spellings: set[tuple[int, ...]] = {(token_id,) for token_id in self.limits.suppressed_ids}
         for word in words:
             tokenizer = self.require_tokenizer("bad_words")
             for text in _spellings(word):
                 token_ids = tokenizer.encode(text, add_special_tokens=False, param="bad_words")
                 spellings.add(tuple(token_ids))
+                if not text[0].isspace():
+                    spellings.add(tuple(tokenizer.encode_unspaced(text)))
         return [list(spelling) for spelling in sorted(spellings) if spelling]
 
 

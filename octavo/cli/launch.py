@@ -8,7 +8,7 @@ import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from octavo.cli.progress import console, stage
 from octavo.cli.signals import ignore_signals, stop_on_signals
@@ -18,6 +18,11 @@ from octavo.replicas.serve import ray_internals
 if TYPE_CHECKING:
     from octavo.cluster.config.options import ModelConfig, ServeConfig
     from octavo.cluster.config.serve_file import ServeFile
+
+
+class _Fetched(NamedTuple):
+    host_bytes: int  # of the weights of all replicas that start at once
+    can_chat: bool
 
 
 def launch(plan: "ServeFile", address: str | None) -> None:
@@ -99,11 +104,10 @@ def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], bool]:
         import torch
 
         resources = divide(config, torch.cuda.device_count(), torch.get_num_threads())
-        can_chat = [_fetch(model) for model in config.models]
-        _check_memory(config)
+        fetched = _fetch_all(config)
     if not any(model.enable_lora_routes for model in config.models):
         os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
-    return resources, can_chat[0]
+    return resources, fetched[0].can_chat
 
 
 def _start_private_ray(resources: dict[str, int], stack: ExitStack) -> str:
@@ -134,37 +138,35 @@ def _connected(address: str, plan: "ServeFile") -> Iterator[str]:
             ray_internals.delete_application(name, wait=waits)
 
 
-def _fetch(model: "ModelConfig") -> bool:
-    """Download the model once for all replicas, and return whether it has a chat template."""
+def _fetch_all(config: "ServeConfig") -> list[_Fetched]:
+    from octavo.engine.runtime.memory import check_weights_fit
+    from octavo.kernels.collectives import Group
+
+    fetched = [_fetch(model) for model in config.models]
+    # Replicas start together, so each would see room for itself.
+    check_weights_fit(sum(each.host_bytes for each in fetched), Group())
+    return fetched
+
+
+def _fetch(model: "ModelConfig") -> _Fetched:
+    """Download the model once for all replicas."""
     from octavo.calls.lora import load_adapter
-    from octavo.engine.loading.files import ModelFiles
     from octavo.engine.models.description import describe
+    from octavo.engine.runtime.memory import weight_bytes
     from octavo.text.tokenizer import load_tokenizer
 
     for name, path in model.lora_modules.items():
         load_adapter(path, f"the adapter {name!r}")
     engine = model.engine_config()
-    description = describe(engine)
     tokenizer = load_tokenizer(engine)
+    source = describe(engine, tokenizer).source(engine.model)
+    paths = []
     if engine.load_format != "dummy":
-        ModelFiles(engine.model, description.commit).weights()
+        paths = source.base.weights() + source.adapter_weights()
+    host_bytes = weight_bytes(paths, engine.dtype) if engine.device == "cpu" else 0
     template = model.read_chat_template()
-    return tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
-
-
-def _check_memory(config: "ServeConfig") -> None:
-    """Replicas start together, so each would see room for itself."""
-    from octavo.engine.loading.files import ModelFiles
-    from octavo.engine.runtime.memory import check_weights_fit, weight_bytes
-    from octavo.kernels.collectives import Group
-
-    needed = 0
-    for model in config.models:
-        engine = model.engine_config()
-        if engine.device == "cpu" and engine.load_format != "dummy":
-            paths = ModelFiles(engine.model, engine.revision).weights()
-            needed += model.min_replicas * weight_bytes(paths, engine.dtype)
-    check_weights_fit(needed, Group())
+    can_chat = tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
+    return _Fetched(model.min_replicas * host_bytes, can_chat)
 
 
 def _start(plan: "ServeFile", logs: str) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from octavo.engine import vllm_options
 from octavo.engine.config import EngineConfig
 
 Command = Callable[..., None]
@@ -42,9 +43,24 @@ def with_engine_flags(command: Command) -> Command:
         for option in fields(EngineConfig)
         if option.metadata and option.name not in signature.parameters
     ]
+    flags += [_vllm_flag(name) for name in vllm_options.NAMES if name not in signature.parameters]
     command.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
     return command
+
+
+def _vllm_flag(name: str) -> inspect.Parameter:
+    """It is checked as it is parsed, and the command gets None."""
+
+    def check(value: Any) -> None:
+        vllm_options.check(name, value)
+
+    option = typer.Option(hidden=True, callback=check)
+    kind = bool if vllm_options.is_switch(name) else str
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
 def _annotation(kind: Any, help: str) -> Any:

@@ -13,6 +13,7 @@ from octavo.cluster.routing.router import PrefixRouter
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading.source import fingerprint
 from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S
 from octavo.replicas.serve.autoscaling import ScalingPolicy
 from octavo.replicas.serve.deployment import Replica
@@ -50,7 +51,7 @@ def deployment_name(model: ModelConfig) -> str:
     identity = repr(
         (model.name, engine.model, engine.revision, engine.tokenizer, engine.block_size)
     )
-    identity += ModelFiles(engine.model).fingerprint() or ""
+    identity += fingerprint(engine.model) or ""
     label = re.sub(r"\W+", "-", model.name, flags=re.ASCII).strip("-")[-40:]
     return f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
 
@@ -80,7 +81,7 @@ def _replicas(model: ModelConfig) -> serve.Application:
         **_COMMON,
     ).bind(
         engine,
-        fingerprint=ModelFiles(engine.model).fingerprint(),
+        fingerprint=fingerprint(engine.model),
         cpus=bundle["CPU"],
         lora_modules=model.lora_modules,
         silence_timeout_s=model.silence_timeout_s,

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from octavo.engine.errors import ConfigError
+from octavo.engine.vllm_options import without_vllm_options
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 KERNEL_BACKENDS = ("auto", "reference", "cpu", "triton")
 LOAD_FORMATS = ("auto", "dummy")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_LOAD_FORMAT_ALIASES = {"hf": "auto", "safetensors": "auto"}
 
 
 def _option(default: Any, help: str) -> Any:
@@ -70,12 +72,14 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
-        """Like the constructor, but an unknown option is answered with the nearest known one."""
+        """Like the constructor, but as lenient as vLLM's scripts need, and with hints for typos."""
+        options = without_vllm_options(options)
+        options.pop("served_model_name", None)  # only a server has a name
         known = [option.name for option in fields(cls)]
         for name in options:
             if name not in known:
                 raise ConfigError(unknown_option_message(name, known))
-        return cls(**options)
+        return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:
         self.model = os.fspath(self.model)
@@ -83,6 +87,7 @@ class EngineConfig:
         self.device = str(self.device)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
+        self.load_format = _LOAD_FORMAT_ALIASES.get(str(self.load_format), self.load_format)
         for option in fields(self):
             if option.type in (bool, bool | None):
                 self._normalize_flag(option.name, option.default)

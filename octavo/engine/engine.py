@@ -125,6 +125,7 @@ class Engine:
     def _all_ranks(self) -> Iterator[WorkerRanks]:
         """Once rank 0 has left some shared work unfinished, the ranks can never agree again."""
         assert self._workers is not None
+        self._workers.owner.check()
         if self._ranks_diverged:
             raise EngineError("this tensor-parallel engine has failed or was interrupted")
         try:

@@ -28,6 +28,9 @@ class Limits:
     max_lora_bytes: int = 0
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's
     cache_groups: list[CacheGroup] = field(default_factory=lambda: [CacheGroup("full", [0])])
+    # The checkpoint's, for every request.
+    stop_strings: list[str] = field(default_factory=list)
+    suppressed_ids: list[int] = field(default_factory=list)
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""

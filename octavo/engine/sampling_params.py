@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
@@ -53,6 +53,14 @@ ONLY_FOR_SAMPLING: dict[str, tuple[Any, ...]] = {
     "min_p": (0,),
     "logprobs_mode": ("raw_logprobs",),
 }
+_VLLM_ONLY: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "extra_args": ({},),
+    "guided_decoding": (),
+    "logits_processors": ([],),
+    "spaces_between_special_tokens": (True,),
+    "use_beam_search": (False,),
+}
 
 
 @dataclass(kw_only=True)
@@ -91,10 +99,23 @@ class SamplingParams:
     beam_width: int | None = None
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
+    # vLLM's, accepted where they change nothing. `__post_init__` gets them in this order.
+    best_of: InitVar[int | None] = None
+    allowed_token_ids: InitVar[None] = None
+    extra_args: InitVar[None] = None
+    guided_decoding: InitVar[None] = None
+    logits_processors: InitVar[None] = None
+    spaces_between_special_tokens: InitVar[bool] = True
+    use_beam_search: InitVar[bool] = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, best_of: int | None, *vllm_values: Any) -> None:
         """Check every field, and copy it into plain Python values."""
         self._normalize_scalars()
+        if best_of not in (None, self.n):
+            raise InvalidRequestError("best_of", "is not supported unless it equals n")
+        for (name, neutral), value in zip(_VLLM_ONLY.items(), vllm_values, strict=True):
+            if value is not None and value not in neutral:
+                raise InvalidRequestError(name, f"is not supported with {reprlib.repr(value)}")
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
         stop_ids = () if self.stop_token_ids is None else self.stop_token_ids

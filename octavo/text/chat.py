@@ -1,27 +1,25 @@
 """From OpenAI's messages and tools to the text of a prompt."""
 
 import json
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.structured import check_nesting
 from octavo.text.sandbox import Sandbox
+from octavo.text.tool_prompts import Chat, Tool, with_tools
 
 Message = Mapping[str, Any]
 
-# For a template that knows no tools. The tags are those of Hermes and Qwen.
-_TOOL_INSTRUCTIONS = """You can call these functions:
-<tools>
-{}
-</tools>
-To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
-
+_JINJA = re.compile(r"\{[{%]")
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
+_DEVELOPER_ROLE = re.compile("['\"]developer['\"]")
 _MAX_ARGUMENT_VALUES = 2**17
 _MISTRAL_ID_LENGTH = 9
 _SANDBOX = Sandbox("octavo.text.template_job:render", param="chat_template")
@@ -29,46 +27,90 @@ _SANDBOX = Sandbox("octavo.text.template_job:render", param="chat_template")
 
 @dataclass(frozen=True)
 class ChatOptions:
-    template: str | None = None  # instead of the tokenizer's
+    template: str | os.PathLike[str] | None = None  # instead of the tokenizer's
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
-    is_trusted: bool = field(default=True, kw_only=True)  # the template may run in this process
+    is_trusted: bool = field(default=True, kw_only=True)  # may be a file, and needs no sandbox
+
+
+def read_template(given: str | os.PathLike[str]) -> str:
+    """`given` is Jinja, or the path of a file with it. Never pass what a client has sent."""
+    if isinstance(given, str) and _JINJA.search(given):
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        problem = f"is neither Jinja nor a readable file: {error}"
+        raise InvalidRequestError("chat_template", problem) from None
 
 
 def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptions) -> str:
     """`pretrained` is transformers' tokenizer."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages", "must be a list of at least one message")
-    if options.template is None and not pretrained.chat_template:
-        raise InvalidRequestError(
-            "messages", "cannot be used: this model has no chat template; give a chat_template"
-        )
-    tools = options.tools or None
-    template = pretrained.get_chat_template(options.template, tools)
-
+    tools = _checked_tools(options.tools)
+    template = _choose_template(pretrained, options, tools)
     conversation = [_normalised(message, template) for message in messages]
     _parse_arguments(conversation)
     for message in conversation:
         check_nesting("messages", message)
-    if "tools" not in template:
-        conversation = _with_tools_as_text(conversation, tools)
-        tools = None
+    render = partial(_render, pretrained, template, options)
+    return render(with_tools(conversation, tools, render))
 
+
+def _checked_tools(given: Any) -> list[Tool] | None:
+    """As in transformers, a Python function stands for its schema."""
+    if not given:
+        return None
+    if not isinstance(given, list | tuple):
+        raise InvalidRequestError("tools", "must be a list")
+    tools = [_schema_of(tool) if callable(tool) else tool for tool in given]
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise InvalidRequestError("tools", "must each be an object")
+    return tools
+
+
+def _schema_of(function: Callable[..., Any]) -> Any:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # it has classes of its own for a missing docstring or annotation
+        raise InvalidRequestError("tools", f"has a function without a schema: {error}") from None
+
+
+def _choose_template(pretrained: Any, options: ChatOptions, tools: list[Tool] | None) -> str:
+    own = pretrained.chat_template  # several are a dict by name
+    given = options.template
+    if given is None and not own:
+        raise InvalidRequestError(
+            "messages", "cannot be used: this model has no chat template; give a chat_template"
+        )
+    if given is None or (isinstance(own, dict) and given in own):
+        return str(pretrained.get_chat_template(given, tools))
+    if options.is_trusted:
+        return read_template(given)
+    if not _JINJA.search(str(given)) and str(given).endswith(_TEMPLATE_SUFFIXES):
+        raise InvalidRequestError("chat_template", "must be Jinja; a request cannot name a file")
+    return str(given)
+
+
+def _render(pretrained: Any, template: str, options: ChatOptions, chat: Chat) -> str:
     continues = options.continue_final_message
     arguments = {
         "add_generation_prompt": options.add_generation_prompt and not continues,
         "continue_final_message": continues,
-        "tools": tools,
+        "tools": chat.tools,
         **(options.template_kwargs or {}),
     }
     if options.template is not None and not options.is_trusted:
-        job = {"chat_template": template, "conversations": [conversation]}
+        job = {"chat_template": template, "conversations": [chat.messages]}
         return _SANDBOX.run(pretrained.special_tokens_map | arguments | job)
     try:
         text: str = pretrained.apply_chat_template(
-            conversation, chat_template=template, tokenize=False, **arguments
+            chat.messages, chat_template=template, tokenize=False, **arguments
         )
     except Exception as error:  # a template may raise anything
         problem = f"were refused by the chat template: {str(error)[:500]}"
@@ -82,7 +124,7 @@ def _normalised(message: Message, template: str) -> dict[str, Any]:
         raise InvalidRequestError("messages", "must each have a role and content")
     copy = {key: value for key, value in message.items() if value not in (None, [])}
     copy["content"] = _content_as_text(message)
-    if message["role"] == "developer" and "developer" not in template:
+    if message["role"] == "developer" and not _DEVELOPER_ROLE.search(template):
         copy["role"] = "system"
     if "tool_calls" in copy:
         try:
@@ -142,40 +184,3 @@ def _parse_arguments(messages: list[dict[str, Any]]) -> None:
     for function in unparsed:
         with suppress(ValueError, RecursionError):  # an earlier reply may have been cut off
             function["arguments"] = json.loads(function["arguments"])
-
-
-def _with_tools_as_text(messages: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
-    """Write tools, calls and results into the messages' text, for a template that ignores them.
-
-    Some templates refuse a system message, or two turns in a row by one role. So the instructions
-    join the first turn, and tool results join each other and the user's next message.
-    """
-    turns: list[dict[str, Any]] = []
-    follows_result = False
-    for message in messages:
-        text = _text_with_calls(message["content"], message.pop("tool_calls", ()))
-        is_result = message["role"] == "tool"
-        if is_result:
-            message["role"] = "user"
-            text = f"<tool_response>\n{text}\n</tool_response>"
-        if follows_result and message["role"] == "user":
-            turns[-1]["content"] += f"\n{text}"
-        else:
-            turns.append(message | {"content": text})
-        follows_result = is_result
-    if tools:
-        definitions = "\n".join(_dump(tool) for tool in tools)
-        instructions = _TOOL_INSTRUCTIONS.format(definitions)
-        turns[0]["content"] = f"{instructions}\n\n{turns[0]['content']}"
-    return turns
-
-
-def _text_with_calls(content: str, calls: Sequence[Mapping[str, Any]]) -> str:
-    parts = [content] if content else []
-    for call in calls:
-        parts.append(f"<tool_call>\n{_dump(call['function'])}\n</tool_call>")
-    return "\n".join(parts)
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -8,7 +8,7 @@ import numpy as np
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
 from octavo.text.detokenizer import Detokenizer
-from octavo.text.stop_strings import StopStrings
+from octavo.text.stop_strings import StopStrings, hidden_tokens
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -55,24 +55,31 @@ class _SampleText:
         self._detokenizer = Detokenizer(
             tokenizer, request.prompt_token_ids, params.skip_special_tokens
         )
-        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        stops = tuple(params.stop or ())
+        self._hidden = hidden_tokens(tokenizer, stops, params.skip_special_tokens)
+        self._stops = StopStrings(list(self._hidden.stops))
         self._num_tokens = 0
 
     def annotate(self, delta: Delta) -> None:
         """Add the delta's text, and end it at a stop string. It has at most one token."""
         self._num_tokens += len(delta.token_ids)
         hides_token = delta.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        piece = "" if hides_token else "".join(map(self._detokenizer.push, delta.token_ids))
+        piece = "" if hides_token else "".join(map(self._piece, delta.token_ids))
         if delta.finish_reason is not None:
             piece += self._detokenizer.flush()
         text, stop = self._stops.push(piece, may_stop=self._num_tokens > self._params.min_tokens)
         if stop is not None:
             delta.finish_reason = "stop"
-            delta.stop_reason = stop
+            delta.stop_reason = self._hidden.stops[stop]
+            if self._params.include_stop_str_in_output:
+                text += delta.stop_reason
         elif delta.finish_reason is not None:
             text += self._stops.flush()
         if self._params.detokenize:
-            delta.text = text
+            delta.text = self._hidden.unmarked(text)
+
+    def _piece(self, token_id: int) -> str:
+        return self._hidden.markers.get(token_id) or self._detokenizer.push(token_id)
 
 
 def coalesce(deltas: Iterable[Delta]) -> list[Delta]:

@@ -12,8 +12,16 @@ from typing import Any
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading.source import ModelSource
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_WORD_MARKERS = ("\N{LOWER ONE EIGHTH BLOCK}", "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}")
 _LONG_DECODE_TOKENS = 1024
 _LONG_TEXT_CHARACTERS = 2**19
 _TOKENS_AT_A_CUT = 256  # far more than cutting a text inside a word can add
@@ -44,6 +52,7 @@ class Tokenizer:
         self._added_texts = {token_id: token.content for token_id, token in added.items()}
         self.added_ids = {text: token_id for token_id, text in self._added_texts.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        self.eos_token_id: int | None = pretrained.eos_token_id
 
         decoder_types = _decoder_types(self._backend.decoder)
         self._is_byte_level = "ByteLevel" in decoder_types
@@ -66,6 +75,23 @@ class Tokenizer:
             text, add_special_tokens=add_special_tokens, verbose=False
         )
         return token_ids
+
+    def encode_unspaced(self, text: str) -> list[int]:
+        """As after a bracket or a newline, if `encode` would put a space first. Else empty."""
+        backend = self._backend
+        if backend.normalizer is not None:
+            text = backend.normalizer.normalize_str(text)
+        words = [text]
+        if backend.pre_tokenizer is not None:
+            words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+        if not words or not words[0].startswith(_WORD_MARKERS):
+            return []
+        words[0] = words[0][1:]
+        return [token.id for word in words for token in backend.model.tokenize(word)]
+
+    def special_tokens_in(self, text: str) -> dict[int, str]:
+        texts = ((token_id, self._added_texts[token_id]) for token_id in sorted(self.special_ids))
+        return {token_id: token for token_id, token in texts if token in text}
 
     def least_tokens(self, text: str, limit: int, param: str) -> int:
         """A cheap lower bound on a text's tokens, which exceeds `limit` if it is far too long."""
@@ -131,16 +157,11 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
         return None
     from transformers import AutoTokenizer
 
-    name = config.tokenizer or config.model
-    revision = None if config.tokenizer else config.revision
-    files = ModelFiles(name, revision)
-    if config.tokenizer is None:
-        files.config()  # if the model itself is missing, say that
-    # Without these, transformers would quietly make a tokenizer with an empty vocabulary.
-    if not any(map(files.has, _VOCABULARY_FILES)):
-        raise ConfigError(
-            f"{name!r} has no tokenizer: name one with `tokenizer`, or set `skip_tokenizer_init`"
-        )
+    files = _tokenizer_files(config)
+    name = files.model
+    # transformers takes a file that it could not download for one that does not exist.
+    for settings_file in _SETTINGS_FILES:
+        files.find(settings_file)
     try:
         pretrained = AutoTokenizer.from_pretrained(
             files.location, revision=files.revision, trust_remote_code=config.trust_remote_code
@@ -152,6 +173,24 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
             f"the tokenizer of {name!r} is not supported: it has no tokenizer.json form"
         )
     return Tokenizer(pretrained)
+
+
+def _tokenizer_files(config: EngineConfig) -> ModelFiles:
+    """An adapter may have a tokenizer of its own, with more tokens than its base's."""
+    if config.tokenizer:
+        candidates = [ModelFiles(config.tokenizer)]
+    else:
+        source = ModelSource(config.model, config.revision)
+        source.base.config()  # if it is damaged, say that
+        candidates = [source.files, source.base]
+    for files in candidates:
+        # Without these, transformers would quietly make a tokenizer with an empty vocabulary.
+        if any(map(files.has, _VOCABULARY_FILES)):
+            return files
+    name = candidates[0].model
+    raise ConfigError(
+        f"{name!r} has no tokenizer: name one with `tokenizer`, or set `skip_tokenizer_init`"
+    )
 
 
 @contextmanager

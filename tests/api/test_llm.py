@@ -175,3 +175,14 @@ assert "torch" not in sys.modules
 print(octavo.LLM({tiny("t5")!r}).generate("Hi")[0].finished)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
+def test_results_are_reported_as_they_finish(llm):
+    params = [SamplingParams(max_tokens=count, ignore_eos=True, n=2) for count in (9, 1, 5)]
+    seen = []
+    outputs = llm.generate(["a", "b", "c"], params, on_result=lambda *pair: seen.append(pair))
+    assert seen == [(index, outputs[index]) for index in (1, 2, 0)]
+
+    with pytest.raises(EngineError, match="on_result cannot use"):
+        llm.generate("a", on_result=lambda *_: llm.generate("b"))
+    assert llm.generate("a")[0].finished

@@ -9,6 +9,9 @@ import torch
 
 from octavo import LLM, AsyncLLM, InvalidRequestError, LoRARequest, SamplingParams
 from octavo.calls.lora import adapter_of
+from octavo.cluster.config.options import ModelConfig
+from octavo.cluster.gateway.lora_registry import LoraRegistry
+from octavo.replicas.serve.adapter_store import AdapterStore
 from tests.support import oracle, peft_oracle
 from tests.support.forking import forked_children
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
@@ -141,3 +144,12 @@ def test_plain_requests_pass_one_that_waits_for_an_adapter_slot(tiny):
     for request in llm._build([PROMPT] * 3, PARAMS, loras):
         scheduler.add(request)
     assert [delta.request_id for delta in llm._engine.step()] == ["0", "2"]
+
+
+def test_a_servers_client_cannot_have_a_pickle_read(tiny, tmp_path):
+    adapted, _ = peft_oracle.two_adapters(tiny("llama"))
+    adapted.save_pretrained(tmp_path, safe_serialization=False)
+    config = ModelConfig(model=tiny("llama"), enable_lora_routes=True)
+    registry = LoraRegistry(config, AdapterStore({}, 2**20))
+    with pytest.raises(InvalidRequestError, match=r"adapter_model\.bin is a pickle"):
+        registry.load("a", str(tmp_path), limits=None)

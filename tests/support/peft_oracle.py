@@ -8,7 +8,7 @@ import numpy as np
 import peft
 import torch
 
-from octavo import LoRARequest
+from octavo import LoRARequest, SamplingParams
 from tests.support import oracle
 
 # NVIDIA's module ids, as its converter assigns them.
@@ -28,6 +28,29 @@ def with_lora(model, seed=0, std=0.1, **options):
         if "lora_" in name:
             parameter.data.normal_(0, std)
     return adapted
+
+
+def trained(model, vocab_size=None, **options):
+    """Like `with_lora`, but whatever PEFT would train has changed, not only the two matrices."""
+    base = deepcopy(oracle.load(model, "float32"))
+    torch.manual_seed(0)
+    if vocab_size is not None:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, **options)).eval()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return adapted
+
+
+def assert_same_logprobs(llm, peer, prompt, tolerance=1e-4, **options):
+    """Over the whole vocabulary, so that no row of the head goes unchecked."""
+    params = SamplingParams(seed=0, max_tokens=4, ignore_eos=True, return_logits=True)
+    [output] = llm.generate(prompt, params, use_tqdm=False, **options)
+    [sample] = output.outputs
+    expected = _logits(peer, prompt, sample.token_ids).log_softmax(-1)
+    actual = torch.tensor(sample.logits).log_softmax(-1)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @cache
@@ -60,15 +83,20 @@ def prompt_table(model, rows=5):
     return np.random.default_rng(0).normal(0, 0.3, (rows, width)).astype(np.float32)
 
 
-@torch.inference_mode()
 def logprobs(peer, prompt, new_tokens):
     """Of each of `new_tokens`. Virtual tokens are not part of `prompt`."""
+    rows = _logits(peer, prompt, new_tokens).log_softmax(-1)
+    return rows[range(len(new_tokens)), new_tokens].tolist()
+
+
+@torch.inference_mode()
+def _logits(peer, prompt, new_tokens):
     if peer.config.is_encoder_decoder:
         inputs = {"input_ids": [prompt], "decoder_input_ids": [[0, *new_tokens[:-1]]]}
     else:
         inputs = {"input_ids": [prompt + new_tokens[:-1]]}
     logits = peer(**{name: torch.tensor(ids) for name, ids in inputs.items()}).logits[0]
-    return logits[-len(new_tokens) :].log_softmax(-1)[range(len(new_tokens)), new_tokens].tolist()
+    return logits[-len(new_tokens) :]
 
 
 def as_nvidia_tensors(adapted, dtype=np.float32):

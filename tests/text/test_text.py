@@ -122,12 +122,13 @@ def test_stop_strings_match_a_search_of_the_whole_text(pieces, stops, include):
             expected = text[: end if include else end - max(lengths)]
             break
 
-    finder = StopStrings(stops, include)
+    finder = StopStrings(stops)
     shown = ""
     for piece in pieces:
         safe, stop = finder.push(piece, may_stop=True)
         shown += safe
         if stop is not None:
+            shown += stop if include else ""
             break
     assert shown + finder.flush() == expected
 

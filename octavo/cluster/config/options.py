@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from octavo.cluster.routing.policy import Strategy
 from octavo.engine.config import EngineConfig, unknown_option_message
-from octavo.engine.errors import ConfigError
+from octavo.engine.errors import ConfigError, InvalidRequestError
+from octavo.engine.vllm_options import without_vllm_options
+from octavo.text.chat import read_template
 
 ENGINE_KEYS = [option.name for option in fields(EngineConfig) if option.name != "model"]
 
@@ -117,14 +118,10 @@ class ModelConfig(Section):
 
     def read_chat_template(self) -> str | None:
         """The option is either Jinja source, or the path of a file with it."""
-        if self.chat_template is None or re.search(r"\{[{%]", self.chat_template):
-            return self.chat_template
         try:
-            return Path(self.chat_template).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise ConfigError(
-                f"chat_template is neither Jinja nor a readable file: {error}"
-            ) from None
+            return None if self.chat_template is None else read_template(self.chat_template)
+        except InvalidRequestError as error:
+            raise ConfigError(str(error)) from None
 
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
@@ -209,6 +206,7 @@ class ServeConfig(Section):
 def engine_config(model: str, options: dict[str, Any]) -> EngineConfig:
     """From the `engine` key of a file."""
     try:
+        options = without_vllm_options(options)
         check_keys(options, ENGINE_KEYS)
         return TypeAdapter(EngineConfig).validate_python({"model": model, **options})
     except ValidationError as error:

@@ -39,7 +39,7 @@ class LoraRegistry:
     def load(self, name: str, path: str, limits: Limits) -> None:
         """Replaces an adapter that was loaded under the same name."""
         self.check_changeable(name)
-        adapter = load_adapter(path, "lora_path", ask_hub_again=True)
+        adapter = load_adapter(path, "lora_path", for_client=True)
         limits.check_adapter("lora_path", adapter)
         self._store.put(_LOADED + name, adapter, "lora_path", pinned=True)
 

@@ -12,8 +12,10 @@ from torch import Tensor
 from octavo.engine.layers.embedding import Layer, TokenEmbedding
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import LoraSite, Projection
+from octavo.engine.loading.checkpoint import ALL
+from octavo.engine.loading.names import HEAD
 from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
-from octavo.engine.loading.table import ALL, Binding, Header, Weight, WeightTable, check_stored
+from octavo.engine.loading.table import Binding, Header, Weight, WeightTable, check_stored
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import HeadNorm, Kernels, Linear, LinearSpec
 from octavo.kernels.parameter import DenseParameter
@@ -91,22 +93,24 @@ class LayerBuilder:
         weight.bindings.append(Binding(DenseParameter(table), shard=(rows,)))
         return partial(F.embedding, weight=table)
 
+    def token_embedding(self, name: str, count: int, size: int) -> TokenEmbedding:
+        """Ranks divide the tokens."""
+        lookup = self.embedding(name, count, size, Axis(count).shard(self.group))
+        return self._over_all_tokens(lookup, count)
+
     def vocabulary(
-        self, name: str, count: int, size: int, *, tied: bool, head: str = "lm_head"
+        self, name: str, count: int, size: int, *, tied: bool
     ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
-        tokens = Axis(count)
-        embed: Layer
-        if tied and f"{head}.weight" not in self.checkpoint:
-            linear = self._fused_linear({name: tokens}, size)
-            embed = linear.rows
+        if tied and HEAD not in self.checkpoint:
+            linear = self._fused_linear({name: Axis(count)}, size)
+            embed = self._over_all_tokens(linear.rows, count)
         else:
-            linear = self._fused_linear({head: tokens}, size)
-            embed = self.embedding(name, count, size, tokens.shard(self.group))
+            linear = self._fused_linear({HEAD.removesuffix(".weight"): Axis(count)}, size)
+            embed = self.token_embedding(name, count, size)
         if self.group.size == 1:
-            return TokenEmbedding(embed), linear.unrounded
-        embed = ShardedEmbedding(embed, tokens.local_units(self.group), self.group)
-        return TokenEmbedding(embed), ShardedHead(linear, count, self.group)
+            return embed, linear.unrounded
+        return embed, ShardedHead(linear, count, self.group)
 
     def layer_norm(self, name: str, size: int, eps: float) -> AddNorm:
         weight = self._vector(f"{name}.weight", size)
@@ -149,6 +153,12 @@ class LayerBuilder:
         shard = (ALL, Axis(heads).shard(self.group))
         weight.bindings.append(Binding(DenseParameter(bias), shard=shard, transform=by_distance))
         return bias
+
+    def _over_all_tokens(self, local_lookup: Layer, count: int) -> TokenEmbedding:
+        if self.group.size == 1:
+            return TokenEmbedding(local_lookup)
+        local_tokens = Axis(count).local_units(self.group)
+        return TokenEmbedding(ShardedEmbedding(local_lookup, local_tokens, self.group))
 
     def _fused_linear(
         self,

@@ -4,15 +4,30 @@ import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.loading.table import Shard, StoredTensor
 
+Shard = tuple[slice, ...]
+
+ALL = slice(None)
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class StoredTensor(Protocol):
+    """A tensor whose values need not be read yet. A plain `Tensor` is one too."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, shard: Shard, /) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +51,7 @@ def open_checkpoint(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         if path.suffix == ".bin":
-            tensors.update(_open_pickle(path))
+            tensors.update(open_pickle(path))
         else:
             tensors.update(_open_safetensors(path))
     return tensors
@@ -56,7 +71,7 @@ def _open_safetensors(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def _open_pickle(path: Path) -> dict[str, Tensor]:
+def open_pickle(path: Path) -> dict[str, Tensor]:
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {name: tensor.detach() for name, tensor in content.items()}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.engine.loading.table import Shard, StoredTensor, WeightTable
+from octavo.engine.loading.checkpoint import Shard, StoredTensor
+from octavo.engine.loading.table import WeightTable
 
 _STANDARD_DEVIATION = 0.02
 

@@ -4,22 +4,33 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    is_offline_mode,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 
 from octavo.engine.errors import ConfigError
+from octavo.engine.loading import adapter_format
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_INDEXES = tuple(f"{name}.index.json" for name in _WEIGHT_FILES)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 # A digest samples a large file, because reading all weights would take minutes.
 _NUM_SAMPLES = 256
@@ -38,7 +49,7 @@ class ModelFiles:
 
     def folder(self) -> Path:
         """Where the files are on this machine. In the hub's cache, it is named after the commit."""
-        config = self.find("config.json")
+        config = self.find("config.json") or self.find(adapter_format.CONFIG_FILE)
         if config is not None:
             return config.parent
         if self.is_folder:
@@ -46,27 +57,34 @@ class ModelFiles:
         raise self._not_found("the hub could not be reached or does not serve it")
 
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder() / "config.json")
+        path = self.folder() / "config.json"
+        if not path.is_file():
+            raise ConfigError(f"{self.model!r} has no config.json")
+        return read_json(path)
 
     def weights(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
+        for name, index_name in zip(_WEIGHT_FILES, _WEIGHT_INDEXES, strict=True):
             single_file = self.find(name)
             if single_file is not None:
                 return [single_file]
-            index = self.read_json(f"{name}.index.json")
+            index = self.read_json(index_name)
             if index:
                 shards = sorted(set(index["weight_map"].values()))
                 return [self._shard(shard) for shard in shards]
         raise ConfigError(f"model {self.model!r} has no weights: no {' or '.join(_WEIGHT_FILES)}")
 
-    def fingerprint(self) -> str | None:
-        """A digest of the config and the weights, if they are in a folder on this machine."""
-        if not self.is_folder:
-            return None
-        try:
-            return sampled_digest([self.folder() / "config.json", *self.weights()])
-        except ConfigError:
-            return None
+    def adapter_weights(self) -> Path:
+        for name in _ADAPTER_FILES:
+            path = self.find(name)
+            if path is not None:
+                return path
+        raise ConfigError(f"{self.model!r} has no {' or '.join(_ADAPTER_FILES)}")
+
+    def has_weights(self) -> bool:
+        return any(map(self.has, _WEIGHT_FILES + _WEIGHT_INDEXES))
+
+    def has_adapter_weights(self) -> bool:
+        return any(map(self.has, _ADAPTER_FILES))
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
@@ -76,13 +94,12 @@ class ModelFiles:
         return None if path is None else read_json(path)
 
     def find(self, name: str) -> Path | None:
+        """None only if there is no such file. One that cannot be downloaded is an error."""
         if self.is_folder:
             path = self._folder / name
             return path if path.is_file() else None
         try:
-            path = Path(hf_hub_download(self.model, name, revision=self.revision))
-        except EntryNotFoundError:
-            return None
+            return self._download(name)
         except GatedRepoError:
             raise ConfigError(
                 f"model {self.model!r} is gated: accept its terms on the hub, then set HF_TOKEN"
@@ -93,11 +110,41 @@ class ModelFiles:
             raise self._not_found(
                 "the hub has no such model (set HF_TOKEN if it is private)"
             ) from None
-        except HfHubHTTPError as error:
-            raise self._not_found(f"the hub answered {error.response.status_code}") from None
+        except Exception as error:  # the hub's HTTP library has classes of its own
+            raise ConfigError(
+                f"{name} of {self.model!r} could not be downloaded: {_reason(error)}. If this is a"
+                " folder, it does not exist. To use only the hub's cache, set HF_HUB_OFFLINE=1"
+            ) from None
+
+    def _download(self, name: str) -> Path | None:
+        # A path, None if the cache knows nothing, or else a mark that the file does not exist.
+        cached = try_to_load_from_cache(self.model, name, revision=self.revision)
+        if not isinstance(cached, str) and self._is_offline:
+            return None
+        try:
+            path = Path(hf_hub_download(self.model, name, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except LocalEntryNotFoundError as error:
+            if cached is None and _status(error) != 404:  # a mirror's 404 lacks the hub's headers
+                raise
+            return None
         # A branch may move before the next download. The cache names a folder after its commit.
         self.revision = path.parents[name.count("/")].name
         return path
+
+    @cached_property
+    def _is_offline(self) -> bool:
+        """Whether the cache stands in for the hub: if asked to, or if the whole hub is gone.
+
+        Weights are downloaded last, so a cache that has them has the model's other files too.
+        """
+        if is_offline_mode():
+            return True
+        for name in _WEIGHT_FILES + _WEIGHT_INDEXES + _ADAPTER_FILES:
+            if isinstance(try_to_load_from_cache(self.model, name, revision=self.revision), str):
+                return not _hub_answers(hf_hub_url(self.model, name, revision=self.revision))
+        return False
 
     def _shard(self, name: str) -> Path:
         shard = self.find(name)
@@ -107,6 +154,27 @@ class ModelFiles:
 
     def _not_found(self, reason: str) -> ConfigError:
         return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")
+
+
+def _hub_answers(url: str) -> bool:
+    try:
+        get_hf_file_metadata(url)
+    except Exception as error:
+        return _status(error) == 404
+    return True
+
+
+def _status(error: BaseException) -> int | None:
+    """Of the hub's answer, if it gave one."""
+    for each in (error, error.__cause__):
+        if isinstance(each, HfHubHTTPError):
+            return each.response.status_code
+    return None
+
+
+def _reason(error: Exception) -> str:
+    status = _status(error)
+    return str(error.__cause__ or error) if status is None else f"the hub answered {status}"
 
 
 def sampled_digest(paths: Iterable[Path]) -> str:

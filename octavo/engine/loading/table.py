@@ -1,9 +1,8 @@
 """Where each of a checkpoint's tensors goes, and the one function that puts them there."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,25 +10,14 @@ from torch import Tensor
 from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.projection import LoraSite
+from octavo.engine.loading.checkpoint import ALL, Shard, StoredTensor
+from octavo.engine.loading.names import Naming
+from octavo.engine.loading.ties import without_copies
 from octavo.kernels.parameter import Parameter
 
-Shard = tuple[slice, ...]
 Transform = Callable[[Tensor], Tensor]
 
-ALL = slice(None)
 _NAMES_SHOWN = 3
-
-
-class StoredTensor(Protocol):
-    """A tensor whose values need not be read yet. A plain `Tensor` is one too."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    def __getitem__(self, shard: Shard, /) -> Tensor: ...
 
 
 class Header(NamedTuple):
@@ -59,10 +47,10 @@ class Weight:
 
 @dataclass
 class WeightTable:
-    """One rank's weights by checkpoint name, in the order that the model declared them."""
+    """One rank's weights by standard name, in the order that the model declared them."""
 
+    naming: Naming
     weights: dict[str, Weight] = field(default_factory=dict)
-    unneeded: str | None = None  # a pattern for the names of stored tensors that are skipped
 
     def lora_sites(self) -> dict[str, LoraSite]:
         """By the names that adapters use."""
@@ -77,9 +65,10 @@ class WeightTable:
 def load(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
     """Overwrite every weight in place, reading only this rank's shards, one at a time.
 
-    If `check` refuses the tensors, nothing has been written. KV that was computed with the old
-    weights is the caller's to drop.
+    The names may be any that a trainer saves. If `check` refuses the tensors, nothing has been
+    written. KV that was computed with the old weights is the caller's to drop.
     """
+    tensors = without_copies(table.naming.renamed(tensors), table.naming, keep=table.weights)
     check(table, read_headers(tensors))
     for name, weight in table.weights.items():
         for binding in weight.bindings:
@@ -121,8 +110,6 @@ def _check_precision(name: str, weight: Weight, dtype: torch.dtype) -> None:
 
 def _check_no_extras(table: WeightTable, headers: Mapping[str, Header]) -> None:
     extras = sorted(headers.keys() - table.weights.keys())
-    if table.unneeded:
-        extras = [name for name in extras if not re.search(table.unneeded, name)]
     if not extras:
         return
     shown = ", ".join(extras[:_NAMES_SHOWN])

@@ -5,6 +5,7 @@ then never import transformers, which would take longer than importing torch.
 """
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -12,58 +13,71 @@ from typing import Any
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
-from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading.source import ModelSource
+from octavo.engine.models.generation_config import (
+    GenerationConfig,
+    Vocabulary,
+    eos_token_ids,
+    read_generation_config,
+)
 from octavo.engine.models.registry import ARCHITECTURES, find_architecture
 
+logger = logging.getLogger("octavo")
+
 _UNSUPPORTED_KEYS = ("quantization_config", "num_local_experts", "num_experts")
-# generation_config.json's name: ours
-_SAMPLING_NAMES = {
-    "max_new_tokens": "max_tokens",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-}
 
 
 @dataclass(frozen=True)
 class ModelDescription:
     architecture: str
     commit: str | None  # of a model on the hub; the weights must come from it too
+    base_commit: str | None  # the same, of an adapter's base
     config_json: str  # as text, since its integers may be too large for msgpack
     eos_token_ids: list[int]
     decoder_start_token_id: int | None
-    sampling_defaults: dict[str, Any]
+    generation: GenerationConfig
 
     @cached_property
     def config(self) -> SimpleNamespace:
         """The attributes of transformers' config, with its defaults and aliases filled in."""
         return SimpleNamespace(**json.loads(self.config_json))
 
+    def source(self, model: str) -> ModelSource:
+        return ModelSource(model, self.commit, self.base_commit)
+
     @property
     def embedding_size(self) -> int:
         return int(getattr(self.config, "word_embed_proj_dim", self.config.hidden_size))
 
 
-def describe(options: EngineConfig) -> ModelDescription:
-    """Reads no weights, so a model that cannot run is refused before they are downloaded."""
-    files = ModelFiles(options.model, options.revision)
-    stored = files.config()
-    _check_supported(files.model, stored)
+def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> ModelDescription:
+    """Reads no full weights, so a model that cannot run is refused before they are downloaded."""
+    source = ModelSource(options.model, options.revision)
+    base = source.base
+    stored = base.config()
+    _check_supported(base.model, stored)
     architecture = find_architecture(stored)
-    config = _with_defaults(files.model, stored, architecture)
+    config = _with_defaults(base.model, stored, architecture)
     _check_divisible(config, options.tensor_parallel_size)
+    if source.adapter_config is not None and base is source.files:
+        logger.warning(
+            "warning: %r holds full weights and an adapter, which is merged into them. If they"
+            " include it already, remove the adapter's files.",
+            base.model,
+        )
 
     aliases = {name: getattr(config, name) for name in config.attribute_map}
-    generation = files.read_json("generation_config.json") or {}
+    generation = source.read_json("generation_config.json") or {}
+    applied = generation if options.generation_config == "auto" else {}
+    default_eos = getattr(config, "eos_token_id", None)
     return ModelDescription(
         architecture,
-        commit=files.revision,
+        commit=source.files.revision,
+        base_commit=base.revision,
         config_json=json.dumps(config.to_dict() | aliases),
-        eos_token_ids=_eos_token_ids(generation, config),
+        eos_token_ids=eos_token_ids(generation, stored, default_eos, vocabulary),
         decoder_start_token_id=_decoder_start_token_id(generation, config),
-        sampling_defaults=_sampling_defaults(generation),
+        generation=read_generation_config(applied, options.model, vocabulary is not None),
     )
 
 
@@ -102,13 +116,6 @@ def _check_divisible(config: Any, size: int) -> None:
         )
 
 
-def _eos_token_ids(generation: dict[str, Any], config: Any) -> list[int]:
-    eos = _setting("eos_token_id", generation, config)
-    if isinstance(eos, int):
-        eos = [eos]
-    return [token_id for token_id in eos or [] if 0 <= token_id < config.vocab_size]
-
-
 def _decoder_start_token_id(generation: dict[str, Any], config: Any) -> int | None:
     if not config.is_encoder_decoder:
         return None
@@ -116,14 +123,6 @@ def _decoder_start_token_id(generation: dict[str, Any], config: Any) -> int | No
     if token_id is None:
         token_id = _setting("pad_token_id", generation, config)
     return token_id
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    return {
-        ours: generation[theirs]
-        for theirs, ours in _SAMPLING_NAMES.items()
-        if generation.get(theirs) is not None
-    }
 
 
 def _setting(name: str, generation: dict[str, Any], config: Any) -> Any:

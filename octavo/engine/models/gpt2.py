@@ -10,13 +10,19 @@ from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block, Stack
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.names import Naming
 from octavo.engine.loading.sharding import Axis, Fused
 from octavo.engine.models.hf_config import activation, context_length
 from octavo.kernels.interface import AttentionSpec
 
 
 class GPT2:
-    unneeded_weights = r"\.attn\.(masked_)?bias$"  # causal masks
+    naming = Naming(
+        "transformer.",
+        "transformer.wte.weight",
+        unneeded=r"\.attn\.(masked_)?bias$",  # causal masks
+        transposed=r"\.c_(attn|fc|proj)\.",
+    )
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         hidden = config.n_embd
@@ -25,13 +31,12 @@ class GPT2:
         self.head_dim = hidden // config.n_head
         self.max_length = context_length(max_length, config.n_positions)
 
-        root = "" if "wte.weight" in build.checkpoint else "transformer."
         self._embed, self.head = build.vocabulary(
-            f"{root}wte", config.vocab_size, hidden, tied=config.tie_word_embeddings
+            "transformer.wte", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
-        self._embed_position = build.embedding(f"{root}wpe", config.n_positions, hidden)
-        blocks = [_block(config, build, f"{root}h.{i}", i) for i in range(config.n_layer)]
-        final_norm = build.layer_norm(f"{root}ln_f", hidden, config.layer_norm_epsilon)
+        self._embed_position = build.embedding("transformer.wpe", config.n_positions, hidden)
+        blocks = [_block(config, build, f"transformer.h.{i}", i) for i in range(config.n_layer)]
+        final_norm = build.layer_norm("transformer.ln_f", hidden, config.layer_norm_epsilon)
         self.decoder = Stack(blocks, final_norm)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:

@@ -1,6 +1,6 @@
 """What the runtime needs from a model."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block
 from octavo.engine.layers.embedding import Layer
 from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.names import Naming
 
 
 class Decoder(Protocol):
@@ -17,7 +18,7 @@ class Decoder(Protocol):
 
 
 class Model(Protocol):
-    unneeded_weights: str  # matches the names of stored tensors that the model does not read
+    naming: ClassVar[Naming]
     heads: int  # on this rank
     kv_heads: int  # on this rank
     head_dim: int

@@ -13,6 +13,7 @@ from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import Projection
 from octavo.engine.layers.rotary import max_positions, rotary_table
 from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.names import Naming
 from octavo.engine.loading.sharding import Axis, Fused
 from octavo.engine.models.hf_config import activation, context_length
 from octavo.kernels.interface import AttentionSpec, HeadNorm
@@ -24,7 +25,7 @@ _SLIDING = "sliding_attention"
 class Llama:
     """A relative changes these attributes, or overrides the method that builds one part."""
 
-    unneeded_weights = r"rotary_emb\.inv_freq$"
+    naming = Naming("model.", "model.embed_tokens.weight", unneeded=r"rotary_emb\.inv_freq$")
     always_biases_qkv = False
     has_head_norms = False
     has_windows = False

@@ -10,6 +10,7 @@ from octavo.engine.layers.blocks import Block, Stack
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.rotary import max_positions, rotary_table
 from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.names import Naming
 from octavo.engine.loading.sharding import Axis, Fused
 from octavo.engine.models.hf_config import activation, context_length
 from octavo.kernels.interface import AttentionSpec
@@ -27,7 +28,12 @@ class ParallelBlock(Block):
 
 
 class GPTNeoX:
-    unneeded_weights = r"\.attention\.((masked_)?bias|rotary_emb\.inv_freq)$"
+    naming = Naming(
+        "gpt_neox.",
+        "gpt_neox.embed_in.weight",
+        unneeded=r"\.attention\.(masked_)?bias$|rotary_emb\.inv_freq$",
+        other_head_name="embed_out.weight",
+    )
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         hidden = config.hidden_size
@@ -38,11 +44,7 @@ class GPTNeoX:
 
         rotary = Rotary(rotary_table(config, self.head_dim, self.max_length).to(build.device))
         self._embed, self.head = build.vocabulary(
-            "gpt_neox.embed_in",
-            config.vocab_size,
-            hidden,
-            tied=config.tie_word_embeddings,
-            head="embed_out" if "embed_out.weight" in build.checkpoint else "lm_head",
+            "gpt_neox.embed_in", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
         layers = range(config.num_hidden_layers)
         blocks = [_block(config, build, f"gpt_neox.layers.{i}", rotary) for i in layers]

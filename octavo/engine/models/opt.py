@@ -13,6 +13,7 @@ from octavo.engine.layers.blocks import Block, Stack
 from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.names import Naming
 from octavo.engine.loading.sharding import Axis
 from octavo.engine.models.hf_config import activation, context_length
 from octavo.kernels.interface import AttentionSpec
@@ -37,7 +38,7 @@ class PostNormStack:
 
 
 class OPT:
-    unneeded_weights = r"decoder\.version$"
+    naming = Naming("model.", "model.decoder.embed_tokens.weight", unneeded=r"decoder\.version$")
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         if config._remove_final_layer_norm or not config.layer_norm_elementwise_affine:
@@ -51,7 +52,7 @@ class OPT:
         self.head_dim = hidden // config.num_attention_heads
         self.max_length = context_length(max_length, config.max_position_embeddings)
 
-        root = "decoder" if "decoder.embed_tokens.weight" in build.checkpoint else "model.decoder"
+        root = "model.decoder"
         self._embed, self.head = build.vocabulary(
             f"{root}.embed_tokens", config.vocab_size, embed_dim, tied=config.tie_word_embeddings
         )

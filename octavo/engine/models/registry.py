@@ -12,24 +12,21 @@ if TYPE_CHECKING:
 class Family(NamedTuple):
     model_type: str  # transformers' name for its config
     implementation: str  # module:class, in this package
+    other_names: tuple[str, ...]  # old ones, and those of its body alone or with a second head
 
 
 ARCHITECTURES = {
-    "GPT2LMHeadModel": Family("gpt2", "gpt2:GPT2"),
-    "GPTNeoXForCausalLM": Family("gpt_neox", "neox:GPTNeoX"),
-    "Gemma2ForCausalLM": Family("gemma2", "gemma:Gemma2"),
-    "Gemma3ForCausalLM": Family("gemma3_text", "gemma:Gemma3"),
-    "LlamaForCausalLM": Family("llama", "llama:Llama"),
-    "MistralForCausalLM": Family("mistral", "llama:Mistral"),
-    "OPTForCausalLM": Family("opt", "opt:OPT"),
-    "Phi3ForCausalLM": Family("phi3", "llama:Phi3"),
-    "Qwen2ForCausalLM": Family("qwen2", "llama:Qwen2"),
-    "Qwen3ForCausalLM": Family("qwen3", "llama:Qwen3"),
-    "T5ForConditionalGeneration": Family("t5", "t5:T5"),
-}
-_OLD_NAMES = {
-    "LLaMAForCausalLM": "LlamaForCausalLM",
-    "T5WithLMHeadModel": "T5ForConditionalGeneration",
+    "GPT2LMHeadModel": Family("gpt2", "gpt2:GPT2", ("GPT2Model", "GPT2DoubleHeadsModel")),
+    "GPTNeoXForCausalLM": Family("gpt_neox", "neox:GPTNeoX", ("GPTNeoXModel",)),
+    "Gemma2ForCausalLM": Family("gemma2", "gemma:Gemma2", ("Gemma2Model",)),
+    "Gemma3ForCausalLM": Family("gemma3_text", "gemma:Gemma3", ("Gemma3TextModel",)),
+    "LlamaForCausalLM": Family("llama", "llama:Llama", ("LlamaModel", "LLaMAForCausalLM")),
+    "MistralForCausalLM": Family("mistral", "llama:Mistral", ("MistralModel",)),
+    "OPTForCausalLM": Family("opt", "opt:OPT", ("OPTModel",)),
+    "Phi3ForCausalLM": Family("phi3", "llama:Phi3", ("Phi3Model",)),
+    "Qwen2ForCausalLM": Family("qwen2", "llama:Qwen2", ("Qwen2Model",)),
+    "Qwen3ForCausalLM": Family("qwen3", "llama:Qwen3", ("Qwen3Model",)),
+    "T5ForConditionalGeneration": Family("t5", "t5:T5", ("T5Model", "T5WithLMHeadModel")),
 }
 
 
@@ -40,9 +37,10 @@ def find_architecture(stored: dict[str, Any]) -> str:
     if not names:
         names = [name for name, family in ARCHITECTURES.items() if family.model_type == model_type]
     for name in names:
-        current_name: str = _OLD_NAMES.get(name, name)
-        if current_name in ARCHITECTURES:
-            return current_name
+        bare_name = name.removeprefix("FSDP")  # sharding a model renames its class
+        for architecture, family in ARCHITECTURES.items():
+            if bare_name in (architecture, *family.other_names):
+                return architecture
     unknown = names[0] if names else model_type
     raise ConfigError(
         f"architecture {unknown!r} is not supported; these are: {', '.join(ARCHITECTURES)}"

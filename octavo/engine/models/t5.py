@@ -10,8 +10,10 @@ from torch import Tensor
 from octavo.engine.layers.attention import CrossAttention, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.embedding import TokenEmbedding
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder
+from octavo.engine.loading.names import HEAD, Naming
 from octavo.engine.loading.sharding import Axis
 from octavo.engine.models.hf_config import activation
 from octavo.kernels.interface import AttentionSpec
@@ -20,8 +22,12 @@ _TRAINED_LENGTH = 512
 
 
 class T5:
-    # Copies of the shared embedding, and a cross-attention bias that T5 never used.
-    unneeded_weights = r"embed_tokens\.weight$|EncDecAttention\.relative_attention_bias"
+    naming = Naming(
+        "",
+        "shared.weight",
+        unneeded=r"EncDecAttention\.relative_attention_bias",  # stored, but never used
+        tied=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD),
+    )
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         self.heads = build.local_heads(config.num_heads)
@@ -30,9 +36,9 @@ class T5:
         # Positions are relative, so any length the user asks for will run.
         self.max_length = max_length or getattr(config, "n_positions", _TRAINED_LENGTH)
 
-        self._embed, self.head = build.vocabulary(
-            "shared", config.vocab_size, config.d_model, tied=True
-        )
+        shared, self.head = build.vocabulary("shared", config.vocab_size, config.d_model, tied=True)
+        self._embed_input = _own_embedding(config, build, "encoder") or shared
+        self._embed = _own_embedding(config, build, "decoder") or shared
         self._encoder = _stack(config, build, "encoder", config.num_layers)
         self.decoder = _stack(config, build, "decoder", config.num_decoder_layers)
         # Only a tied head scales its input. Recent transformers marks every T5 as tied, and keeps
@@ -44,7 +50,7 @@ class T5:
         # An encoder layer's KV is not needed after that layer. So all of them use, as scratch, the
         # slots that the first decoder layer's cross-attention KV then overwrites.
         scratch = caches[:1] * len(self._encoder.blocks)
-        x = self._embed(batch)
+        x = self._embed_input(batch)
         encoded = self._encoder(x, batch, scratch)
         for block, cache in zip(self.decoder.blocks, caches, strict=True):
             assert block.cross is not None
@@ -54,6 +60,14 @@ class T5:
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         x = self._embed(batch)
         return self.decoder(x, batch, caches) * self._output_scale
+
+
+def _own_embedding(config: Any, build: LayerBuilder, side: str) -> TokenEmbedding | None:
+    """Fine-tuning may have parted it from the shared one."""
+    name = f"{side}.embed_tokens"
+    if f"{name}.weight" not in build.checkpoint:
+        return None
+    return build.token_embedding(name, config.vocab_size, config.d_model)
 
 
 def _stack(config: Any, build: LayerBuilder, side: str, num_layers: int) -> Stack:

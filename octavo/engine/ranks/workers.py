@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from octavo.engine.children import start_module
+from octavo.engine.children import Owner, start_module
 from octavo.engine.commands import Command, Ping, RankInfo
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
@@ -35,6 +35,7 @@ class WorkerRanks:
     """Rank 0's end. A worker rank answers its start and each command, or says why it failed."""
 
     def __init__(self, config: EngineConfig, description: ModelDescription) -> None:
+        self.owner = Owner()
         self._config = config
         self._description = description
         self._devices = choose_devices(config)
@@ -99,6 +100,8 @@ class WorkerRanks:
         return EngineError(f"the tensor-parallel group failed: {error}")
 
     def close(self) -> None:
+        if not self.owner.is_this_process:
+            return
         for process, pipe in zip(self._processes, self._pipes, strict=True):
             process.kill()
             process.wait()

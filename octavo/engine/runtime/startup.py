@@ -1,6 +1,7 @@
 """From options to a warm runner."""
 
 import os
+from copy import copy
 from functools import partial
 
 import torch
@@ -8,8 +9,7 @@ import torch
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
-from octavo.engine.loading.files import ModelFiles
-from octavo.engine.loading.loader import load_model
+from octavo.engine.loading.loader import load_model, open_weights
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
@@ -39,22 +39,25 @@ def start_runner(
         raise ConfigError(
             f"{config.model!r} and its KV cache do not fit on {device}: {error}"
         ) from None
-    sampling_defaults = description.sampling_defaults if config.generation_config == "auto" else {}
+    generation = description.generation
+    token_ids = range(runner.vocab_size)
     return runner, Limits(
         vocab_size=runner.vocab_size,
         max_model_len=runner.model.max_length,
         max_logprobs=config.max_logprobs,
         block_size=config.block_size,
         num_kv_blocks=num_blocks,
-        eos_token_ids=description.eos_token_ids,
+        eos_token_ids=[each for each in description.eos_token_ids if each in token_ids],
         decoder_start_token_id=description.decoder_start_token_id,
         max_logits_bytes=config.max_logits_bytes,
         hidden_size=description.embedding_size,
         projections=runner.adapters.shapes(),
         max_lora_rank=config.max_lora_rank,
         max_lora_bytes=config.max_lora_bytes,
-        sampling_defaults=sampling_defaults,
+        sampling_defaults=generation.sampling_defaults,
         cache_groups=runner.cache_groups,
+        stop_strings=generation.stop_strings,
+        suppressed_ids=[each for each in generation.suppressed_token_ids if each in token_ids],
     )
 
 
@@ -80,21 +83,26 @@ def _load(
 ) -> Runner:
     dtype = _choose_dtype(config.dtype, description.config.dtype, device)
     kernels = _choose_kernels(config.kernel_backend, device)
-    paths = None
-    if config.load_format != "dummy":
-        paths = ModelFiles(config.model, description.commit).weights()
-        if device.type == "cpu":
-            check_weights_fit(weight_bytes(paths, config.dtype), group)
     family = model_class(description.architecture)
-    build = partial(family, description.config, max_length=config.max_model_len)
-    model, weights = load_model(build, paths, kernels, dtype, device, group)
+    model_config = copy(description.config)
+    naming = family.naming.with_tied_head() if model_config.tie_word_embeddings else family.naming
+    tensors = None
+    if config.load_format != "dummy":
+        source = description.source(config.model)
+        if device.type == "cpu":
+            check_weights_fit(weight_bytes(source.base.weights(), config.dtype), group)
+        tensors = open_weights(source, naming)
+        if source.adapter_config is not None and naming.embedding in tensors:
+            model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
+    build = partial(family, model_config, max_length=config.max_model_len)
+    model, weights = load_model(build, tensors, naming, kernels, dtype, device, group)
     return Runner(
         model,
         kernels,
         group,
         AdapterSlots(weights.lora_sites() if config.enable_lora else {}, config.max_loras),
         weights=weights,
-        vocab_size=description.config.vocab_size,
+        vocab_size=model_config.vocab_size,
         num_rows=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],
         block_size=config.block_size,

@@ -148,7 +148,7 @@ def _request(row: _Row, outputs: list[str], builder: RequestBuilder, request_id:
     return replace(
         request,
         prompt_token_ids=_decoder_prompt(row, request, builder.limits),
-        bad_word_ids=row.words("bad_words_list"),
+        bad_word_ids=request.bad_word_ids + row.words("bad_words_list"),
         stop_word_ids=row.words("stop_words_list"),
     )
 

@@ -14,7 +14,7 @@ from itertools import count
 from typing import Any
 
 from octavo.engine.adapters import AdapterCache
-from octavo.engine.children import start_module
+from octavo.engine.children import Owner, start_module
 from octavo.engine.commands import Command, Reply
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
@@ -40,6 +40,7 @@ class EngineClient:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
         """Returns once the engine is ready."""
         self.tokenizer = tokenizer
+        self._owner = Owner()
         self.stats = Stats()
         self.failure: str | None = None
         self._streams: dict[str, RequestStream] = {}
@@ -62,7 +63,7 @@ class EngineClient:
             )
         messages = iter(self._channel)
         try:
-            self._send(Start(config, describe(config), _json_for_grammars(tokenizer)))
+            self._send(Start(config, describe(config, tokenizer), _json_for_grammars(tokenizer)))
             self.heartbeat = self._await_ready(messages)
         except BaseException:
             self.close()
@@ -78,6 +79,7 @@ class EngineClient:
 
     def submit(self, request: Request, text: TextStream | None = None) -> RequestStream:
         """The request's adapter needs its weights unless it is in `adapters`."""
+        self._owner.check()
         self.limits.check(request)
         request = replace(request, request_id=next(self._ids))
         text = text or self.text_stream(request)
@@ -105,6 +107,7 @@ class EngineClient:
         """Once sent, a command is carried out even if this is cancelled."""
         if not isinstance(command, Command):
             raise TypeError(f"{command!r} is not a command")
+        self._owner.check()
         control_id = next(self._ids)
         reply: Future[Reply] = Future()
         reply.set_running_or_notify_cancel()
@@ -119,6 +122,8 @@ class EngineClient:
             self._replies.pop(control_id, None)
 
     def close(self) -> None:
+        if not self._owner.is_this_process:
+            return
         self.failure = self.failure or "the engine was closed"
         self._end_processes()
         self._channel.close()
@@ -127,6 +132,8 @@ class EngineClient:
         self._streams.pop(request_id, None)
 
     def _send(self, message: Any) -> None:
+        if not self._owner.is_this_process:  # a fork aborts the streams that it drops
+            return
         with suppress(OSError):  # the receiving thread reports a dead engine to everyone
             self._channel.send(message)
 

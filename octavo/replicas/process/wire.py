@@ -20,6 +20,7 @@ from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
 from octavo.engine.models.description import ModelDescription
+from octavo.engine.models.generation_config import GenerationConfig
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
@@ -60,6 +61,7 @@ _TYPES: tuple[type, ...] = (
     RankInfo,
     CacheGroup,
     ModelDescription,
+    GenerationConfig,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}

@@ -16,7 +16,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.commands import Reply
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
-from octavo.engine.loading.files import ModelFiles
+from octavo.engine.loading import source
 from octavo.engine.request import Delta, Request
 from octavo.replicas.process import wire
 from octavo.replicas.process.client import EngineClient
@@ -45,7 +45,7 @@ class Replica:
         lora_modules: dict[str, str],
         silence_timeout_s: float,
     ) -> None:
-        if fingerprint and ModelFiles(config.model).fingerprint() not in (fingerprint, None):
+        if fingerprint and source.fingerprint(config.model) not in (fingerprint, None):
             raise ConfigError(
                 f"the checkpoint in {config.model} is not the one that was deployed. Restart"
                 " `octavo serve`, or deploy again with another engine.revision."

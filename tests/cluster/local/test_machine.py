@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from octavo import ConfigError
-from octavo.cli.launch import _check_memory
+from octavo.cli.launch import _fetch_all
 from octavo.cluster.config.options import ServeConfig
 from octavo.cluster.local.machine import divide
 
@@ -23,7 +23,7 @@ def test_a_machine_is_divided_among_all_ranks():
 def test_all_replicas_of_a_machine_must_fit_at_once(tiny, monkeypatch):
     def check(replicas):
         args = {"model": tiny("llama"), "replicas": replicas, "engine": {"device": "cpu"}}
-        _check_memory(ServeConfig.parse(args))
+        _fetch_all(ServeConfig.parse(args))
 
     size = Path(tiny("llama"), "model.safetensors").stat().st_size
     monkeypatch.setattr("octavo.engine.runtime.memory._free_host_memory", lambda: 2 * size)

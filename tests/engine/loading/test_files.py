@@ -1,7 +1,8 @@
 import shutil
 from itertools import count
+from unittest.mock import MagicMock
 
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import AutoTokenizer
 
 from octavo import LLM
@@ -18,7 +19,7 @@ def test_a_branch_that_moves_never_mixes_two_commits(tiny, tmp_path, monkeypatch
         snapshot = tmp_path / (revision or f"commit{next(commits)}")
         shutil.copytree(tiny("llama"), snapshot, dirs_exist_ok=True)
         if not (snapshot / name).exists():
-            raise EntryNotFoundError(name)
+            raise RemoteEntryNotFoundError(name, response=MagicMock())
         return snapshot / name
 
     def from_pretrained(model, revision, **options):

@@ -25,7 +25,7 @@ def folder(tiny, tmp_path):
         ({"num_kv_blocks": 10**13}, "do not fit"),
         ({"gpu_memory_utilization": 90}, "gpu_memory_utilization"),
         ({"tensor_parallel_size": 3}, "4 heads and 2 KV heads divide only among 1, 2, 4 ranks"),
-        ({"quantization": "awq"}, "'quantization' is not supported"),
+        ({"quantization": "awq"}, "'quantization' is not supported with 'awq'"),
         ({"max_num_seq": 2}, "did you mean 'max_num_seqs'"),
     ],
 )

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 from octavo import LLM, ConfigError, SamplingParams
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.checkpoint import FileTensor, open_checkpoint
-from octavo.engine.loading.files import ModelFiles
-from octavo.engine.loading.loader import load_model
+from octavo.engine.loading.loader import load_model, open_weights
 from octavo.engine.loading.table import load
 from octavo.engine.models.description import describe
 from octavo.engine.models.registry import model_class
@@ -47,12 +46,16 @@ def save(tensors, like, folder):
 
 
 def start(folder, backend="cpu", dtype=torch.float32, rank=0, size=1, dummy=False):
-    files = ModelFiles(str(folder))
     description = describe(EngineConfig(str(folder), tensor_parallel_size=size))
-    build = partial(model_class(description.architecture), description.config, max_length=None)
-    paths = None if dummy else files.weights()
+    family = model_class(description.architecture)
+    build = partial(family, description.config, max_length=None)
+    is_tied = description.config.tie_word_embeddings
+    naming = family.naming.with_tied_head() if is_tied else family.naming
+    tensors = None if dummy else open_weights(description.source(str(folder)), naming)
     with torch.inference_mode():  # as an engine does
-        return load_model(build, paths, load_kernels(backend), dtype, CPU, Group(rank, size))
+        return load_model(
+            build, tensors, naming, load_kernels(backend), dtype, CPU, Group(rank, size)
+        )
 
 
 def held_tensors(model):
@@ -169,7 +172,7 @@ def test_onednn_multiplies_by_the_new_weights(tiny, tmp_path, monkeypatch):
         (lambda update: update.pop(LAST), f"lacks the weight {LAST}"),
         (lambda update: update.update(extra=torch.ones(1)), "unexpected weights: extra$"),
         (  # the head is tied, so it has no storage of its own
-            lambda update: update.update({"lm_head.weight": update["model.embed_tokens.weight"]}),
+            lambda update: update.update({"lm_head.weight": -update["model.embed_tokens.weight"]}),
             "unexpected weights: lm_head.weight",
         ),
         (lambda update: update.update({LAST: update[LAST].T}), rf"{LAST} has shape \(72, 48\)"),

@@ -189,8 +189,12 @@ def test_tool_histories_suit_strict_templates(http):
     }
     roles = "{% for m in messages %}{{ m.role }} {% endfor %}"
     assert prompt_of(http, **body, chat_template=roles) == "user assistant user "
-    ids = "{# tools, length 9 #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
-    assert prompt_of(http, **body, chat_template=ids) == "123456789 123456789"
+    ids = (
+        "{# length 9 #}{% set call, result = messages[1].tool_calls[0], messages[2] %}"
+        "{{ tools[0].function.name }} {{ call.function.name }} {{ call.id }}"
+        " {{ result.content }} {{ result.tool_call_id }}"
+    )
+    assert prompt_of(http, **body, chat_template=ids) == "f f 123456789 2 123456789"
     call["function"]["arguments"] = "[" * 900 + "]" * 900
     assert "nested" in http.post("/tokenize", json=body).json()["error"]["message"]
 
@@ -216,7 +220,7 @@ def test_auto_finds_a_call_or_gives_the_format(guarded):
         seed=0,
         temperature=5,
         parallel_tool_calls=False,
-        extra_body={"chat_template": "{# tools #}a"},
+        extra_body={"chat_template": "a"},
     )
     found = {
         (c.message.content, c.finish_reason, len(c.message.tool_calls or ())) for c in reply.choices
@@ -297,3 +301,12 @@ def test_schemathesis_finds_no_server_error(guarded, http, tmp_path):
         cwd=tmp_path,
     )
     assert result.returncode == 0, result.stdout
+
+
+def test_a_request_cannot_name_a_template_file(http, tmp_path):
+    for name in ("secret", "secret.jinja"):
+        (tmp_path / name).write_text("{{ 'the secret' }}")
+    path = str(tmp_path / "secret")
+    assert prompt_of(http, messages=HI, chat_template=path) == path
+    response = http.post("/tokenize", json={"messages": HI, "chat_template": f"{path}.jinja"})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "chat_template")

@@ -1,0 +1,80 @@
+"""What a model's name stands for: a checkpoint, or a PEFT adapter and the base that it names."""
+
+from pathlib import Path
+from typing import Any
+
+from octavo.engine.errors import ConfigError
+from octavo.engine.loading import adapter_format
+from octavo.engine.loading.files import ModelFiles, sampled_digest
+
+_GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
+
+
+class ModelSource:
+    """`files` are the named ones. `base` has the config and the full weights, and may be them."""
+
+    def __init__(
+        self, model: str, revision: str | None = None, base_revision: str | None = None
+    ) -> None:
+        self.files = ModelFiles(model, revision)
+        self.files.folder()  # raises if there is no such model
+        self.base = self.files
+        self.adapter_config = self._read_adapter_config()
+        if self.adapter_config is not None and not self._holds_its_base():
+            self.base = self._named_base(self.adapter_config, base_revision)
+
+    def adapter_weights(self) -> list[Path]:
+        return [] if self.adapter_config is None else [self.files.adapter_weights()]
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """An adapter's own file wins over its base's."""
+        content = self.files.read_json(name)
+        if content is None and self.base is not self.files:
+            return self.base.read_json(name)
+        return content
+
+    def _read_adapter_config(self) -> dict[str, Any] | None:
+        config = self.files.read_json(adapter_format.CONFIG_FILE)
+        if config is None:
+            return None
+        if self.files.has("config.json") and not self.files.has_adapter_weights():
+            return None  # left behind in a merged checkpoint
+        adapter_format.check_config(config)
+        task = config.get("task_type")
+        if task not in _GENERATING_TASKS:
+            raise ConfigError(f"the adapter has task_type {task}, which is not supported")
+        return config
+
+    def _holds_its_base(self) -> bool:
+        """As in transformers, a folder's own weights win over the base that its adapter names."""
+        files = self.files
+        return files.is_folder and files.has("config.json") and files.has_weights()
+
+    def _named_base(self, config: dict[str, Any], revision: str | None) -> ModelFiles:
+        name = config.get("base_model_name_or_path")
+        setting = f"base_model_name_or_path in the {adapter_format.CONFIG_FILE}"
+        if not name or not isinstance(name, str):
+            raise ConfigError(f"{self.files.model!r} names no base model: set {setting}")
+        base = ModelFiles(name, revision or config.get("revision"))
+        try:
+            base.config()
+        except ConfigError as error:
+            raise ConfigError(f"{error}. It is the {setting} of {self.files.model!r}") from None
+        return base
+
+
+def fingerprint(model: str) -> str | None:
+    """A digest of the config and the weights, if they are in a folder on this machine."""
+    if not ModelFiles(model).is_folder:
+        return None
+    try:
+        source = ModelSource(model)
+        paths = source.adapter_weights()
+        if paths:
+            paths.append(source.files.folder() / adapter_format.CONFIG_FILE)
+        base_folder = source.base.folder()
+        if not source.base.is_folder:
+            return sampled_digest(paths) + base_folder.name  # the commit
+        return sampled_digest([base_folder / "config.json", *source.base.weights(), *paths])
+    except ConfigError:
+        return None

@@ -21,6 +21,7 @@ from octavo.cli.main import app
 from octavo.cluster.config.options import Autoscaling, ModelConfig, ServeConfig
 from octavo.cluster.config.serve_file import IMPORT_PATH
 from octavo.cluster.gateway.metrics import Metrics
+from octavo.engine import vllm_options
 from octavo.engine.config import EngineConfig
 from octavo.protocols.app import create_app
 from octavo.protocols.kserve import contract
@@ -82,8 +83,14 @@ def metrics():
 
 def commands():
     engine = {f"--{option.name.replace('_', '-')}" for option in fields(EngineConfig)}
+    vllm = {f"--{name.replace('_', '-')}" for name in vllm_options.NAMES}
     for name, command in typer.main.get_command(app).commands.items():
         flags = {flag for parameter in command.params for flag in parameter.opts}
+        if flags >= vllm:
+            yield from (f"engine accepts vLLM's {flag}" for flag in vllm)
+            flags -= vllm - {
+                flag for each in command.params if not each.hidden for flag in each.opts
+            }
         if flags >= engine - {"--model"}:
             yield f"octavo {name} takes the engine's options"
             flags -= engine - {"--model"}

@@ -2,14 +2,15 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from octavo.batch.config import StageConfig
 from octavo.batch.results import Json, generation_result
-from octavo.batch.settings import SETTINGS, from_json, sampling_params
+from octavo.batch.row_requests import is_chat
+from octavo.batch.settings import SETTINGS, chat_options, from_json, sampling_params
 from octavo.calls.call import Update
 from octavo.calls.likelihood import prompt_scores
 from octavo.calls.outputs import request_output
@@ -98,16 +99,14 @@ def _prompt(row: Json, builder: RequestBuilder, chat: bool) -> Json:
     if "prompt_token_ids" in row:
         return {"prompt_token_ids": from_json("prompt_token_ids", row["prompt_token_ids"])}
     if "messages" in row:
-        return builder.chat_prompt(from_json("messages", row["messages"]))
+        return builder.chat_prompt(from_json("messages", row["messages"]), chat_options(row))
     prompt = row["prompt"]
-    if isinstance(prompt, list):
-        is_chat = any(isinstance(item, Mapping) for item in prompt)
-        return builder.chat_prompt(prompt) if is_chat else {"prompt_token_ids": prompt}
-    if not isinstance(prompt, str):
+    if not isinstance(prompt, str | list):
         raise InvalidRequestError("prompt", f"must be text, got {reprlib.repr(prompt)}")
-    if chat:
-        return builder.chat_prompt([{"role": "user", "content": prompt}])
-    return {"prompt": prompt}
+    if is_chat(row, chat):
+        messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+        return builder.chat_prompt(messages, chat_options(row))
+    return {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt}
 
 
 def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:

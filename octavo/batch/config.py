@@ -3,8 +3,9 @@
 from dataclasses import fields
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from octavo.batch.columns import ID_COLUMNS, PROMPT_COLUMNS
 from octavo.batch.settings import SETTINGS, sampling_params
 from octavo.cluster.config.options import (
     ENGINE_KEYS,
@@ -14,9 +15,19 @@ from octavo.cluster.config.options import (
     refuse_misplaced,
 )
 from octavo.engine.config import EngineConfig
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.structured import StructuredOutputsParams
+from octavo.records.record import column_key
 
 # These options change results. The others may differ when a job is resumed.
-_JOB_OPTIONS_IN_IDENTITY = {"served_model_name", "task", "column", "chat", "encoding"}
+_JOB_OPTIONS_IN_IDENTITY = {
+    "served_model_name",
+    "task",
+    "column",
+    "data_columns",
+    "chat",
+    "encoding",
+}
 _ENGINE_OPTIONS_IN_IDENTITY = (
     "tokenizer",
     "skip_tokenizer_init",
@@ -35,6 +46,7 @@ class StageConfig(Section):
     served_model_name: str | None = None
     task: Literal["generate", "score"] = "generate"
     column: str | None = None
+    data_columns: list[str] = Field(default_factory=list)
     chat: bool = False
     replicas: int | None = Field(default=None, ge=1)
     cpus_per_replica: int | None = Field(default=None, ge=1)
@@ -53,6 +65,16 @@ class StageConfig(Section):
         refuse_misplaced(content, ENGINE_KEYS, "under 'engine'")
         refuse_misplaced(content, SETTINGS, "under 'sampling'")
         return content
+
+    @field_validator("data_columns", mode="before")
+    @classmethod
+    def _as_column_keys(cls, given: Any) -> Any:
+        """Each entry may list several. Sorted, since they are part of the job's identity."""
+        entries = given if isinstance(given, list | tuple) else [given]
+        keys = {column_key(name) for entry in entries for name in str(entry).split(",")}
+        for key in keys.intersection(ID_COLUMNS + PROMPT_COLUMNS):
+            raise ValueError(f"{key} is no setting, and is always read")
+        return sorted(keys)
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
@@ -88,3 +110,6 @@ class BatchConfig(StageConfig):
         for name, value in self.sampling.items():
             settings[f"sampling.{name}"] = value
         return settings
+
+
+YAML_SECTIONS = (BatchConfig, EngineConfig, SamplingParams, StructuredOutputsParams)

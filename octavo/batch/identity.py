@@ -6,11 +6,14 @@ from typing import Any
 from octavo.batch.config import BatchConfig
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.files import ModelFiles, sampled_digest
+from octavo.engine.loading.source import ModelSource
 from octavo.records.files import File
 
 Identity = dict[str, Any]
+Arithmetic = dict[str, Any]
 
 _MODEL_SUFFIXES = (".json", ".jinja", ".model", ".safetensors", ".bin")
+_TUNED_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
 
 
 def identify(config: BatchConfig, inputs: dict[str, File], output_format: str) -> Identity:
@@ -39,6 +42,30 @@ def difference(saved: Identity, current: Identity) -> str | None:
     return None
 
 
+def arithmetic_of(engine: EngineConfig) -> Arithmetic:
+    """The options that change only how results are rounded. "auto" stays if the device is open."""
+    backend = engine.kernel_backend
+    if backend == "auto":
+        backend = _TUNED_BACKENDS.get(engine.device, "auto")
+    return {"kernel_backend": backend, "tensor_parallel_size": engine.tensor_parallel_size}
+
+
+def rounding_difference(saved: Arithmetic, current: Arithmetic) -> str | None:
+    """What would give the remaining rows other bits than an undisturbed run, in words."""
+    backends = {saved.get("kernel_backend"), current["kernel_backend"]}
+    names = ["kernel_backend", "tensor_parallel_size"]
+    if "auto" in backends and "reference" not in backends:
+        names.remove("kernel_backend")
+    if "triton" in backends:  # on a GPU, the bits depend on the batch anyway
+        names.remove("tensor_parallel_size")
+    for name in names:
+        if name in saved and saved[name] != current[name]:
+            return (
+                f"the arithmetic is not the same: {name} was {saved[name]}, and is {current[name]}"
+            )
+    return None
+
+
 def _input_change(saved: list[dict[str, str]], current: list[dict[str, str]]) -> str | None:
     before = {file["name"]: file["sha256"] for file in saved}
     after = {file["name"]: file["sha256"] for file in current}
@@ -55,9 +82,15 @@ def _input_change(saved: list[dict[str, str]], current: list[dict[str, str]]) ->
 
 
 def _model_identity(engine: EngineConfig) -> str:
-    files = ModelFiles(engine.model, engine.revision)
+    source = ModelSource(engine.model, engine.revision)
+    if source.base is source.files:
+        return _files_identity(source.files)
+    return f"{_files_identity(source.files)}, merged into {_files_identity(source.base)}"
+
+
+def _files_identity(files: ModelFiles) -> str:
     folder = files.folder()
     if not files.is_folder:
-        return f"{engine.model} at revision {folder.name}"
+        return f"{files.model} at revision {folder.name}"
     paths = (path for path in sorted(folder.iterdir()) if path.suffix in _MODEL_SUFFIXES)
     return f"a folder with digest {sampled_digest(paths)}"

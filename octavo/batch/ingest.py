@@ -1,17 +1,17 @@
 """Reads a job's input into its row store. A row that cannot run gets its error as its result."""
 
-import difflib
 import json
+import math
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
 from octavo.batch import row_requests
+from octavo.batch.columns import CHAT_COLUMNS, PROMPT_COLUMNS, ColumnReport, canonical
 from octavo.batch.config import BatchConfig
 from octavo.batch.results import error_result
 from octavo.batch.row_store import Row, RowStore
-from octavo.batch.settings import SETTINGS
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.records.files import File
 from octavo.records.reader import TABLE_SUFFIXES, read_records
@@ -55,6 +55,11 @@ class Ingest:
         self.kind: str = config.task
         self.num_refused = 0
         self.notices: list[str] = []
+        # From this row on, a result that Octavo 0.1.0 saved may be of another row or prompt.
+        self.first_changed_row = math.inf
+        self._columns = ColumnReport([*config.data_columns, column_key(config.column or "")])
+        self._refusals: list[str] = []
+        self._noted_files: set[str] = set()
         self._row_store = row_store
         self._config = config
         self._seed = config.engine_config().seed
@@ -62,23 +67,23 @@ class Ingest:
     def read(self, files: dict[str, File]) -> None:
         records = self._records(files)
         head = list(islice(records, _ROWS_TO_DETECT_FORMAT))
-        first_rows = [record.fields for _, record in head]
-        self._choose_kind(first_rows)
+        self._choose_kind([record.fields for _, record in head])
+        parquet_files = {name for name, file in files.items() if file.suffix == ".parquet"}
         for file_name, record in chain(head, records):
-            self._add(file_name, record)
+            self._add(file_name, record, from_arrow=file_name in parquet_files)
 
         if not self._row_store.num_rows:
             raise ConfigError(f"{File.at(self._config.input)} holds no rows")
         if self.num_refused == self._row_store.num_rows:
-            raise ConfigError(f"no row can run. {self.notices[0]}")
+            raise ConfigError(f"no row can run. {self._refusals[0]}")
+        self.notices += self._refusals
         if self.num_refused > _MAX_NOTICES:
             self.notices.append(f"{self.num_refused - _MAX_NOTICES:,} more rows cannot run.")
-        if self.kind == "generate":
-            self._notice_misspellings(first_rows)
+        self.notices += self._columns.notices()
 
     def _records(self, files: dict[str, File]) -> Iterator[tuple[str, Record]]:
         column = self._config.column
-        columns = (column_key(column),) if column else row_requests.PROMPT_COLUMNS
+        columns = (column_key(column),) if column else PROMPT_COLUMNS
         for name, file in files.items():
             for record in read_records(file, columns, self._config.encoding):
                 yield name, record
@@ -90,43 +95,51 @@ class Ingest:
             if config.task != "generate" or config.chat or config.column:
                 raise ConfigError("task, chat and column do not apply to OpenAI's batch format")
 
-    def _add(self, file_name: str, record: Record) -> None:
-        fields = row_requests.canonical(record.fields or _salvaged_id(record.text or ""))
+    def _add(self, file_name: str, record: Record, from_arrow: bool) -> None:
+        fields = record.fields or _salvaged_id(record.text or "")
+        fields = canonical(fields, self._config.data_columns)
         row_id = row_requests.given_id(fields)
         if row_id is None:
             row_id = f"row-{self._row_store.num_rows + 1}"
         row = Row(file_name, record.line, row_id, fields, record.text)
         number = self._row_store.add_row(row)
+        if record.was_read_otherwise:
+            self.first_changed_row = min(self.first_changed_row, number)
+        if record.note and file_name not in self._noted_files:
+            self._noted_files.add(file_name)
+            if len(self._noted_files) <= _MAX_NOTICES:
+                self.notices.append(f"{file_name}, line {record.line}: {record.note}")
         try:
             if record.problem:
                 raise InvalidRequestError("row", f"cannot be read: {record.problem}")
-            self._row_store.add_request(number, self._request(number, row))
+            self._row_store.add_request(number, self._request(number, row, from_arrow))
         except InvalidRequestError as error:
             self._refuse(number, row, error)
 
-    def _request(self, number: int, row: Row) -> str:
+    def _request(self, number: int, row: Row, from_arrow: bool) -> str:
         key = row_requests.row_key(row.id, self._seed)
         earlier = self._row_store.claim_key(key, number)
         if earlier is not None:
             where = f"{earlier.file}, line {earlier.line}"
             raise InvalidRequestError("id", f"{row.id!r} is a duplicate of the one in {where}")
+        filled = {name for name, value in row.fields.items() if row_requests.is_set(value)}
         if self.kind == "openai":
-            return row_requests.openai_request(row.fields, key, self._config)
-        return row_requests.native_request(row.fields, key, self._config)
+            self._columns.add(passed=filled, obeyed=())
+            return row_requests.openai_request(row.fields, key, self._config, from_arrow=from_arrow)
+
+        prompt = row_requests.prompt_of(row.fields, self._config)
+        options = row_requests.options_of(row.fields, prompt, self._config)
+        self._columns.add(passed=filled - options.keys(), obeyed=options)
+        if options.keys() & CHAT_COLUMNS:
+            self.first_changed_row = min(self.first_changed_row, number)
+        return row_requests.native_request(prompt, options, key, from_arrow=from_arrow)
 
     def _refuse(self, number: int, row: Row, error: InvalidRequestError) -> None:
         result = json.dumps(error_result(error, self.kind))
         self._row_store.add_result(number, result, failed=True)
         self.num_refused += 1
         if self.num_refused <= _MAX_NOTICES:
-            self.notices.append(f"{row.file}, line {row.line}: {error}")
-
-    def _notice_misspellings(self, rows: list[dict[str, Any]]) -> None:
-        columns = {column_key(name) for row in rows for name in row}
-        for name in sorted(columns - row_requests.KNOWN_COLUMNS):
-            similar = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0.8)
-            if similar:
-                self.notices.append(f"The column {name!r} only passes through. Is it {similar[0]}?")
+            self._refusals.append(f"{row.file}, line {row.line}: {error}")
 
 
 def _salvaged_id(line: str) -> dict[str, Any]:

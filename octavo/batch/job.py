@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from octavo.batch import output
 from octavo.batch.checkpoint import Checkpoint
+from octavo.batch.columns import canonical_name
 from octavo.batch.config import BatchConfig
 from octavo.batch.destination import Destination
-from octavo.batch.identity import difference, identify
+from octavo.batch.identity import arithmetic_of, difference, identify, rounding_difference
 from octavo.batch.ingest import Ingest, find_inputs
 from octavo.batch.results import Json, passed_name
-from octavo.batch.row_requests import canonical_name
 from octavo.batch.row_store import RowStore
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.records.files import File
@@ -77,11 +78,9 @@ class Job:
         self._ingest.read(self._inputs)
         refused = self._ingest.num_refused
         self.tally = Tally(self._row_store.num_rows, done=refused, errors=refused)
-        if self._owns_checkpoint:
-            for results in self._checkpoint.saved():
-                self._add_results(results)
-            self.tally.resumed = self.tally.done - refused
-        return self._ingest.notices
+        notices = self._restore() if self._owns_checkpoint else []
+        self.tally.resumed = self.tally.done - refused
+        return self._ingest.notices + notices
 
     def run(self) -> Iterator[Tally]:
         """Needs Ray. Yields after each save. Rows that a pass loses go into another pass."""
@@ -138,6 +137,9 @@ class Job:
                 raise ConfigError(f"{existing[0]} exists, and is not from this job. {advice}")
             return
         reason = difference(manifest["identity"], self._identity)
+        if reason is None and manifest["finished"] is None:
+            arithmetic = arithmetic_of(self._config.engine_config())
+            reason = rounding_difference(manifest.get("arithmetic", {}), arithmetic)
         if reason:
             place = self.destination.place
             raise ConfigError(f"{place} belongs to another job; {reason}. {advice}")
@@ -152,11 +154,37 @@ class Job:
             self.is_finished = True
             self.tally = Tally(num_rows, done=num_rows, errors=counts["errors"], resumed=num_rows)
 
+    def _restore(self) -> list[str]:
+        """Take the results of earlier runs. Returns notices about those that must run again."""
+        end = min(self._ingest.first_changed_row, self.tally.rows + 1)
+        num_damaged = 0
+        num_outdated = 0
+        for results, is_verified in self._checkpoint.saved():
+            if results is None:
+                num_damaged += 1
+            elif is_verified:
+                self._add_results(results)
+            else:
+                numbers = pc.field("number")
+                usable = results.filter((numbers >= 1) & (numbers < end))
+                num_outdated += len(results) - len(usable)
+                self._add_results(usable)
+
+        notices = []
+        if num_damaged:
+            notices.append(f"{num_damaged:,} saved file(s) are damaged. Their rows run again.")
+        if num_outdated:
+            notices.append(
+                f"{num_outdated:,} saved result(s) are left out: an earlier Octavo read the input"
+                f" differently from row {end} on."
+            )
+        return notices
+
     def _save(self, results: pa.Table) -> None:
         if not self._owns_checkpoint:  # only now, so that a job that cannot start replaces nothing
             for file in self.destination.existing():
                 file.delete()
-            self._checkpoint.start(self._identity)
+            self._checkpoint.start(self._identity, arithmetic_of(self._config.engine_config()))
             self._owns_checkpoint = True
         self._checkpoint.save(results)
         self._add_results(results)
@@ -182,8 +210,9 @@ class Job:
                 return {}
             for column in schema:
                 types_by_name[column.name].add(column.type)
+        data_columns = self._config.data_columns
         return {
-            passed_name(canonical_name(name), self._ingest.kind): types.pop()
+            passed_name(canonical_name(name, data_columns), self._ingest.kind): types.pop()
             for name, types in types_by_name.items()
             if len(types) == 1
         }

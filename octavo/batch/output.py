@@ -10,8 +10,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from octavo.batch.columns import OPENAI_COLUMNS
 from octavo.batch.results import RESULT_TYPES, Json, passed_name, printable
-from octavo.batch.row_requests import OPENAI_COLUMNS, row_key
+from octavo.batch.row_requests import row_key
 from octavo.batch.row_store import Row
 
 _BATCH_ROWS = 2048

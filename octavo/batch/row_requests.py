@@ -5,34 +5,16 @@ The row's other columns stay in the driver.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from hashlib import blake2b
 from typing import Any
 
+from octavo.batch.columns import CHAT_COLUMNS, ID_COLUMNS, PROMPT_COLUMNS, TASK_COLUMNS
 from octavo.batch.config import StageConfig
 from octavo.batch.results import Json
-from octavo.batch.settings import SETTINGS
 from octavo.engine.errors import InvalidRequestError
 from octavo.records.record import column_key
-
-ID_COLUMNS = ("custom_id", "id")
-PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
-OPENAI_COLUMNS = ("custom_id", "method", "url", "body")
-_OPTION_COLUMNS = ("continuation", "decoder_prompt_token_ids", "sampling_params", *SETTINGS)
-KNOWN_COLUMNS = frozenset((*ID_COLUMNS, *PROMPT_COLUMNS, *_OPTION_COLUMNS))
-
-
-def canonical_name(name: str) -> str:
-    """The columns that Octavo reads are found whatever their case. Others keep their spelling."""
-    key = column_key(name)
-    return key if key in KNOWN_COLUMNS else name
-
-
-def canonical(fields: Mapping[str, Any]) -> Json:
-    """With canonical names, unless two columns would then have the same."""
-    renamed = {canonical_name(name): value for name, value in fields.items()}
-    return renamed if len(renamed) == len(fields) else dict(fields)
 
 
 def is_openai(fields: Mapping[str, Any]) -> bool:
@@ -41,7 +23,7 @@ def is_openai(fields: Mapping[str, Any]) -> bool:
 
 def given_id(fields: Mapping[str, Any]) -> Any:
     for name in ID_COLUMNS:
-        if _is_set(fields.get(name)):
+        if is_set(fields.get(name)):
             return fields[name]
     return None
 
@@ -52,16 +34,37 @@ def row_key(row_id: Any, seed: int | None) -> str:
     return blake2b(text, digest_size=16).hexdigest()
 
 
-def native_request(fields: Mapping[str, Any], key: str, config: StageConfig) -> str:
-    """The prompt comes first, so that sorting requests puts shared prefixes side by side."""
+def prompt_of(fields: Mapping[str, Any], config: StageConfig) -> Json:
+    """One of the prompt columns, with its value."""
     if config.column is None:
-        prompt = _prompt_from_known_columns(fields)
-    else:
-        prompt = _prompt_from_column(fields, config.column)
-    return _dump(prompt | _set_columns(fields, _OPTION_COLUMNS) | {"key": key})
+        return _prompt_from_known_columns(fields)
+    return _prompt_from_column(fields, config.column)
 
 
-def openai_request(fields: Mapping[str, Any], key: str, config: StageConfig) -> str:
+def options_of(fields: Mapping[str, Any], prompt: Json, config: StageConfig) -> Json:
+    """The columns that act as settings in this row."""
+    names = TASK_COLUMNS[config.task]
+    if is_chat(prompt, config.chat):
+        names += CHAT_COLUMNS
+    return _set_columns(fields, [name for name in names if name not in config.data_columns])
+
+
+def is_chat(prompt: Json, text_is_chat: bool) -> bool:
+    text = prompt.get("prompt")
+    if isinstance(text, list):
+        return any(isinstance(item, Mapping) for item in text)
+    return "messages" in prompt or (text_is_chat and text is not None)
+
+
+def native_request(prompt: Json, options: Json, key: str, *, from_arrow: bool) -> str:
+    """The prompt comes first, so that sorting requests puts shared prefixes side by side."""
+    request = prompt | options | {"key": key}
+    return _dump(_without_filler(request) if from_arrow else request)
+
+
+def openai_request(
+    fields: Mapping[str, Any], key: str, config: StageConfig, *, from_arrow: bool
+) -> str:
     """From a row in OpenAI's batch format. Here, too, the prompt comes first."""
     body = fields.get("body")
     if not isinstance(body, dict):
@@ -77,13 +80,15 @@ def openai_request(fields: Mapping[str, Any], key: str, config: StageConfig) -> 
             " it with --served-model-name.",
         )
     prompt = {name: body[name] for name in PROMPT_COLUMNS if name in body}
-    return _dump({"body": prompt | body, "url": fields.get("url"), "key": key})
+    return native_request(
+        {"body": prompt | body}, {"url": fields.get("url")}, key, from_arrow=from_arrow
+    )
 
 
 def _prompt_from_column(fields: Mapping[str, Any], column: str) -> Json:
     key = column_key(column)
     matches = [value for name, value in fields.items() if column_key(name) == key]
-    if not matches or not _is_set(matches[0]):
+    if not matches or not is_set(matches[0]):
         raise InvalidRequestError(column, "is empty or missing")
     name = key if key in PROMPT_COLUMNS else "prompt"
     return {name: matches[0]}
@@ -106,11 +111,20 @@ def _prompt_from_known_columns(fields: Mapping[str, Any]) -> Json:
     )
 
 
-def _set_columns(fields: Mapping[str, Any], names: tuple[str, ...]) -> Json:
-    return {name: fields[name] for name in names if _is_set(fields.get(name))}
+def _set_columns(fields: Mapping[str, Any], names: Sequence[str]) -> Json:
+    return {name: fields[name] for name in names if is_set(fields.get(name))}
 
 
-def _is_set(value: Any) -> bool:
+def _without_filler(value: Any) -> Any:
+    """Arrow gives each row's objects the keys of all rows, as nulls. A template would show them."""
+    if isinstance(value, dict):
+        return {key: _without_filler(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(_without_filler, value))
+    return value
+
+
+def is_set(value: Any) -> bool:
     """An empty cell is null, empty text or NaN, depending on the file's format."""
     if isinstance(value, float):
         return not math.isnan(value)

@@ -1,4 +1,4 @@
-"""Sampling settings from cells, which may be text, or floats that stand for integers."""
+"""Settings from cells, which may be text, or floats that stand for integers."""
 
 import json
 import re
@@ -12,10 +12,14 @@ from pydantic import TypeAdapter, ValidationError
 from octavo.engine.config import unknown_option_message
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
+from octavo.text.chat import ChatOptions
 
 SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
-_VALIDATORS = {name: TypeAdapter(hint) for name, hint in get_type_hints(SamplingParams).items()}
+_HINTS = get_type_hints(SamplingParams)
+_VALIDATORS = {name: TypeAdapter(_HINTS[name]) for name in SETTINGS}
+_SWITCH = TypeAdapter(bool)
+_OBJECT = TypeAdapter(dict[str, Any])
 _COLLECTIONS = ("logit_bias", "stop_token_ids", "structured_outputs")
 _PHRASES = ("stop", "bad_words")  # a cell holds one phrase, or a JSON list of them
 _JSON_LIST_OF_STRINGS = re.compile(r'\[\s*("|\]$)')
@@ -28,6 +32,19 @@ def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
         if getattr(params, name):
             raise InvalidRequestError(name, "is not supported in a batch")
     return params
+
+
+def chat_options(row: Mapping[str, Any]) -> ChatOptions:
+    def switch(name: str, default: bool) -> Any:
+        return _validated(name, _SWITCH, row.get(name, default))
+
+    template_kwargs = from_json("chat_template_kwargs", row.get("chat_template_kwargs", {}))
+    return ChatOptions(
+        add_generation_prompt=switch("add_generation_prompt", True),
+        continue_final_message=switch("continue_final_message", False),
+        template_kwargs=_validated("chat_template_kwargs", _OBJECT, template_kwargs),
+        tools=from_json("tools", row.get("tools")),
+    )
 
 
 def from_json(column: str, value: Any) -> Any:
@@ -48,9 +65,13 @@ def _typed(name: str, value: Any) -> Any:
         value = _from_text(name, value)
     if name == "logit_bias" and isinstance(value, dict):  # Parquet gives each row every key
         value = {token: bias for token, bias in value.items() if bias is not None}
+    return _validated(name, _VALIDATORS[name], value)
+
+
+def _validated(name: str, validator: TypeAdapter[Any], value: Any) -> Any:
     stripped = value.strip() if isinstance(value, str) else value
     try:
-        return _VALIDATORS[name].validate_python(stripped)
+        return validator.validate_python(stripped)
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Input ")
         raise InvalidRequestError(name, f"{problem}, got {reprlib.repr(value)}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import time
 import uuid
@@ -12,16 +13,21 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
+from octavo.batch.columns import CHAT_COLUMNS, TASK_COLUMNS, canonical
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
 from octavo.batch.results import RESULT_TYPES, Json, error_result, passed_name
-from octavo.batch.row_requests import canonical, given_id, native_request, row_key
+from octavo.batch.row_requests import given_id, native_request, options_of, prompt_of, row_key
 from octavo.batch.settings import SETTINGS
 from octavo.batch.worker import BrokenEngineError, Worker
 from octavo.cluster.config.options import ENGINE_KEYS
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.vllm_options import without_vllm_options
+from octavo.records.record import column_key
 from octavo.replicas.serve.placement import sharing_host_memory
+
+logger = logging.getLogger("octavo")
 
 _DATASET_CHUNK_ROWS = 128
 
@@ -34,13 +40,16 @@ def map_dataset(
 ) -> Dataset:
     """Add a batch job's result columns to each row. Like any Dataset, the result is lazy.
 
-    `options` are `task`, `column`, `chat`, `replicas`, `cpus_per_replica` and those of `LLM`.
+    `options` are `task`, `column`, `data_columns`, `chat`, `replicas`, `cpus_per_replica` and
+    those of `LLM`.
     """
+    options = without_vllm_options(options)
     engine = {name: options.pop(name) for name in options.keys() & ENGINE_KEYS}
     sampling = _non_default_settings(sampling_params or SamplingParams())
     config = StageConfig.parse(
         options | {"model": os.fspath(model), "sampling": sampling, "engine": engine}
     )
+    _warn_of_settings(dataset, config)
     # Ray gives an engine whole blocks, and returns a block only when all of it is done.
     chunks = dataset.repartition(target_num_rows_per_block=_DATASET_CHUNK_ROWS)
     return chunks.map_batches(
@@ -48,6 +57,15 @@ def map_dataset(
         fn_constructor_args=[config],
         **Engines.on_cluster(config).options(_DATASET_CHUNK_ROWS),
     )
+
+
+def _warn_of_settings(dataset: Dataset, config: StageConfig) -> None:
+    """Only if its columns are known without running it."""
+    keys = set(map(column_key, dataset.columns(fetch_if_missing=False) or ()))
+    settings = keys.intersection(TASK_COLUMNS[config.task] + CHAT_COLUMNS)
+    names = sorted(settings.difference(config.data_columns))
+    if names:
+        logger.warning("warning: the columns %s act as settings; see data_columns", names)
 
 
 def _non_default_settings(params: SamplingParams) -> dict[str, Any]:
@@ -71,17 +89,21 @@ class RowStage:
         results = await asyncio.gather(*map(self._result, rows.to_pylist()))
         task = self._config.task
         columns = {passed_name(name, task): rows[name] for name in rows.column_names}
+        if "prompt_logprobs" in self._config.data_columns and "prompt_logprobs" in columns:
+            columns["input_prompt_logprobs"] = columns["prompt_logprobs"]
         for name, data_type in RESULT_TYPES[task].items():
             columns[name] = pa.array([result.get(name) for result in results], data_type)
         yield pa.table(columns)
 
     async def _result(self, row: Json) -> Json:
-        row = canonical(row)
+        row = canonical(row, self._config.data_columns)
         row_id = given_id(row)
         # A Dataset's rows are unordered, so one without an id cannot be named by its number.
         key = uuid.uuid4().hex if row_id is None else row_key(row_id, self._seed)
         try:
-            request = native_request(row, key, self._config)
+            prompt = prompt_of(row, self._config)
+            options = options_of(row, prompt, self._config)
+            request = native_request(prompt, options, key, from_arrow=True)
         except InvalidRequestError as error:
             return error_result(error, self._config.task)
         return await self._worker.run(request, Counter())

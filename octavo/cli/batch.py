@@ -47,6 +47,10 @@ def batch(
     column: Annotated[
         str | None, Option(help="Holds the prompt. Default: prompt, messages or prompt_token_ids.")
     ] = None,
+    data_columns: Annotated[
+        list[str] | None,
+        Option(help="Columns that are named like settings, but are only data, such as n,seed."),
+    ] = None,
     chat: Annotated[bool, Option(help="Send each prompt as a user's message.")] = False,
     encoding: Annotated[str | None, Option(help="If the input is not UTF-8 or UTF-16.")] = None,
     format: Annotated[str | None, Option(help="Of a folder's shards: jsonl or parquet.")] = None,
@@ -92,12 +96,12 @@ def batch(
 
 def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "BatchConfig":
     """The file, or a submitted job's options, with the flags that were given laid over."""
-    from octavo.batch.config import BatchConfig
+    from octavo.batch.config import YAML_SECTIONS, BatchConfig
     from octavo.batch.settings import SETTINGS
     from octavo.cluster.config.options import ENGINE_KEYS
     from octavo.cluster.config.yaml_file import read_yaml
 
-    content = read_yaml(path) if path else json.loads(options or "{}")
+    content = read_yaml(path, *YAML_SECTIONS) if path else json.loads(options or "{}")
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a mapping of keys to values")
     for section, keys in {"engine": ENGINE_KEYS, "sampling": SETTINGS}.items():

@@ -41,7 +41,11 @@ def _from_records(
     file: File, path: str, column: str | None, source_column: str | None, encoding: str | None
 ) -> Iterator[Document]:
     columns = (column_key(column),) if column else TEXT_COLUMNS
+    has_noted = False
     for record in read_records(file, columns, encoding):
+        if record.note and not has_noted:
+            has_noted = True
+            console.print(f"{path}, line {record.line}: {record.note}")
         if record.problem:
             raise ConfigError(f"{path}, line {record.line}: {record.problem}")
         text_name = _find_column(path, record, columns)

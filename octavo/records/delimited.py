@@ -1,19 +1,28 @@
-"""CSV and TSV as people save them: with title rows, and commas, semicolons, tabs or bars."""
+"""CSV and TSV as people save them: with title rows, and commas, semicolons, tabs or bars.
+
+In `.csv`, quotes enclose a cell, as in RFC 4180. In `.tsv` they are text, and a line is a row,
+unless the header itself is quoted. No row changes how another is read.
+"""
 
 import csv
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from octavo.engine.errors import ConfigError
 from octavo.records.files import File
-from octavo.records.record import Record, column_key, encoding_problem
+from octavo.records.record import Record, column_key, distinct_names, encoding_problem
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # csv needs one, so this is a character that text does not have
 _MAX_TITLE_LINES = 20
+_OPENING_QUOTE = re.compile('(^|\t) *"')
+_QUOTE_NOTE = (
+    "a cell starts with a quote, which in a .tsv file is text. If a spreadsheet added the quotes,"
+    " rename the file to .csv."
+)
 
 
 class _Header(NamedTuple):
@@ -36,27 +45,32 @@ def delimited_records(
     csv.field_size_limit(2**31 - 1)  # a cell may hold a whole book
     first_lines = list(islice(file.lines(encoding), _MAX_TITLE_LINES))
     header = _find_header(file, first_lines, columns)
-    names = _distinct(header.names)
-
-    def body() -> Iterator[str]:
-        return islice(file.lines(encoding), header.line, None)
-
-    is_unquoted = header.delimiter == "\t" and _quotes_are_text(body, len(names))
+    names = distinct_names(header.names)
+    has_tabs = header.delimiter in ("\t", _NO_DELIMITER)
+    is_header_quoted = _OPENING_QUOTE.search(first_lines[header.line - 1])
+    quotes_are_text = file.suffix == ".tsv" and has_tabs and not is_header_quoted
     rows = _rows(
-        body(),
+        islice(file.lines(encoding), header.line, None),
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
         skipinitialspace=header.is_padded,
     )
+    may_differ = quotes_are_text or header.delimiter == "\t"
     line = header.line + 1
     for row in rows:
         text = "".join(row.lines)
-        problem = _cell_count_problem(row.cells, len(names)) or row.problem
+        problem = _cell_count_problem(row.cells, len(names), quotes_are_text) or row.problem
         problem = problem or encoding_problem(text)
-        if problem:
-            yield Record(line, _fields(row.cells, header, names), problem, text.rstrip("\n"))
-        elif _has_text(row.cells):
-            yield Record(line, _fields(row.cells, header, names))
+        if problem or _has_text(row.cells):
+            has_quote = may_differ and bool(_OPENING_QUOTE.search(text))
+            yield Record(
+                line,
+                _fields(row.cells, header, names),
+                problem,
+                text.rstrip("\n") if problem else None,
+                note=_QUOTE_NOTE if has_quote and quotes_are_text else None,
+                was_read_otherwise=has_quote,
+            )
         line += len(row.lines)
 
 
@@ -64,10 +78,11 @@ def _has_text(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _cell_count_problem(cells: list[str], num_columns: int) -> str | None:
+def _cell_count_problem(cells: list[str], num_columns: int, quotes_are_text: bool) -> str | None:
     if not _has_text(cells[num_columns:]):
         return None
-    return f"not valid CSV: {len(cells)} cells under {num_columns} columns; use quotes"
+    count = f"{len(cells)} cells under {num_columns} columns"
+    return f"not valid TSV: {count}" if quotes_are_text else f"not valid CSV: {count}; use quotes"
 
 
 def _fields(cells: list[str], header: _Header, names: list[str]) -> dict[str, Any]:
@@ -107,22 +122,6 @@ def _rows(source: Iterator[str], **dialect: Any) -> Iterator[_Row]:
             yield _Row([bad_line], lenient_cells, f"not valid CSV: {error}")
 
 
-def _quotes_are_text(read_lines: Callable[[], Iterator[str]], num_columns: int) -> bool:
-    """Spreadsheets quote cells in TSV, and most other programs do not.
-
-    Quotes are text if every line is a whole row as it stands, and would not be with quoting.
-    """
-    for line in read_lines():
-        if line.strip() and line.count("\t") != num_columns - 1:
-            return False
-    reader = csv.reader(read_lines(), delimiter="\t", strict=True)
-    try:
-        num_rows = sum(1 for _ in reader)
-    except csv.Error:
-        return True
-    return num_rows < reader.line_num
-
-
 def _find_header(file: File, lines: list[str], columns: Collection[str]) -> _Header:
     candidates = [
         _as_header(number, line, columns) for number, line in enumerate(lines, 1) if line.strip()
@@ -160,12 +159,3 @@ def _as_header(number: int, line: str, columns: Collection[str]) -> _Header | No
         outside_quotes = re.sub('"[^"]*"', "_", line)
         return _Header(number, names, delimiter, is_padded=f"{delimiter} " in outside_quotes)
     return None
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """A column whose name is empty or taken is called by its position."""
-    distinct = []
-    for index, name in enumerate(names):
-        is_usable = name.strip() and name not in names[:index]
-        distinct.append(name if is_usable else f"column_{index + 1}")
-    return distinct

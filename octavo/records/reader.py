@@ -1,9 +1,10 @@
 """Reads JSON Lines, JSON, CSV, Parquet and plain lines, by the file's suffix."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow
@@ -13,11 +14,12 @@ from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.structured import check_nesting
 from octavo.records.delimited import delimited_records
 from octavo.records.files import File, explaining
-from octavo.records.record import Record, encoding_problem
+from octavo.records.record import Record, distinct_names, encoding_problem
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 _PARQUET_BATCH_ROWS = 1024
+_NOT_SPACE = re.compile(r"\S")
 
 _NumberedLine = tuple[int, str]
 
@@ -66,36 +68,75 @@ def _line_record(number: int, line: str, column: str) -> Record:
 
 
 def _json_records(file: File, lines: Iterator[_NumberedLine], column: str) -> Iterator[Record]:
-    """The file may be one array, or have one value a line."""
-    first = next(lines, None)
-    if first is None:
-        return
-    lines = chain([first], lines)
-    _, first_text = first
-    if first_text.lstrip().startswith("["):
+    """The file may be one array, one or more indented objects, or have one value a line."""
+    head = list(islice(lines, 2))
+    lines = chain(head, lines)
+    texts = [text.lstrip() for _, text in head]
+    if texts and texts[0].startswith("["):
         all_lines = list(lines)
-        items = _as_array(file, all_lines)
-        if items is not None:
-            for number, item in enumerate(items, 1):
-                yield _json_record(number, item, column)
-            return
+        records = _array_records(file, all_lines, column)
+        if records is not None:
+            return iter(records)
         lines = iter(all_lines)
-    for number, line in lines:
-        yield _json_line_record(number, line, column)
+    elif _starts_an_indented_object(texts):
+        return iter(_object_records(file, list(lines), column))
+    return (_json_line_record(number, line, column) for number, line in lines)
 
 
-def _as_array(file: File, lines: list[_NumberedLine]) -> list[Any] | None:
+def _starts_an_indented_object(texts: list[str]) -> bool:
+    """Rather than JSON Lines whose first row is broken. `texts` are the first two lines."""
+    if len(texts) < 2 or not texts[0].startswith("{") or _is_json(texts[0]):
+        return False
+    second_is_a_row = texts[1].startswith("{") and _is_json(texts[1])
+    return not second_is_a_row and texts[0].rstrip().endswith(("{", "[", ",", ":"))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _array_records(file: File, lines: list[_NumberedLine], column: str) -> list[Record] | None:
     """None if the file is not one array, but may be one value a line."""
     try:
-        items: list[Any] = json.loads("\n".join(line for _, line in lines))
+        items = json.loads("\n".join(line for _, line in lines))
     except (ValueError, RecursionError) as error:
-        if file.suffix != ".json":
+        _, first_text = lines[0]
+        if file.suffix != ".json" and first_text.strip() != "[":
             return None
-        # The parser saw no blank lines, so its line numbers are not the file's.
-        number, _ = lines[getattr(error, "lineno", 1) - 1]
-        raise ConfigError(f"{file}, line {number}: {_json_problem(error)}") from None
+        raise _invalid_json(file, lines, error) from None
     _check_encoding(file, lines)
-    return items
+    return [_json_record(number, item, column) for number, item in enumerate(items, 1)]
+
+
+def _object_records(file: File, lines: list[_NumberedLine], column: str) -> list[Record]:
+    _check_encoding(file, lines)
+    text = "\n".join(line for _, line in lines).strip()
+    decoder = json.JSONDecoder()
+    records = []
+    start = 0
+    index = 0  # of the line that `start` is on
+    while start < len(text):
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _invalid_json(file, lines, error) from None
+        number, _ = lines[index]
+        records.append(_json_record(number, value, column)._replace(was_read_otherwise=True))
+        following = _NOT_SPACE.search(text, end)
+        end = following.start() if following else len(text)
+        index += text.count("\n", start, end)
+        start = end
+    return records
+
+
+def _invalid_json(file: File, lines: list[_NumberedLine], error: Exception) -> ConfigError:
+    # The parser saw no blank lines, so its line numbers are not the file's.
+    number, _ = lines[getattr(error, "lineno", 1) - 1]
+    return ConfigError(f"{file}, line {number}: {_json_problem(error)}")
 
 
 def _json_line_record(number: int, line: str, column: str) -> Record:
@@ -129,7 +170,8 @@ def _parquet_records(file: File) -> Iterator[Record]:
     with _parquet(file) as parquet:
         number = 1
         for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS):
-            yield from _arrow_records(batch, number)
+            named = batch.rename_columns(distinct_names(batch.schema.names))
+            yield from _arrow_records(named, number)
             number += len(batch)
 
 

@@ -12,11 +12,22 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     problem: str | None = None  # why the row could not be read; `fields` are then a guess
     text: str | None = None  # of a row with a problem
+    note: str | None = None  # how it was read, if its author may have meant something else
+    was_read_otherwise: bool = False  # perhaps, by Octavo 0.1.0, whose checkpoints still resume
 
 
 def column_key(name: str) -> str:
     """The form in which column names are compared: `Max Tokens` is `max_tokens`."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def distinct_names(names: list[str]) -> list[str]:
+    """A column whose name is empty or taken is called by its position."""
+    distinct = []
+    for index, name in enumerate(names):
+        is_usable = name.strip() and name not in names[:index]
+        distinct.append(name if is_usable else f"column_{index + 1}")
+    return distinct
 
 
 def encoding_problem(text: str) -> str | None:

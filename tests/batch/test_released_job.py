@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from octavo.batch.config import BatchConfig
+from octavo.batch.config import YAML_SECTIONS, BatchConfig
 from octavo.batch.worker import Worker
 from octavo.cluster.config.yaml_file import read_yaml
 from tests.support.forking import forked_children
@@ -24,7 +24,8 @@ UNREADABLE = "unreadable"  # the driver refuses this row each time, so it is nev
 @pytest.fixture(scope="module")
 def worker():
     """Replaces the one that `batch` would use."""
-    config = BatchConfig.parse(read_yaml(JOB / "job.yaml") | {"model": str(JOB / "model")})
+    options = read_yaml(JOB / "job.yaml", *YAML_SECTIONS)
+    config = BatchConfig.parse(options | {"model": str(JOB / "model")})
     with forked_children():
         worker = Worker(config, config.engine_config())
     yield worker

@@ -38,7 +38,7 @@ def run(*arguments, **options):
         ("a.csv", "Document\n" + CSV),
         ("a.csv", 'id, text\n1, 007\n2, "Café, ""two"";\nlines"\n3, NA'),
         ("a.csv", 'sep=;\nMy corpus;\n\nID; Text \n1;007\n;\n2;"Café, ""two"";\nlines"\n3;NA'),
-        ("a.tsv", 'text\tid\n007\t1\n"Café, ""two"";\nlines"\t2\nNA\n'),
+        ("a.csv", 'text\tid\n007\t1\n"Café, ""two"";\nlines"\t2\nNA\n'),
         ("a.csv", 'text\n007\n"Café, ""two"";\nlines"\nNA\n'),
     ],
 )

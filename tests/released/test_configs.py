@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from octavo.batch.config import BatchConfig
+from octavo.batch.config import YAML_SECTIONS, BatchConfig
 from octavo.cluster.application import deployment_name
 from octavo.cluster.config.serve_file import read_serve_file
 from octavo.cluster.config.yaml_file import read_yaml
@@ -40,7 +40,7 @@ def test_a_serve_file(name):
 
 @pytest.mark.parametrize("name", ["batch.yaml", "batch-shipped.yaml"])
 def test_a_batch_file(name):
-    config = BatchConfig.parse(read_yaml(RELEASED / name))
+    config = BatchConfig.parse(read_yaml(RELEASED / name, *YAML_SECTIONS))
     released = PARSED[name]
     now = {"options": config.model_dump(), "engine": asdict(config.engine_config())}
     for section, values in as_json(now).items():

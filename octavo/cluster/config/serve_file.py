@@ -5,8 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from octavo.cluster.config.options import FilePath, Section, ServeConfig
+from octavo.cluster.config.options import FilePath, ModelConfig, Section, ServeConfig
 from octavo.cluster.config.yaml_file import read_yaml
+from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 
 IMPORT_PATH = "octavo.cluster.application:build_app"
@@ -62,8 +63,11 @@ class ServeFile(_ServeSection):
     applications: list[Application] = Field(min_length=1, max_length=1)
 
 
+_SECTIONS = (ServeFile, HttpOptions, Application, ServeConfig, ModelConfig, EngineConfig)
+
+
 def read_serve_file(path: Path) -> ServeFile:
-    content = read_yaml(path)
+    content = read_yaml(path, *_SECTIONS)
     try:
         return ServeFile.parse(content)
     except ConfigError as error:

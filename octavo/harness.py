@@ -7,7 +7,7 @@ import json
 import logging
 from collections.abc import Callable
 from functools import cache, partial
-from inspect import signature
+from itertools import takewhile
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness registers its own backends only if it has none)
@@ -24,7 +24,7 @@ from octavo.calls.likelihood import Loglikelihood
 from octavo.calls.outputs import RequestOutput
 from octavo.engine.config import unknown_option_message
 from octavo.engine.errors import ConfigError, EngineError
-from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.sampling_params import VLLM_ONLY, SamplingParams
 
 logger = logging.getLogger("octavo")
 
@@ -76,6 +76,7 @@ class OctavoLM(TemplateLM):
         candidates = (prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
         self._prefix_token_id = next(token_id for token_id in candidates if token_id is not None)
         self._prefix = self.tokenizer.decode(self._prefix_token_id)
+        self._added_ids: dict[str, int] = self.tokenizer.get_added_vocab()
         self._think_end = self._as_id_or_text(think_end_token)
 
     @property
@@ -204,14 +205,16 @@ class OctavoLM(TemplateLM):
             return token
         if token.isdigit():
             return int(token)
-        token_id: int | None = self.tokenizer.get_added_vocab().get(token)
-        return token if token_id is None else token_id
+        return self._added_ids.get(token, token)
 
     def _answer_text(self, token_ids: list[int], stops: list[str]) -> str:
         think_end = self._think_end
         if think_end in token_ids:
             last = max(place for place, token_id in enumerate(token_ids) if token_id == think_end)
             token_ids = token_ids[last + 1 :]
+        # The text lacks special tokens, so a stop that is one must be found by its id too.
+        stop_ids = set(map(self._added_ids.get, stops))
+        token_ids = list(takewhile(lambda token_id: token_id not in stop_ids, token_ids))
         text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
         if isinstance(think_end, int):
             return str(postprocess_generated_text(text.lstrip(), stops, think_end_token=None))
@@ -238,7 +241,7 @@ class OctavoLM(TemplateLM):
         }
         if given.get("num_beams") == 1:
             del given["num_beams"]
-        known = signature(SamplingParams).parameters
+        known = [*vars(SamplingParams()), *VLLM_ONLY]
         for name in given:
             if name not in known:
                 raise ConfigError(f"generation_kwargs: {unknown_option_message(name, known)}")

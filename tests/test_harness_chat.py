@@ -9,7 +9,7 @@ from lm_eval.models.huggingface import HFLM
 
 from octavo import ConfigError
 from octavo.harness import OctavoLM
-from tests.support.tiny_models import BOS
+from tests.support.tiny_models import BOS, EOS
 
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}"
@@ -61,6 +61,7 @@ def test_a_special_token_may_end_the_thinking(folder):
     backend = OctavoLM(folder, think_end_token="<s>")
     thought, answer = (backend.tok_encode(text, False) for text in ("a.b", " c.d"))
     assert backend._answer_text([*thought, BOS, *answer], ["."]) == "c"
+    assert backend._answer_text([*thought, BOS, *answer, EOS, *answer], ["</s>"]) == "c.d"
 
 
 def test_thinking_is_refused_where_hf_refuses_it(folder):

@@ -10,6 +10,7 @@ from octavo.batch.settings import SETTINGS, sampling_params
 from octavo.cluster.config.options import (
     ENGINE_KEYS,
     Section,
+    Version,
     check_keys,
     engine_config,
     refuse_misplaced,
@@ -89,7 +90,7 @@ class StageConfig(Section):
 
 
 class BatchConfig(StageConfig):
-    version: Literal[1] = 1  # of this format
+    version: Version = 1  # of this format
     input: str
     output: str
     format: Literal["jsonl", "parquet"] | None = None

@@ -12,6 +12,7 @@ from octavo.batch.columns import CHAT_COLUMNS, PROMPT_COLUMNS, ColumnReport, can
 from octavo.batch.config import BatchConfig
 from octavo.batch.results import error_result
 from octavo.batch.row_store import Row, RowStore
+from octavo.batch.settings import chat_options
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.records.files import File
 from octavo.records.reader import TABLE_SUFFIXES, read_records
@@ -75,7 +76,8 @@ class Ingest:
         if not self._row_store.num_rows:
             raise ConfigError(f"{File.at(self._config.input)} holds no rows")
         if self.num_refused == self._row_store.num_rows:
-            raise ConfigError(f"no row can run. {self._refusals[0]}")
+            reasons = [self._refusals[0], *self.notices, *self._columns.notices()]
+            raise ConfigError("no row can run. " + "\n".join(reasons))
         self.notices += self._refusals
         if self.num_refused > _MAX_NOTICES:
             self.notices.append(f"{self.num_refused - _MAX_NOTICES:,} more rows cannot run.")
@@ -130,7 +132,7 @@ class Ingest:
         prompt = row_requests.prompt_of(row.fields, self._config)
         options = row_requests.options_of(row.fields, prompt, self._config)
         self._columns.add(passed=filled - options.keys(), obeyed=options)
-        if options.keys() & CHAT_COLUMNS:
+        if options.keys() & CHAT_COLUMNS and chat_options(options) != chat_options({}):
             self.first_changed_row = min(self.first_changed_row, number)
         return row_requests.native_request(prompt, options, key, from_arrow=from_arrow)
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from octavo.batch import output
 from octavo.batch.checkpoint import Checkpoint
-from octavo.batch.columns import canonical_name
+from octavo.batch.columns import CHAT_COLUMNS, canonical_name
 from octavo.batch.config import BatchConfig
 from octavo.batch.destination import Destination
 from octavo.batch.identity import arithmetic_of, difference, identify, rounding_difference
@@ -136,10 +136,7 @@ class Job:
             if existing:
                 raise ConfigError(f"{existing[0]} exists, and is not from this job. {advice}")
             return
-        reason = difference(manifest["identity"], self._identity)
-        if reason is None and manifest["finished"] is None:
-            arithmetic = arithmetic_of(self._config.engine_config())
-            reason = rounding_difference(manifest.get("arithmetic", {}), arithmetic)
+        reason = self._difference_from(manifest)
         if reason:
             place = self.destination.place
             raise ConfigError(f"{place} belongs to another job; {reason}. {advice}")
@@ -153,6 +150,19 @@ class Job:
         if is_output_whole and not self._config.overwrite:
             self.is_finished = True
             self.tally = Tally(num_rows, done=num_rows, errors=counts["errors"], resumed=num_rows)
+
+    def _difference_from(self, manifest: Json) -> str | None:
+        saved = manifest["identity"]
+        if manifest["finished"] is not None:
+            return difference(saved, self._identity)
+        if "arithmetic" in manifest:
+            arithmetic = arithmetic_of(self._config.engine_config())
+            rounding = rounding_difference(manifest["arithmetic"], arithmetic)
+            return difference(saved, self._identity) or rounding
+        data_columns = self._config.data_columns
+        if data_columns and set(data_columns) <= set(CHAT_COLUMNS):  # as Octavo 0.1.0 took them
+            saved["settings"]["data_columns"] = data_columns
+        return difference(saved, self._identity)
 
     def _restore(self) -> list[str]:
         """Take the results of earlier runs. Returns notices about those that must run again."""

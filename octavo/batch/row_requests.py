@@ -59,7 +59,7 @@ def is_chat(prompt: Json, text_is_chat: bool) -> bool:
 def native_request(prompt: Json, options: Json, key: str, *, from_arrow: bool) -> str:
     """The prompt comes first, so that sorting requests puts shared prefixes side by side."""
     request = prompt | options | {"key": key}
-    return _dump(_without_filler(request) if from_arrow else request)
+    return _dump(_for_template(request) if from_arrow else request)
 
 
 def openai_request(
@@ -80,9 +80,10 @@ def openai_request(
             " it with --served-model-name.",
         )
     prompt = {name: body[name] for name in PROMPT_COLUMNS if name in body}
-    return native_request(
-        {"body": prompt | body}, {"url": fields.get("url")}, key, from_arrow=from_arrow
-    )
+    body = prompt | body
+    if from_arrow:
+        body = _for_template(body)
+    return _dump({"body": body, "url": fields.get("url"), "key": key})
 
 
 def _prompt_from_column(fields: Mapping[str, Any], column: str) -> Json:
@@ -113,6 +114,11 @@ def _prompt_from_known_columns(fields: Mapping[str, Any]) -> Json:
 
 def _set_columns(fields: Mapping[str, Any], names: Sequence[str]) -> Json:
     return {name: fields[name] for name in names if is_set(fields.get(name))}
+
+
+def _for_template(fields: Json) -> Json:
+    shown = ("prompt", "messages", *CHAT_COLUMNS)
+    return fields | {name: _without_filler(fields[name]) for name in shown if name in fields}
 
 
 def _without_filler(value: Any) -> Any:

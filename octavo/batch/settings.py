@@ -16,8 +16,7 @@ from octavo.text.chat import ChatOptions
 
 SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
-_HINTS = get_type_hints(SamplingParams)
-_VALIDATORS = {name: TypeAdapter(_HINTS[name]) for name in SETTINGS}
+_VALIDATORS = {name: TypeAdapter(hint) for name, hint in get_type_hints(SamplingParams).items()}
 _SWITCH = TypeAdapter(bool)
 _OBJECT = TypeAdapter(dict[str, Any])
 _COLLECTIONS = ("logit_bias", "stop_token_ids", "structured_outputs")
@@ -43,7 +42,7 @@ def chat_options(row: Mapping[str, Any]) -> ChatOptions:
         add_generation_prompt=switch("add_generation_prompt", True),
         continue_final_message=switch("continue_final_message", False),
         template_kwargs=_validated("chat_template_kwargs", _OBJECT, template_kwargs),
-        tools=from_json("tools", row.get("tools")),
+        tools=from_json("tools", row.get("tools")) or None,
     )
 
 

@@ -13,7 +13,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
-from octavo.engine.sampling_params import SamplingParams, as_token_ids
+from octavo.engine.sampling_params import MAX_PHRASES, SamplingParams, as_token_ids
 from octavo.text.chat import ChatOptions, Message, render_chat
 from octavo.text.stop_strings import stop_pieces
 from octavo.text.tokenizer import Tokenizer
@@ -49,8 +49,9 @@ class RequestBuilder:
                 "sampling_params", f"must be SamplingParams, got {reprlib.repr(params)}"
             )
         params = replace(params)  # checked again and copied: the caller may change it
-        if self.limits.stop_strings and not params.ignore_eos:
-            params = replace(params, stop=[*(params.stop or ()), *self.limits.stop_strings])
+        if self.limits.stop_strings and not (params.ignore_eos or params.structured_outputs):
+            # As many as fit, since the limit is checked again in the engine's process.
+            params.stop = [*(params.stop or ()), *self.limits.stop_strings][:MAX_PHRASES]
         fields = _as_fields(prompt)
         token_ids = self._token_ids(fields, params.truncate_prompt_tokens)
         pieces = {}

@@ -12,9 +12,8 @@ from octavo.engine.vllm_options import without_vllm_options
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 KERNEL_BACKENDS = ("auto", "reference", "cpu", "triton")
-LOAD_FORMATS = ("auto", "dummy")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
-_LOAD_FORMAT_ALIASES = {"hf": "auto", "safetensors": "auto"}
 
 
 def _option(default: Any, help: str) -> Any:
@@ -30,7 +29,9 @@ class EngineConfig:
     revision: str | None = _option(None, "Branch, tag or commit of the model on the hub.")
     trust_remote_code: bool = _option(False, "Let the tokenizer's repository run its own code.")
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in, token ids out.")
-    load_format: str = _option("auto", "'dummy' makes random weights, for benchmarks.")
+    load_format: str = _option(
+        "auto", "safetensors reads no .bin file. dummy makes random weights, for benchmarks."
+    )
     dtype: str = _option(
         "auto", "float32, float16 or bfloat16. auto: float32 on a CPU, the checkpoint's on a GPU."
     )
@@ -87,7 +88,6 @@ class EngineConfig:
         self.device = str(self.device)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
-        self.load_format = _LOAD_FORMAT_ALIASES.get(str(self.load_format), self.load_format)
         for option in fields(self):
             if option.type in (bool, bool | None):
                 self._normalize_flag(option.name, option.default)

@@ -3,12 +3,15 @@
 import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.structured import checked_structure
+
+T = TypeVar("T")
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -53,9 +56,12 @@ ONLY_FOR_SAMPLING: dict[str, tuple[Any, ...]] = {
     "min_p": (0,),
     "logprobs_mode": ("raw_logprobs",),
 }
-_VLLM_ONLY: dict[str, tuple[Any, ...]] = {
+# vLLM's arguments that have no field here, with the values at which they do nothing.
+VLLM_ONLY: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
+    "best_of": (),  # or n
     "extra_args": ({},),
+    "flat_logprobs": (False,),
     "guided_decoding": (),
     "logits_processors": ([],),
     "spaces_between_special_tokens": (True,),
@@ -63,6 +69,24 @@ _VLLM_ONLY: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _accepting_vllm_arguments(cls: type[T]) -> type[T]:
+    """`InitVar`s would do this too, but would break a subclass's own `__post_init__`."""
+    initialize: Any = cls.__init__
+
+    @wraps(initialize)
+    def checking(self: T, **arguments: Any) -> None:
+        for name in VLLM_ONLY.keys() & arguments.keys():
+            value = arguments.pop(name)
+            neutral = (arguments.get("n", 1),) if name == "best_of" else VLLM_ONLY[name]
+            if value is not None and value not in neutral:
+                raise InvalidRequestError(name, f"is not supported with {reprlib.repr(value)}")
+        initialize(self, **arguments)
+
+    cls.__init__ = checking  # type: ignore[assignment,method-assign]
+    return cls
+
+
+@_accepting_vllm_arguments
 @dataclass(kw_only=True)
 class SamplingParams:
     """The settings of one request, described in docs/python.md.
@@ -99,23 +123,10 @@ class SamplingParams:
     beam_width: int | None = None
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
-    # vLLM's, accepted where they change nothing. `__post_init__` gets them in this order.
-    best_of: InitVar[int | None] = None
-    allowed_token_ids: InitVar[None] = None
-    extra_args: InitVar[None] = None
-    guided_decoding: InitVar[None] = None
-    logits_processors: InitVar[None] = None
-    spaces_between_special_tokens: InitVar[bool] = True
-    use_beam_search: InitVar[bool] = False
 
-    def __post_init__(self, best_of: int | None, *vllm_values: Any) -> None:
+    def __post_init__(self) -> None:
         """Check every field, and copy it into plain Python values."""
         self._normalize_scalars()
-        if best_of not in (None, self.n):
-            raise InvalidRequestError("best_of", "is not supported unless it equals n")
-        for (name, neutral), value in zip(_VLLM_ONLY.items(), vllm_values, strict=True):
-            if value is not None and value not in neutral:
-                raise InvalidRequestError(name, f"is not supported with {reprlib.repr(value)}")
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
         stop_ids = () if self.stop_token_ids is None else self.stop_token_ids

@@ -10,18 +10,20 @@ from octavo.engine.errors import ConfigError
 logger = logging.getLogger("octavo")
 
 # These choose how vLLM schedules, logs or places memory, so any value is accepted.
-SWITCHES = """aggregate_engine_logging async_scheduling disable_async_output_proc
+_SWITCHES = """aggregate_engine_logging async_scheduling disable_async_output_proc
     disable_cascade_attn disable_custom_all_reduce disable_hybrid_kv_cache_manager
-    disable_log_requests disable_log_stats enable_chunked_prefill enable_log_requests
-    fully_sharded_loras ray_workers_use_nsight use_tqdm_on_load use_v2_block_manager""".split()
+    disable_log_requests disable_log_stats disable_mm_preprocessor_cache enable_chunked_prefill
+    enable_log_requests fully_sharded_loras ray_workers_use_nsight use_tqdm_on_load
+    use_v2_block_manager""".split()
 _TUNING = """compilation_config cpu_offload_gb cudagraph_capture_sizes
-    long_prefill_token_threshold max_context_len_to_capture max_cpu_loras
-    max_cudagraph_capture_size max_num_partial_prefills max_parallel_loading_workers
-    max_seq_len_to_capture num_scheduler_steps preemption_mode prefix_caching_hash_algo
-    safetensors_load_strategy swap_space""".split()
+    long_prefill_token_threshold lora_extra_vocab_size max_context_len_to_capture max_cpu_loras
+    max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills
+    max_parallel_loading_workers max_seq_len_to_capture num_scheduler_steps preemption_mode
+    prefix_caching_hash_algo safetensors_load_strategy swap_space tokenizer_pool_size""".split()
 # These change no result either, but whoever sets one expects something of it.
 _SET_ELSEWHERE = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "attention_backend": (),
     "code_revision": (),
     "config_format": ("auto", "hf"),
     "convert": ("auto", "none"),
@@ -61,11 +63,11 @@ _COUNTERPARTS = {
     "speculative_config": "prompt_lookup_tokens",
 }
 
-NAMES = (*SWITCHES, *_TUNING, *_SET_ELSEWHERE, *_NEUTRAL_VALUES)
+NAMES = (*_SWITCHES, *_TUNING, *_SET_ELSEWHERE, *_NEUTRAL_VALUES)
 
 
 def is_switch(name: str) -> bool:
-    return name in SWITCHES or any(value is False for value in _NEUTRAL_VALUES.get(name, ()))
+    return name in _SWITCHES or any(value is False for value in _NEUTRAL_VALUES.get(name, ()))
 
 
 def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,10 +19,9 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # csv needs one, so this is a character that text does not have
 _MAX_TITLE_LINES = 20
 _OPENING_QUOTE = re.compile('(^|\t) *"')
-_QUOTE_NOTE = (
-    "a cell starts with a quote, which in a .tsv file is text. If a spreadsheet added the quotes,"
-    " rename the file to .csv."
-)
+_ADVICE = "If a spreadsheet added the quotes, rename the file to .csv."
+_QUOTE_NOTE = f"a cell starts with a quote, which in a .tsv file is text. {_ADVICE}"
+_BROKEN_ROW = "a quoted cell seems to span lines, but in a .tsv file quotes are text"
 
 
 class _Header(NamedTuple):
@@ -47,7 +46,7 @@ def delimited_records(
     header = _find_header(file, first_lines, columns)
     names = distinct_names(header.names)
     has_tabs = header.delimiter in ("\t", _NO_DELIMITER)
-    is_header_quoted = _OPENING_QUOTE.search(first_lines[header.line - 1])
+    is_header_quoted = first_lines[header.line - 1].startswith('"')
     quotes_are_text = file.suffix == ".tsv" and has_tabs and not is_header_quoted
     rows = _rows(
         islice(file.lines(encoding), header.line, None),
@@ -56,26 +55,41 @@ def delimited_records(
         skipinitialspace=header.is_padded,
     )
     may_differ = quotes_are_text or header.delimiter == "\t"
+    follows_quote = False
     line = header.line + 1
     for row in rows:
         text = "".join(row.lines)
         problem = _cell_count_problem(row.cells, len(names), quotes_are_text) or row.problem
         problem = problem or encoding_problem(text)
+        has_quote = may_differ and bool(_OPENING_QUOTE.search(text))
+        follows_quote |= has_quote
+        if quotes_are_text and follows_quote and _is_piece_of_a_row(row.cells, len(names)):
+            raise ConfigError(f"{file}, line {line}: {_BROKEN_ROW}. {_ADVICE}")
         if problem or _has_text(row.cells):
-            has_quote = may_differ and bool(_OPENING_QUOTE.search(text))
             yield Record(
                 line,
                 _fields(row.cells, header, names),
                 problem,
                 text.rstrip("\n") if problem else None,
                 note=_QUOTE_NOTE if has_quote and quotes_are_text else None,
-                was_read_otherwise=has_quote,
+                was_read_otherwise=follows_quote,
             )
         line += len(row.lines)
 
 
 def _has_text(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
+
+
+def _is_piece_of_a_row(cells: list[str], num_columns: int) -> bool:
+    """It lacks cells, and a quote is open where it starts or ends."""
+    if not 0 < len(cells) < num_columns:
+        return False
+    first = cells[0]
+    last = cells[-1]
+    closes_a_quote = first.endswith('"') and first.count('"') % 2 == 1
+    opens_a_quote = last.startswith('"') and last.count('"') % 2 == 1
+    return closes_a_quote or opens_a_quote
 
 
 def _cell_count_problem(cells: list[str], num_columns: int, quotes_are_text: bool) -> str | None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import pyarrow
@@ -14,11 +14,12 @@ from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.structured import check_nesting
 from octavo.records.delimited import delimited_records
 from octavo.records.files import File, explaining
-from octavo.records.record import Record, distinct_names, encoding_problem
+from octavo.records.record import Record, column_key, distinct_names, encoding_problem
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 _PARQUET_BATCH_ROWS = 1024
+_MAX_LINES_BEFORE = 5  # of comments, before a document
 _NOT_SPACE = re.compile(r"\S")
 
 _NumberedLine = tuple[int, str]
@@ -30,7 +31,7 @@ def read_records(file: File, columns: Sequence[str], encoding: str | None) -> It
     `columns` are the `column_key`s that may hold a row's text. A bare line gets the first.
     """
     if file.suffix == ".parquet":
-        return _parquet_records(file)
+        return _parquet_records(file, columns)
     if file.suffix in (".csv", ".tsv"):
         return delimited_records(file, columns, encoding)
     numbered = enumerate(file.lines(encoding), 1)
@@ -69,26 +70,35 @@ def _line_record(number: int, line: str, column: str) -> Record:
 
 def _json_records(file: File, lines: Iterator[_NumberedLine], column: str) -> Iterator[Record]:
     """The file may be one array, one or more indented objects, or have one value a line."""
-    head = list(islice(lines, 2))
-    lines = chain(head, lines)
-    texts = [text.lstrip() for _, text in head]
-    if texts and texts[0].startswith("["):
+    first = next(lines, None)
+    if first is None:
+        return
+    lines = chain([first], lines)
+    start = first[1].strip()
+    is_array = start.startswith("[")
+    if is_array or not _is_json(start):
         all_lines = list(lines)
-        records = _array_records(file, all_lines, column)
-        if records is not None:
-            return iter(records)
-        lines = iter(all_lines)
-    elif _starts_an_indented_object(texts):
-        return iter(_object_records(file, list(lines), column))
-    return (_json_line_record(number, line, column) for number, line in lines)
+        try:
+            records = (_array_records if is_array else _object_records)(all_lines, column)
+        except (ValueError, RecursionError) as error:
+            if _is_one_document(file, all_lines):
+                raise _invalid_json(file, all_lines, error) from None
+            lines = iter(all_lines)
+        else:
+            _check_encoding(file, all_lines)
+            yield from records
+            return
+    for number, line in lines:
+        yield _json_line_record(number, line, column)
 
 
-def _starts_an_indented_object(texts: list[str]) -> bool:
-    """Rather than JSON Lines whose first row is broken. `texts` are the first two lines."""
-    if len(texts) < 2 or not texts[0].startswith("{") or _is_json(texts[0]):
-        return False
-    second_is_a_row = texts[1].startswith("{") and _is_json(texts[1])
-    return not second_is_a_row and texts[0].rstrip().endswith(("{", "[", ",", ":"))
+def _is_one_document(file: File, lines: list[_NumberedLine]) -> bool:
+    """Of a file that cannot be parsed whole. Otherwise it is JSON Lines with some broken rows."""
+    texts = [text.strip() for _, text in lines]
+    if "[" in texts[:_MAX_LINES_BEFORE] or "{" in texts[:_MAX_LINES_BEFORE]:
+        return True
+    has_a_row = any(text.startswith("{") and _is_json(text) for text in texts)
+    return file.suffix == ".json" and (texts[0].startswith("[") or not has_a_row)
 
 
 def _is_json(text: str) -> bool:
@@ -99,31 +109,19 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _array_records(file: File, lines: list[_NumberedLine], column: str) -> list[Record] | None:
-    """None if the file is not one array, but may be one value a line."""
-    try:
-        items = json.loads("\n".join(line for _, line in lines))
-    except (ValueError, RecursionError) as error:
-        _, first_text = lines[0]
-        if file.suffix != ".json" and first_text.strip() != "[":
-            return None
-        raise _invalid_json(file, lines, error) from None
-    _check_encoding(file, lines)
+def _array_records(lines: list[_NumberedLine], column: str) -> list[Record]:
+    items = json.loads("\n".join(line for _, line in lines))
     return [_json_record(number, item, column) for number, item in enumerate(items, 1)]
 
 
-def _object_records(file: File, lines: list[_NumberedLine], column: str) -> list[Record]:
-    _check_encoding(file, lines)
+def _object_records(lines: list[_NumberedLine], column: str) -> list[Record]:
     text = "\n".join(line for _, line in lines).strip()
     decoder = json.JSONDecoder()
     records = []
     start = 0
     index = 0  # of the line that `start` is on
     while start < len(text):
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise _invalid_json(file, lines, error) from None
+        value, end = decoder.raw_decode(text, start)
         number, _ = lines[index]
         records.append(_json_record(number, value, column)._replace(was_read_otherwise=True))
         following = _NOT_SPACE.search(text, end)
@@ -166,8 +164,12 @@ def _json_problem(error: Exception) -> str:
     return f"not valid JSON: {reason}. Each line must hold one object, or the file one array."
 
 
-def _parquet_records(file: File) -> Iterator[Record]:
+def _parquet_records(file: File, columns: Sequence[str]) -> Iterator[Record]:
     with _parquet(file) as parquet:
+        names = parquet.schema_arrow.names
+        for name in names:
+            if column_key(name) in columns and names.count(name) > 1:
+                raise ConfigError(f"{file}: two columns are called {name!r}")
         number = 1
         for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS):
             named = batch.rename_columns(distinct_names(batch.schema.names))

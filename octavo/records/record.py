@@ -26,7 +26,11 @@ def distinct_names(names: list[str]) -> list[str]:
     distinct = []
     for index, name in enumerate(names):
         is_usable = name.strip() and name not in names[:index]
-        distinct.append(name if is_usable else f"column_{index + 1}")
+        if not is_usable:
+            name = f"column_{index + 1}"
+            while name in names:
+                name += "_"
+        distinct.append(name)
     return distinct
 
 

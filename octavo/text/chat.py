@@ -50,7 +50,7 @@ def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptio
     """`pretrained` is transformers' tokenizer."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages", "must be a list of at least one message")
-    tools = _checked_tools(options.tools)
+    tools = _checked_tools((options.template_kwargs or {}).get("tools", options.tools))
     template = _choose_template(pretrained, options, tools)
     conversation = [_normalised(message, template) for message in messages]
     _parse_arguments(conversation)
@@ -102,8 +102,8 @@ def _render(pretrained: Any, template: str, options: ChatOptions, chat: Chat) ->
     arguments = {
         "add_generation_prompt": options.add_generation_prompt and not continues,
         "continue_final_message": continues,
-        "tools": chat.tools,
         **(options.template_kwargs or {}),
+        "tools": chat.tools,
     }
     if options.template is not None and not options.is_trusted:
         job = {"chat_template": template, "conversations": [chat.messages]}

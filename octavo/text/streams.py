@@ -63,8 +63,12 @@ class _SampleText:
     def annotate(self, delta: Delta) -> None:
         """Add the delta's text, and end it at a stop string. It has at most one token."""
         self._num_tokens += len(delta.token_ids)
-        hides_token = delta.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        piece = "" if hides_token else "".join(map(self._piece, delta.token_ids))
+        if delta.finish_reason != "stop":
+            piece = "".join(map(self._piece, delta.token_ids))
+        elif self._params.include_stop_str_in_output:
+            piece = "".join(map(self._detokenizer.push, delta.token_ids))
+        else:
+            piece = ""
         if delta.finish_reason is not None:
             piece += self._detokenizer.flush()
         text, stop = self._stops.push(piece, may_stop=self._num_tokens > self._params.min_tokens)

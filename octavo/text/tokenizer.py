@@ -155,16 +155,17 @@ def _decoder_types(decoder: Any) -> set[str]:
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     if config.skip_tokenizer_init:
         return None
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     files = _tokenizer_files(config)
     name = files.model
-    # transformers takes a file that it could not download for one that does not exist.
-    for settings_file in _SETTINGS_FILES:
-        files.find(settings_file)
     try:
         pretrained = AutoTokenizer.from_pretrained(
-            files.location, revision=files.revision, trust_remote_code=config.trust_remote_code
+            files.location,
+            revision=files.revision,
+            trust_remote_code=config.trust_remote_code,
+            local_files_only=files.is_offline,
+            config=None if files.has("config.json") else PreTrainedConfig(),  # as for an adapter
         )
     except Exception as error:  # tokenizers raises plain `Exception` for a damaged file
         raise ConfigError(f"the tokenizer of {name!r} could not be loaded: {error}") from error
@@ -178,15 +179,22 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
 def _tokenizer_files(config: EngineConfig) -> ModelFiles:
     """An adapter may have a tokenizer of its own, with more tokens than its base's."""
     if config.tokenizer:
-        candidates = [ModelFiles(config.tokenizer)]
+        candidates = [ModelFiles(config.tokenizer, last_files=_VOCABULARY_FILES)]
     else:
         source = ModelSource(config.model, config.revision)
         source.base.config()  # if it is damaged, say that
         candidates = [source.files, source.base]
     for files in candidates:
+        # transformers would take one that it could not download for one that does not exist.
+        settings = [name for name in _SETTINGS_FILES if files.has(name)]
         # Without these, transformers would quietly make a tokenizer with an empty vocabulary.
         if any(map(files.has, _VOCABULARY_FILES)):
             return files
+        if settings and files is not candidates[-1]:
+            raise ConfigError(
+                f"{files.model!r} has {settings[0]}, but no vocabulary. Save the whole tokenizer"
+                " there, or name one with `tokenizer`"
+            )
     name = candidates[0].model
     raise ConfigError(
         f"{name!r} has no tokenizer: name one with `tokenizer`, or set `skip_tokenizer_init`"

@@ -46,8 +46,12 @@ Render = Callable[[Chat], str]
 
 def with_tools(messages: Messages, tools: Sequence[Tool] | None, render: Render) -> Chat:
     """`render` raises `InvalidRequestError` if the template refuses a chat."""
-    has_history = any("tool_calls" in each or each["role"] == "tool" for each in messages)
-    if has_history and not _shows(render, Chat(_PROBE_HISTORY, tools), _PROBE, _PROBE_RESULT):
+    needed = []
+    if any("tool_calls" in message for message in messages):
+        needed.append(_PROBE)
+    if any(message["role"] == "tool" for message in messages):
+        needed.append(_PROBE_RESULT)
+    if needed and not _shows(render, Chat(_PROBE_HISTORY, tools), *needed):
         messages = _history_as_text(messages)
     if not tools:
         return Chat(messages)

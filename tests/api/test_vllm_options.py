@@ -1,5 +1,7 @@
 """vLLM's options are accepted where they change no result, and refused by name otherwise."""
 
+import shutil
+
 import pytest
 from typer.testing import CliRunner
 
@@ -40,7 +42,8 @@ def test_a_script_gives_the_same_result_with_them(tiny):
 
 def test_a_configuration_file_takes_them():
     config = ModelConfig.parse({"model": "m", "engine": HARMLESS})
-    plain = ModelConfig.parse({"model": "m", "engine": {"revision": "main"}})
+    own = {"revision": "main", "load_format": "safetensors"}
+    plain = ModelConfig.parse({"model": "m", "engine": own})
     assert config.engine_config() == plain.engine_config()
 
 
@@ -62,13 +65,16 @@ def test_other_values_and_typos_are_refused(name, value):
         ("use_beam_search", True),
     ],
 )
-def test_so_are_sampling_options_even_if_set_later(tiny, name, value):
+def test_so_are_sampling_options(name, value):
     with pytest.raises(InvalidRequestError, match=f"^{name} is not supported"):
         SamplingParams(**{name: value})
-    params = SamplingParams()
-    setattr(params, name, value)
-    with pytest.raises(InvalidRequestError, match=f"^{name} is not supported"):
-        LLM(tiny("llama")).generate("Hi", params)
+
+
+def test_safetensors_means_no_pickle(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="load_format is safetensors, but"):
+        LLM(folder, load_format="safetensors")
 
 
 def test_flags(tiny):

@@ -110,7 +110,7 @@ def test_the_release_stored_no_arithmetic_so_any_resumes(batch, interrupted):
             "in.csv",
             "messages,tools\n"
             + '"[{""role"": ""user"", ""content"": ""a""}]",\n' * 2
-            + '"[{""role"": ""user"", ""content"": ""a""}]",[]\n',
+            + '"[{""role"": ""user"", ""content"": ""a""}]",[{}]\n',
         ),
     ],
     ids=["quotes", "tools"],
@@ -122,6 +122,19 @@ def test_rows_that_the_release_read_otherwise_run_again(batch, interrupted, name
     assert summary["resumed_rows"] == 2
     assert "differently from row 3 on" in summary["log"]
     assert_equals_an_undisturbed_run(batch, name)
+
+
+def test_a_released_job_can_keep_its_tools_as_data(batch, interrupted):
+    write_rows("in.jsonl", [{"prompt": "a", "tools": "hammer, saw"}])
+    flags = ["--chat", "--data-columns", "tools"]
+    as_released(interrupted("in.jsonl", *flags))
+    manifest = json.loads((STATE / "job.json").read_text())
+    del manifest["identity"]["settings"]["data_columns"]
+    (STATE / "job.json").write_text(json.dumps(manifest))
+
+    with pytest.raises(ConfigError, match=r"(?s)tools must be JSON.*--data-columns tools"):
+        batch("in.jsonl", "out.jsonl", "--chat")
+    assert batch("in.jsonl", "out.jsonl", *flags)["resumed_rows"] == 1
 
 
 def test_an_adapters_base_is_part_of_the_job(batch, tiny):

@@ -45,6 +45,12 @@ def test_a_spreadsheets_tabs_and_quotes(folder, name, quoting):
     assert [record.fields["prompt"] for record in read(folder / name)] == prompts
 
 
+@pytest.mark.parametrize("text", ['prompt\tid\n"a\nb"\t1\n', 'id\tprompt\n1\t"a\nb"\n'])
+def test_a_spreadsheets_line_break_in_tsv_is_refused(folder, text):
+    with pytest.raises(ConfigError, match=r"seems to span lines.*rename the file to \.csv"):
+        read(folder / "a.tsv", text)
+
+
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize(
     ("text", "lines"),
@@ -52,10 +58,11 @@ def test_a_spreadsheets_tabs_and_quotes(folder, name, quoting):
         (json.dumps(ROW, indent=2), [1]),
         ('{"prompt": "Hi",\n "tags": [\n"a",\n"b"\n]}', [1]),
         ("\n" + json.dumps(ROW, indent=2) + "\n\n" + json.dumps(ROW, indent=2) + "\n", [2, 10]),
+        ('{"prompt": "Hi"\n, "tags": ["a", "b"]\n}', [1]),
         (json.dumps([ROW, ROW], indent=2), [1, 2]),
         (f"{json.dumps(ROW)}\n{json.dumps(ROW)}", [1, 2]),
     ],
-    ids=["indented", "wrapped", "several", "array", "lines"],
+    ids=["indented", "wrapped", "several", "comma first", "array", "lines"],
 )
 def test_json_is_parsed_whole(folder, name, text, lines):
     assert [record[:3] for record in read(folder / name, text)] == [(n, ROW, None) for n in lines]
@@ -66,14 +73,22 @@ def test_json_is_parsed_whole(folder, name, text, lines):
 def test_a_broken_document_gives_no_rows_of_its_pieces(folder, name, value):
     with pytest.raises(ConfigError, match=r"line \d: not valid JSON"):
         read(folder / name, json.dumps(value, indent=2).replace('"a",', '"a"'))
+    with pytest.raises(ConfigError, match="line 1: not valid JSON"):
+        read(folder / name, "// a comment\n" + json.dumps(value, indent=2))
 
 
-def test_a_broken_first_line_costs_only_itself(folder):
-    records = read(folder / "a.json", '{"prompt": "a",\n' + json.dumps(ROW))
-    assert [record.problem is None for record in records] == [False, True]
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_broken_first_lines_cost_only_themselves(folder, name):
+    records = read(folder / name, '{"prompt": "a",\n' * 2 + json.dumps(ROW))
+    assert [record.problem is None for record in records] == [False, False, True]
 
 
 def test_parquet_columns_of_one_name_are_all_kept(folder):
-    pq.write_table(pa.table([["a"], [1], [2]], ["prompt", "x", "x"]), folder / "a.parquet")
+    cells = [["a"], [1], [2], [3]]
+    pq.write_table(pa.table(cells, ["prompt", "x", "x", "column_3"]), folder / "a.parquet")
     [record] = read(folder / "a.parquet")
-    assert record.fields == {"prompt": "a", "x": 1, "column_3": 2}
+    assert record.fields == {"prompt": "a", "x": 1, "column_3_": 2, "column_3": 3}
+
+    pq.write_table(pa.table(cells[:2], ["prompt", "prompt"]), folder / "a.parquet")
+    with pytest.raises(ConfigError, match="two columns are called 'prompt'"):
+        read(folder / "a.parquet")

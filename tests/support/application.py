@@ -19,9 +19,7 @@ class Pet(BaseModel):
 
 def _options(model, **more):
     # The template shows only the tools' names. A tiny context could not hold their definitions.
-    template = (
-        "{{ (tools or ()) | join(attribute='function.name') }}{{ messages[0].content }}"
-    )
+    template = "{{ (tools or ()) | join(attribute='function.name') }}{{ messages[0].content }}"
     common = {"model": model, "messages": ASK, "seed": 1, "max_completion_tokens": 60}
     return common | {"extra_body": {"chat_template": template}} | more
 

@@ -82,6 +82,13 @@ def test_tools_calls_and_results_reach_any_prompt_once(llm, template, messages):
         assert prompt.count(part) == 1
 
 
+def test_what_a_template_renders_is_left_to_it(llm):
+    results_only = [USER, {"role": "assistant", "content": "f()"}, HISTORY[-1]]
+    assert prompt_of(llm, results_only, TURNS) == rendered(llm, results_only, TURNS)
+    twice = {"tools": TOOLS, "chat_template_kwargs": {"tools": TOOLS}}
+    assert prompt_of(llm, [USER], NATIVE, **twice) == rendered(llm, [USER], NATIVE, tools=TOOLS)
+
+
 def test_a_function_is_a_tool(llm):
     def forecast():
         """Tomorrow's weather."""

@@ -79,11 +79,12 @@ def with_sentencepiece(request, tiny, tmp_path_factory):
     shutil.copytree(tiny(name), folder, ignore=shutil.ignore_patterns("tokenizer*"))
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["the cat (the dog) bathe lathe, the end,the xthe"] * 50),
+        sentence_iterator=iter(["the cat", *(f"{letter}the" for letter in "abcdefghijk")] * 50),
         model_writer=model,
         model_type=algorithm,
         vocab_size=60,
         hard_vocab_limit=False,
+        user_defined_symbols=["the", "▁the"] if algorithm == "unigram" else [],
         minloglevel=2,
     )
     file, kind = ("spiece.model", "T5") if name == "t5" else ("tokenizer.model", "Llama")

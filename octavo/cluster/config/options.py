@@ -6,7 +6,15 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from octavo.cluster.routing.policy import Strategy
 from octavo.engine.config import EngineConfig, unknown_option_message
@@ -17,6 +25,7 @@ from octavo.text.chat import read_template
 ENGINE_KEYS = [option.name for option in fields(EngineConfig) if option.name != "model"]
 
 FilePath = Annotated[str, AfterValidator(os.path.expanduser)]
+Version = Annotated[Literal[1], BeforeValidator(lambda given: 1 if given == "1" else given)]
 
 
 def _origin(given: str) -> str:
@@ -140,7 +149,7 @@ class ModelConfig(Section):
 
 
 class ServeConfig(Section):
-    version: Literal[1] = 1  # of this format
+    version: Version = 1  # of this format
     models: list[ModelConfig] = Field(min_length=1)
     gateways: int = Field(default=1, ge=1)
     gateways_on_head: bool = True

@@ -16,7 +16,7 @@ _KNOWN_OPTIONS = """alpha_pattern astra_config auto_mapping base_model_name_or_p
     inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config lora_alpha
     lora_bias lora_dropout lora_ga_config megatron_config megatron_core merge_weights
     modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision runtime_config
-    target_modules task_type trainable_token_indices use_dora use_rslora velora_config""".split()
+    target_modules task_type trainable_token_indices use_dora use_rslora""".split()
 # Others, such as PiSSA, subtract the initial adapter from the base weights.
 _INITS_THAT_KEEP_THE_BASE = (None, True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
 

@@ -40,7 +40,14 @@ _SAMPLE_BYTES = 2**16
 class ModelFiles:
     """Downloads only the files that are asked for, and all of them from one commit."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        last_files: Iterable[str] = _WEIGHT_FILES + _WEIGHT_INDEXES,
+    ) -> None:
+        """The caller asks for one of `last_files` only once it has everything else."""
+        self._last_files = last_files
         self.model = model
         self.revision = revision
         self.location = os.path.expanduser(model)
@@ -117,9 +124,8 @@ class ModelFiles:
             ) from None
 
     def _download(self, name: str) -> Path | None:
-        # A path, None if the cache knows nothing, or else a mark that the file does not exist.
-        cached = try_to_load_from_cache(self.model, name, revision=self.revision)
-        if not isinstance(cached, str) and self._is_offline:
+        cached = self._cached(name)
+        if not isinstance(cached, str) and self.is_offline:
             return None
         try:
             path = Path(hf_hub_download(self.model, name, revision=self.revision))
@@ -134,17 +140,31 @@ class ModelFiles:
         return path
 
     @cached_property
-    def _is_offline(self) -> bool:
+    def is_offline(self) -> bool:
         """Whether the cache stands in for the hub: if asked to, or if the whole hub is gone.
 
-        Weights are downloaded last, so a cache that has them has the model's other files too.
+        In the second case the cache must hold what is downloaded last, and so all before it.
         """
-        if is_offline_mode():
+        if self.is_folder or is_offline_mode():
             return True
-        for name in _WEIGHT_FILES + _WEIGHT_INDEXES + _ADAPTER_FILES:
-            if isinstance(try_to_load_from_cache(self.model, name, revision=self.revision), str):
-                return not _hub_answers(hf_hub_url(self.model, name, revision=self.revision))
+        last = next(
+            (name for name in self._last_files if isinstance(self._cached(name), str)), None
+        )
+        if last is None:
+            return False
+        try:
+            get_hf_file_metadata(hf_hub_url(self.model, last, revision=self.revision))
+        except HfHubHTTPError as error:
+            # A hub that is only overloaded may also have kept the defaults out of the cache.
+            has_defaults = self._cached("generation_config.json") is not None
+            return has_defaults and error.response.status_code != 404
+        except Exception:  # the hub's HTTP library has classes of its own
+            return True
         return False
+
+    def _cached(self, name: str) -> object:
+        """A path, None if the cache knows nothing, or else a mark that there is no such file."""
+        return try_to_load_from_cache(self.model, name, revision=self.revision)
 
     def _shard(self, name: str) -> Path:
         shard = self.find(name)
@@ -154,14 +174,6 @@ class ModelFiles:
 
     def _not_found(self, reason: str) -> ConfigError:
         return ConfigError(f"model {self.model!r} was not found: it is not a folder, and {reason}")
-
-
-def _hub_answers(url: str) -> bool:
-    try:
-        get_hf_file_metadata(url)
-    except Exception as error:
-        return _status(error) == 404
-    return True
 
 
 def _status(error: BaseException) -> int | None:

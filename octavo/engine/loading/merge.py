@@ -153,7 +153,9 @@ class _Merger:
         self.tensors[name] = weight
 
         if "lora_B.bias" in parts:
-            bias = self._existing(f"{module}.bias")
+            bias = name.removesuffix("weight") + "bias"
+            if bias not in self.tensors:
+                raise ConfigError(f"lora_bias is not supported on {module}, which has no bias")
             self.tensors[bias] = self.tensors[bias][(ALL,)].float() + scale * parts["lora_B.bias"]
 
     def _existing(self, stored_name: str) -> str:

@@ -19,9 +19,27 @@ class ModelSource:
         self.files = ModelFiles(model, revision)
         self.files.folder()  # raises if there is no such model
         self.base = self.files
-        self.adapter_config = self._read_adapter_config()
-        if self.adapter_config is not None and not self._holds_its_base():
-            self.base = self._named_base(self.adapter_config, base_revision)
+        self.adapter_config: dict[str, Any] | None = None
+        self.warning: str | None = None
+
+        config = self.files.read_json(adapter_format.CONFIG_FILE)
+        if config is None:
+            return
+        is_whole = self.files.has("config.json") and self.files.has_weights()
+        if is_whole and not self.files.has_adapter_weights():
+            return  # only its config was left behind in a merged checkpoint
+        both = f"{model!r} holds full weights and an adapter"
+        if is_whole and not self.files.is_folder:
+            # transformers would apply it to the base that it names, which gives the same weights.
+            self.warning = f"{both}. The weights are taken to include it."
+            return
+
+        _check_can_merge(config)
+        self.adapter_config = config
+        if is_whole:  # as in transformers
+            self.warning = f"{both}, which is merged into them. If they include it, remove it."
+        else:
+            self.base = self._named_base(config, base_revision)
 
     def adapter_weights(self) -> list[Path]:
         return [] if self.adapter_config is None else [self.files.adapter_weights()]
@@ -32,23 +50,6 @@ class ModelSource:
         if content is None and self.base is not self.files:
             return self.base.read_json(name)
         return content
-
-    def _read_adapter_config(self) -> dict[str, Any] | None:
-        config = self.files.read_json(adapter_format.CONFIG_FILE)
-        if config is None:
-            return None
-        if self.files.has("config.json") and not self.files.has_adapter_weights():
-            return None  # left behind in a merged checkpoint
-        adapter_format.check_config(config)
-        task = config.get("task_type")
-        if task not in _GENERATING_TASKS:
-            raise ConfigError(f"the adapter has task_type {task}, which is not supported")
-        return config
-
-    def _holds_its_base(self) -> bool:
-        """As in transformers, a folder's own weights win over the base that its adapter names."""
-        files = self.files
-        return files.is_folder and files.has("config.json") and files.has_weights()
 
     def _named_base(self, config: dict[str, Any], revision: str | None) -> ModelFiles:
         name = config.get("base_model_name_or_path")
@@ -61,6 +62,13 @@ class ModelSource:
         except ConfigError as error:
             raise ConfigError(f"{error}. It is the {setting} of {self.files.model!r}") from None
         return base
+
+
+def _check_can_merge(config: dict[str, Any]) -> None:
+    adapter_format.check_config(config)
+    task = config.get("task_type")
+    if task not in _GENERATING_TASKS:
+        raise ConfigError(f"the adapter has task_type {task}, which is not supported")
 
 
 def fingerprint(model: str) -> str | None:

@@ -19,6 +19,7 @@ from octavo.engine.models.generation_config import (
     Vocabulary,
     eos_token_ids,
     read_generation_config,
+    settings_in_config,
 )
 from octavo.engine.models.registry import ARCHITECTURES, find_architecture
 
@@ -59,15 +60,14 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
     architecture = find_architecture(stored)
     config = _with_defaults(base.model, stored, architecture)
     _check_divisible(config, options.tensor_parallel_size)
-    if source.adapter_config is not None and base is source.files:
-        logger.warning(
-            "warning: %r holds full weights and an adapter, which is merged into them. If they"
-            " include it already, remove the adapter's files.",
-            base.model,
-        )
+    if source.warning:
+        logger.warning("warning: %s", source.warning)
 
     aliases = {name: getattr(config, name) for name in config.attribute_map}
-    generation = source.read_json("generation_config.json") or {}
+    own_config = source.read_json("config.json") or {}  # an adapter may have one too
+    generation = source.read_json("generation_config.json")
+    if generation is None:
+        generation = settings_in_config(own_config)
     applied = generation if options.generation_config == "auto" else {}
     default_eos = getattr(config, "eos_token_id", None)
     return ModelDescription(
@@ -75,7 +75,7 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
         commit=source.files.revision,
         base_commit=base.revision,
         config_json=json.dumps(config.to_dict() | aliases),
-        eos_token_ids=eos_token_ids(generation, stored, default_eos, vocabulary),
+        eos_token_ids=eos_token_ids(generation, own_config, default_eos, vocabulary),
         decoder_start_token_id=_decoder_start_token_id(generation, config),
         generation=read_generation_config(applied, options.model, vocabulary is not None),
     )

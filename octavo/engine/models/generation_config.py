@@ -37,6 +37,13 @@ _UNSET_VALUES = {
     "num_return_sequences": 1,
     "typical_p": 1,
 }
+_DEFAULTS_IN_CONFIG = {"repetition_penalty": 1, "temperature": 1, "top_k": 50, "top_p": 1}
+_ONCE_IN_CONFIG = [
+    *_DEFAULTS,
+    *_UNSET_VALUES,
+    *"""bad_words_ids begin_suppress_tokens forced_bos_token_id forced_eos_token_id min_length
+    no_repeat_ngram_size suppress_tokens""".split(),
+]
 
 
 class Vocabulary(Protocol):
@@ -75,11 +82,26 @@ def read_generation_config(
     ignored = [f"{name}={value!r:.40}" for name, value in rest.items() if _has_effect(name, value)]
     if ignored:
         logger.warning(
-            "warning: the generation_config.json of %r has settings that are not applied: %s",
+            "warning: %r has generation settings that are not applied: %s",
             model,
             ", ".join(ignored),
         )
     return GenerationConfig(defaults, stop_strings or [], suppressed or [])
+
+
+def settings_in_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Older checkpoints have no generation_config.json, and keep its settings in config.json.
+
+    Many of those list all of transformers' defaults, which say nothing about the model.
+    """
+    settings = {
+        name: stored[name]
+        for name in _ONCE_IN_CONFIG
+        if stored.get(name) not in (None, _DEFAULTS_IN_CONFIG.get(name))
+    }
+    if "temperature" in settings:
+        settings["do_sample"] = stored.get("do_sample")
+    return settings
 
 
 def eos_token_ids(

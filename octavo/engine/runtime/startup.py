@@ -89,8 +89,11 @@ def _load(
     tensors = None
     if config.load_format != "dummy":
         source = description.source(config.model)
+        paths = source.base.weights() + source.adapter_weights()
+        if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
+            raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
         if device.type == "cpu":
-            check_weights_fit(weight_bytes(source.base.weights(), config.dtype), group)
+            check_weights_fit(weight_bytes(paths, config.dtype), group)
         tensors = open_weights(source, naming)
         if source.adapter_config is not None and naming.embedding in tensors:
             model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens

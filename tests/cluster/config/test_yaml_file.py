@@ -10,7 +10,7 @@ from octavo.cluster.config.yaml_file import read_yaml
 
 def batch_config(tmp_path, text):
     path = tmp_path / "job.yaml"
-    path.write_text(f"input: 2024-01-31\noutput: 1.10\nmodel: m\n{text}")
+    path.write_text(f"input: 2024-01-31\noutput: 1.10\nmodel: m\nversion: '1'\n{text}")
     return BatchConfig.parse(read_yaml(path, *YAML_SECTIONS))
 
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from octavo import LLM, ConfigError
-from tests.support import peft_oracle
+from tests.support import oracle, peft_oracle
 from tests.support.hub import UNREACHABLE, fake_hub
 from tests.support.tiny_models import CHAT_TEMPLATE, edit_config, random_prompts
 
@@ -46,12 +46,13 @@ def test_a_failed_download_is_an_error(hub, name, failure):
     assert_starts_whole()
 
 
-def test_cached_weights_do_not_excuse_one_failed_file(hub, tmp_path):
+@pytest.mark.parametrize("failing", ["generation_config.json", "*"])
+def test_cached_weights_do_not_excuse_a_failed_file(hub, tmp_path, failing):
     start()
     [cached] = tmp_path.glob("cache/*/snapshots/*/generation_config.json")
     cached.unlink()
-    hub.failures["generation_config.json"] = 503
-    with pytest.raises(ConfigError, match=r"generation_config\.json"):
+    hub.failures[failing] = 503
+    with pytest.raises(ConfigError, match="the hub answered 503"):
         start()
 
 
@@ -68,7 +69,20 @@ def test_a_cached_model_starts_without_the_hub(hub, outage, monkeypatch):
     assert_starts_whole()
 
 
-@pytest.mark.parametrize("hub", ["hub"], indirect=True)
+def test_so_does_a_cached_tokenizer(hub, tiny):
+    LLM(tiny("llama"), tokenizer=MODEL)
+    hub.failures["*"] = UNREACHABLE
+    assert LLM(tiny("llama"), tokenizer=MODEL).get_tokenizer().chat_template == CHAT_TEMPLATE
+
+
+def test_full_weights_beside_an_adapter_include_it(hub, tiny, caplog):
+    adapted, _ = peft_oracle.two_adapters(tiny("llama"))
+    adapted.save_pretrained(hub.repositories[MODEL])
+    weights = oracle.load(tiny("llama"), "float32")
+    peft_oracle.assert_same_logprobs(start(), weights, random_prompts(9)[0])
+    assert "taken to include it" in caplog.text
+
+
 def test_an_adapter_and_its_base_come_from_the_hub(hub, tiny, tmp_path, monkeypatch):
     adapted, _ = peft_oracle.two_adapters(tiny("llama"))
     folder = tmp_path / "adapter"

@@ -245,6 +245,12 @@ def test_an_adapter_whose_shards_were_not_gathered_is_refused(folder):
         start(folder)
 
 
+def test_a_template_without_its_tokenizer_is_not_passed_over(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(ConfigError, match=r"has chat_template\.jinja, but no vocabulary"):
+        start(folder)
+
+
 def test_a_folder_with_a_config_or_with_weights_besides(tiny, folder, adapted, caplog):
     shutil.copy(f"{tiny('llama')}/config.json", folder)
     assert_same_logprobs(start(folder), adapted, PROMPT)

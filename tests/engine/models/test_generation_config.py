@@ -92,3 +92,18 @@ def test_what_is_not_applied_is_named_once(folder, caplog):
     [message] = caplog.messages
     named = {name for name in (*ignored, *neutral, "top_k") if f"{name}=" in message}
     assert named == ignored.keys()
+
+
+def test_an_older_checkpoint_has_its_settings_in_its_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit_config(folder, do_sample=False, temperature=1.0, top_k=50)  # transformers' defaults
+    assert LLM(folder).get_default_sampling_params() == SamplingParams()
+
+    free = sample_of(LLM(folder), GREEDY).token_ids
+    edit_config(folder, temperature=0.7, repetition_penalty=1.5, suppress_tokens=free[:1])
+    assert sample_of(LLM(folder)).token_ids == transformers_generates(folder, max_new_tokens=16)
+
+
+def test_stop_strings_do_not_cut_structured_output(folder):
+    llm = start(folder, {"stop_strings": [","]})
+    assert sample_of(llm, SamplingParams(structured_outputs={"choice": ["a,b"]})).text == "a,b"

@@ -161,8 +161,6 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
         import ray
 
         ray.init(log_to_driver=False, logging_level=logging.ERROR)
-        if plan.engine_config().device == "auto" and ray.cluster_resources().get("GPU"):
-            plan.engine["device"] = "cuda"  # so that the checkpoint records it
         yield
         return
     from octavo.cluster.local.embedded_ray import embedded_ray

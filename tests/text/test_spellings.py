@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from octavo import LLM, SamplingParams
 from octavo.engine.request import Delta, Request
@@ -84,15 +85,18 @@ def with_sentencepiece(request, tiny, tmp_path_factory):
         model_type=algorithm,
         vocab_size=60,
         hard_vocab_limit=False,
-        user_defined_symbols=["the", "▁the"] if algorithm == "unigram" else [],
         minloglevel=2,
     )
+    proto = ModelProto.FromString(model.getvalue())
+    for piece in sorted({"the", "▁the"} - {each.piece for each in proto.pieces}):
+        proto.pieces.add(piece=piece, score=-1)  # training on so little text may miss one
+    content = proto.SerializeToString()
     file, kind = ("spiece.model", "T5") if name == "t5" else ("tokenizer.model", "Llama")
-    (folder / file).write_bytes(model.getvalue())
+    (folder / file).write_bytes(content)
     settings = {"tokenizer_class": f"{kind}Tokenizer", "extra_ids": 0}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     llm = LLM(folder, device="cpu", num_kv_blocks=32)
-    return llm, sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return llm, sentencepiece.SentencePieceProcessor(model_proto=content)
 
 
 def test_a_sentencepiece_model_is_tokenizer_enough(with_sentencepiece):

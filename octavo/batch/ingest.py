@@ -20,6 +20,7 @@ from octavo.records.record import Record, column_key
 
 _ROWS_TO_DETECT_FORMAT = 100
 _MAX_NOTICES = 5
+_PLAIN_CHAT = chat_options({})
 _ID = re.compile(r'"(custom_id|id)"\s*:\s*("(?:[^"\\]|\\.)*"|-?\d{1,100})')
 
 
@@ -132,7 +133,7 @@ class Ingest:
         prompt = row_requests.prompt_of(row.fields, self._config)
         options = row_requests.options_of(row.fields, prompt, self._config)
         self._columns.add(passed=filled - options.keys(), obeyed=options)
-        if options.keys() & CHAT_COLUMNS and chat_options(options) != chat_options({}):
+        if options.keys() & CHAT_COLUMNS and chat_options(options) != _PLAIN_CHAT:
             self.first_changed_row = min(self.first_changed_row, number)
         return row_requests.native_request(prompt, options, key, from_arrow=from_arrow)
 

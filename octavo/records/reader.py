@@ -170,10 +170,10 @@ def _parquet_records(file: File, columns: Sequence[str]) -> Iterator[Record]:
         for name in names:
             if column_key(name) in columns and names.count(name) > 1:
                 raise ConfigError(f"{file}: two columns are called {name!r}")
+        distinct = distinct_names(names)
         number = 1
         for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS):
-            named = batch.rename_columns(distinct_names(batch.schema.names))
-            yield from _arrow_records(named, number)
+            yield from _arrow_records(batch.rename_columns(distinct), number)
             number += len(batch)
 
 

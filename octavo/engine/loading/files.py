@@ -48,6 +48,7 @@ class ModelFiles:
     ) -> None:
         """The caller asks for one of `last_files` only once it has everything else."""
         self._last_files = last_files
+        self._downloads: dict[str, Path | None] = {}  # or each absent file would be asked for again
         self.model = model
         self.revision = revision
         self.location = os.path.expanduser(model)
@@ -106,7 +107,9 @@ class ModelFiles:
             path = self._folder / name
             return path if path.is_file() else None
         try:
-            return self._download(name)
+            if name not in self._downloads:
+                self._downloads[name] = self._download(name)
+            return self._downloads[name]
         except GatedRepoError:
             raise ConfigError(
                 f"model {self.model!r} is gated: accept its terms on the hub, then set HF_TOKEN"

@@ -44,6 +44,9 @@ class ModelSource:
     def adapter_weights(self) -> list[Path]:
         return [] if self.adapter_config is None else [self.files.adapter_weights()]
 
+    def all_weights(self) -> list[Path]:
+        return self.base.weights() + self.adapter_weights()
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         """An adapter's own file wins over its base's."""
         content = self.files.read_json(name)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from octavo.engine.errors import ConfigError, InvalidRequestError
@@ -58,10 +58,10 @@ class Vocabulary(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class GenerationConfig:
-    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # of `SamplingParams`
+    sampling_defaults: dict[str, Any]  # of `SamplingParams`
     # These two hold for every request.
-    stop_strings: list[str] = field(default_factory=list)
-    suppressed_token_ids: list[int] = field(default_factory=list)
+    stop_strings: list[str]
+    suppressed_token_ids: list[int]
 
 
 def read_generation_config(

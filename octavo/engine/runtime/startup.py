@@ -89,7 +89,7 @@ def _load(
     tensors = None
     if config.load_format != "dummy":
         source = description.source(config.model)
-        paths = source.base.weights() + source.adapter_weights()
+        paths = source.all_weights()
         if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
             raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
         if device.type == "cpu":

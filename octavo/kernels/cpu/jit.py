@@ -133,7 +133,7 @@ def exp(x: np.float32) -> np.float32:
 
 @numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
 def normal_cdf(x: np.float32) -> np.float32:
-    """Within 3e-7, by Abramowitz and Stegun's formula 26.2.17. `erf` would keep a loop scalar."""
+    """Within 4e-7, by Abramowitz and Stegun's formula 26.2.17. `erf` would keep a loop scalar."""
     f = np.float32
     t = f(1) / (f(1) + f(0.2316419) * abs(x))
     series = f(1.781477937) + t * (f(-1.821255978) + t * f(1.330274429))

@@ -47,16 +47,21 @@ def arithmetic_of(engine: EngineConfig) -> Arithmetic:
     backend = engine.kernel_backend
     if backend == "auto":
         backend = _TUNED_BACKENDS.get(engine.device, "auto")
-    return {"kernel_backend": backend, "tensor_parallel_size": engine.tensor_parallel_size}
+    return {
+        "kernel_backend": backend,
+        "tensor_parallel_size": engine.tensor_parallel_size,
+        "batch_invariant": engine.batch_invariant,
+    }
 
 
 def rounding_difference(saved: Arithmetic, current: Arithmetic) -> str | None:
     """What would give the remaining rows other bits than an undisturbed run, in words."""
+    saved = {"batch_invariant": False} | saved
     backends = {saved.get("kernel_backend"), current["kernel_backend"]}
-    names = ["kernel_backend", "tensor_parallel_size"]
+    names = ["batch_invariant", "kernel_backend", "tensor_parallel_size"]
     if "auto" in backends and "reference" not in backends:
         names.remove("kernel_backend")
-    if "triton" in backends:  # on a GPU, the bits depend on the batch anyway
+    if "triton" in backends and not current["batch_invariant"]:  # the batch changes the bits anyway
         names.remove("tensor_parallel_size")
     for name in names:
         if name in saved and saved[name] != current[name]:

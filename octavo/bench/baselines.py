@@ -10,8 +10,12 @@ import transformers
 from octavo.bench.timing import Output, Timed, run_in_batches
 from octavo.bench.workloads import Job
 
+# transformers 5.17 still calls it block_size.
+_PAGE_SIZE = (
+    "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+)
 # The fastest settings found on a small CPU.
-CPU_CONTINUOUS_BATCHING = {"page_size": 128, "num_blocks": 128, "max_batch_tokens": 256}
+CPU_CONTINUOUS_BATCHING = {_PAGE_SIZE: 128, "num_blocks": 128, "max_batch_tokens": 256}
 
 
 def silence_transformers() -> None:

@@ -62,7 +62,7 @@ class EngineConfig:
     prompt_lookup_tokens: int = _option(
         0, "Draft up to this many tokens a step from earlier text. The output stays the same."
     )
-    enable_lora: bool = _option(True, "Let requests use LoRA adapters.")
+    enable_lora: bool = _option(True, "Let requests use LoRA adapters. A GPU reserves their slots.")
     max_loras: int = _option(8, "Most adapters in one batch.")
     max_lora_rank: int = _option(64, "Largest rank of an adapter.")
     max_lora_bytes: int = _option(2**31, "Most bytes of adapters, in float32, kept in host memory.")
@@ -70,6 +70,9 @@ class EngineConfig:
         120.0, "An engine or rank that makes no progress for this long counts as lost."
     )
     seed: int | None = _option(None, "From it, requests without a seed draw theirs.")
+    batch_invariant: bool = _option(
+        False, "A request's numbers are the same to the bit, whatever runs beside it. Slower."
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -98,6 +101,8 @@ class EngineConfig:
             raise ConfigError(f"seed must be an integer, got {self.seed!r}")
         self._check_choice("dtype", DTYPES)
         self._check_choice("kernel_backend", KERNEL_BACKENDS)
+        if self.batch_invariant and self.kernel_backend == "reference":
+            raise ConfigError("batch_invariant is not supported with kernel_backend 'reference'")
         self._check_choice("generation_config", ("auto", "none", "vllm"))  # vLLM's word for none
         self._check_choice("load_format", LOAD_FORMATS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):

@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from octavo.engine.commands import Command, Reply, ResetCache
 from octavo.engine.config import EngineConfig
@@ -66,7 +66,7 @@ class Engine:
         if self._workers is None:
             self._step()
         else:
-            with self._all_ranks():
+            with self._all_ranks() as workers, workers.deadline():
                 self._step()
         deltas = self._retired
         self._retired = []
@@ -74,9 +74,11 @@ class Engine:
 
     def finish_steps(self) -> None:
         """Retire the steps in flight. The next `step` returns their deltas."""
-        with nullcontext() if self._workers is None else self._all_ranks():
-            while self._in_flight:
-                self._retire_oldest()
+        if self._workers is None:
+            self._retire_all()
+        else:
+            with self._all_ranks() as workers, workers.deadline():
+                self._retire_all()
 
     def execute(self, command: Command) -> Reply:
         """Carry out a command between two steps, and wait for every rank."""
@@ -108,17 +110,22 @@ class Engine:
 
     def _retire_oldest(self) -> None:
         wait_for_result = self._in_flight.popleft()
-        result = wait_for_result()
-        if self.runner.group.aborted:  # the result may be missing a rank's share
-            raise RuntimeError("a rank was lost")
-        self._retired += self.scheduler.retire(result)
+        self._retired += self.scheduler.retire(wait_for_result())
+
+    def _retire_all(self) -> None:
+        while self._in_flight:
+            self._retire_oldest()
 
     def _start_group(self, description: ModelDescription) -> None:
         config = self._config
         self._workers = WorkerRanks(config, description)
-        self._end_workers = weakref.finalize(self, self._workers.close)
+        cleanup = ExitStack()
+        cleanup.callback(self._workers.close)
+        self._end_workers = weakref.finalize(self, cleanup.close)
         with self._all_ranks() as workers:
             self.runner, self.limits = start_runner(config, description, workers.start())
+            # This runs first: NCCL ends only once no graph holds one of its collectives.
+            cleanup.callback(self.runner.free_graphs)
             workers.finish_starting()
 
     @contextmanager

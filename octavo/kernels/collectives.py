@@ -2,50 +2,63 @@
 
 import os
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 _START_TIMEOUT = timedelta(minutes=30)  # ranks load their weights at different speeds
+_ABORT_WAIT_S = 5
+# Or torch's own watchdogs would answer a lost rank by ending the caller's process.
+_LEAVE_FAULTS_TO_US = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
 class Group:
     """Every rank must make the same calls in the same order. `Group()` is one rank on its own."""
 
-    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, backend: Any = None, ordered: bool = False
+    ) -> None:
+        """If `ordered`, every element of a sum is added up in the order of the ranks."""
         self.rank = rank
         self.size = size
         self.aborted = False
+        self.num_collectives = 0
         self._backend = backend
-        self._aborting = threading.Lock()
+        self._ordered = ordered
+        self._abort_lock = threading.Lock()
+        self._aborting: threading.Thread | None = None
 
     @classmethod
-    def connect(cls, rendezvous_file: str, rank: int, size: int, device: torch.device) -> Self:
+    def connect(
+        cls, rendezvous_file: str, rank: int, size: int, device: torch.device, ordered: bool
+    ) -> Self:
         """Leaves torch's default process group alone, since the caller's program may use it."""
         store = dist.FileStore(rendezvous_file, size)
-        options: Any
-        if device.type == "cuda":
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # all ranks are on one machine
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = _START_TIMEOUT
-            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, options))
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = _START_TIMEOUT
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        return cls(rank, size, gloo(store, rank, size, options))
+        connect = _connect_nccl if device.type == "cuda" else _connect_gloo
+        return cls(rank, size, connect(store, rank, size), ordered)
 
     def set_timeout(self, seconds: float) -> None:
         self._backend._set_default_timeout(timedelta(seconds=seconds))
 
     def sum(self, x: Tensor) -> Tensor:
         """All-reduce. It may overwrite `x`."""
-        if self.size > 1:
-            x = x.contiguous()
-            self._backend.allreduce([x]).wait()  # on a GPU, the stream waits and the host goes on
+        if self.size == 1:
+            return x
+        # A ring starts each piece of a tensor at another rank. With two, the order cannot matter.
+        if self._ordered and self.size > 2:
+            first, *others = self.gather(x)
+            total = first.float()
+            for part in others:
+                total += part
+            return total.to(x.dtype)
+        x = x.contiguous()
+        self._run(self._backend.allreduce, dist.AllreduceOptions(), [x])
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
@@ -53,17 +66,68 @@ class Group:
         if self.size == 1:
             return [x]
         parts = list(x.new_empty((self.size, *x.shape)))
-        self._backend.allgather([parts], [x.contiguous()]).wait()
+        self._run(self._backend.allgather, AllgatherOptions(), [parts], [x.contiguous()])
         return parts
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with rank 0's."""
         if self.size > 1:
-            self._backend.broadcast([x]).wait()
+            self._run(self._backend.broadcast, dist.BroadcastOptions(), [x])
+
+    def check(self) -> None:
+        """After an abort, pending collectives end with garbage. So call this before reading one."""
+        if self.aborted:
+            raise RuntimeError("a rank was lost")
 
     def abort(self) -> None:
-        """Thread-safe. Pending collectives then return garbage, so check `aborted` after them."""
-        with self._aborting:
+        """Thread-safe, and it does not block.
+
+        NCCL's abort first ends the pending collectives. Then it waits until every CUDA graph that
+        has captured one is freed, which only the thread that it has just released can do.
+        """
+        with self._abort_lock:
             if self._backend is not None and not self.aborted:
                 self.aborted = True
-                self._backend.abort()
+                self._aborting = threading.Thread(target=self._backend.abort, daemon=True)
+                self._aborting.start()
+
+    def wait_for_abort(self) -> None:
+        """But not for ever: a communicator that is leaked costs less than a hang."""
+        if self._aborting is not None:
+            self._aborting.join(_ABORT_WAIT_S)
+
+    def _run(self, collective: Callable[..., Any], options: Any, *tensors: Any) -> None:
+        self.check()
+        options.asyncOp = False  # NCCL then runs on the current stream, and the host goes on
+        work = collective(*tensors, options)
+        if work is not None:
+            work.wait()
+        self.num_collectives += 1
+
+
+def _connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # all ranks are on one machine
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = _START_TIMEOUT
+    with _environment(_LEAVE_FAULTS_TO_US):  # so the caller's own groups are not affected
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def _connect_gloo(store: dist.Store, rank: int, size: int) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = _START_TIMEOUT
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    return gloo(store, rank, size, options)
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(earlier)

@@ -33,13 +33,14 @@ class KVCache:
 class PagedLayout:
     """Where the queries and the keys of each span are.
 
-    Under a causal mask or a distance bias, a span's queries are its last positions.
+    Under a causal mask or a distance bias, a span's queries are its last positions. A span may be
+    empty, and tokens may follow the last one; their results mean nothing.
     """
 
     query_starts: Tensor  # [spans + 1], offsets into the tokens of the step
     kv_lengths: Tensor  # [spans], at least 1
     block_tables: Tensor  # [spans, blocks]
-    max_query_length: int  # on the host: it only picks a tile size
+    max_query_length: int  # on the host; it may be too high, which only costs time
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +59,21 @@ class AttentionSpec:
 
 @dataclass(frozen=True, slots=True)
 class LoraBank:
-    """One projection's adapters. Ranks are padded with zeros, to a multiple of `RANK_TILE`."""
+    """One projection's adapters. Zeros pad each to a multiple of `RANK_TILE`; no more is read."""
 
     a: Tensor  # [slots, in, rank]
     b: Tensor  # [slots, rank, out]
     ranks: Tensor  # [slots]; 0 if the slot's adapter leaves this projection alone
+
+
+@dataclass(frozen=True, slots=True)
+class LoraSpec:
+    slots: int
+    inputs: int
+    rank: int  # the largest, padded
+    outputs: int
+    dtype: torch.dtype  # of inputs and outputs
+    device: torch.device
 
 
 class HeadNorm(NamedTuple):
@@ -119,9 +130,13 @@ class Kernels(Protocol):
     """The last axis of every tensor is contiguous, and so are heads within a token."""
 
     capturable: bool  # no kernel reads a tensor's values on the host, so CUDA graphs can record it
+    span_lengths: tuple[int, ...]  # steps with spans this long compile every variant of attention
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
         """Uninitialised: every row of its weight and bias must be written before it runs."""
+
+    def allocate_lora(self, spec: LoraSpec) -> LoraBank:
+        """Every slot is empty, and its weights are uninitialised."""
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         """Add `x @ a @ b` to [tokens, out], with each token's own slot. A slot of -1 is skipped."""
@@ -172,7 +187,8 @@ class Kernels(Protocol):
     def cutoffs(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         """The lowest score that survives top-k and then top-p: [rows, vocab] -> [rows].
 
-        Scores are float32 with a maximum of 0 in each row, and 1 <= top_k <= vocab.
+        Scores are float32 with a maximum of 0 in each row, and 1 <= top_k <= vocab. Any value that
+        keeps the same finite scores will do.
         """
 
     def gumbel_argmax(

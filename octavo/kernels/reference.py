@@ -17,6 +17,7 @@ from octavo.kernels.interface import (
     Linear,
     LinearSpec,
     LoraBank,
+    LoraSpec,
     PagedLayout,
     Survey,
 )
@@ -58,23 +59,37 @@ class TorchLinear:
         return F.embedding(ids, self.weight.tensor)
 
 
+def allocate_dense(spec: LinearSpec) -> tuple[DenseParameter, DenseParameter | None]:
+    """A weight and its bias."""
+    weight = torch.empty(spec.outputs, spec.inputs, dtype=spec.dtype, device=spec.device)
+    bias = DenseParameter(weight.new_empty(spec.outputs)) if spec.has_bias else None
+    return DenseParameter(weight), bias
+
+
 class ReferenceKernels:
     """Implements `Kernels`. The tuned backends inherit whatever torch already does well."""
 
     capturable = False
+    span_lengths: tuple[int, ...] = (1,)
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
-        weight = torch.empty(spec.outputs, spec.inputs, dtype=spec.dtype, device=spec.device)
-        bias = DenseParameter(weight.new_empty(spec.outputs)) if spec.has_bias else None
-        return TorchLinear(DenseParameter(weight), bias)
+        return TorchLinear(*allocate_dense(spec))
+
+    def allocate_lora(self, spec: LoraSpec) -> LoraBank:
+        a = torch.empty(spec.slots, spec.inputs, spec.rank, dtype=spec.dtype, device=spec.device)
+        b = a.new_empty((spec.slots, spec.rank, spec.outputs))
+        return LoraBank(a, b, ranks=a.new_zeros(spec.slots, dtype=torch.int32))
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
+        ranks = bank.ranks.tolist()
         for slot in slots.unique().tolist():
-            if slot < 0 or not bank.ranks[slot]:
+            if slot < 0 or not ranks[slot]:
                 continue
             tokens = slots == slot
-            shrunk = (x[tokens].float() @ bank.a[slot].float()).to(x.dtype)
-            out[tokens] += (shrunk.float() @ bank.b[slot].float()).to(out.dtype)
+            a = bank.a[slot, :, : ranks[slot]]
+            b = bank.b[slot, : ranks[slot]]
+            shrunk = (x[tokens].float() @ a.float()).to(x.dtype)
+            out[tokens] += (shrunk.float() @ b.float()).to(out.dtype)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device

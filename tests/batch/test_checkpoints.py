@@ -90,6 +90,7 @@ def test_other_arithmetic_cannot_finish_a_job(batch, interrupted):
         ("--kernel-backend", "reference", "kernel_backend was cpu, and is reference"),
         ("--device", "cuda", "kernel_backend was cpu, and is triton"),
         ("--tensor-parallel-size", 2, "tensor_parallel_size was 1, and is 2"),
+        ("--batch-invariant", "--enforce-eager", "batch_invariant was False, and is True"),
     ]:
         with pytest.raises(ConfigError, match=message):
             batch("in.jsonl", "out.jsonl", flag, value)

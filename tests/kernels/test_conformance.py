@@ -16,7 +16,7 @@ ONE_KV_HEAD = (32, CacheShape(block_size=32, kv_heads=1, head_dim=8))
 @pytest.mark.parametrize("geometry", [GROUPED, ODD, ONE_KV_HEAD], ids=["grouped", "odd", "one"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_cpu_matches_reference(case, geometry, dtype):
-    check(case, load_kernels("cpu"), Setup(*geometry, dtype, CPU))
+    check(case, load_kernels("cpu", CPU), Setup(*geometry, dtype, CPU))
 
 
 # The interpreter's bfloat16 arithmetic is wrong, so that type is only compiled here.
@@ -27,7 +27,32 @@ def test_cpu_matches_reference(case, geometry, dtype):
 )
 def test_triton_matches_reference(case, geometry, dtype):
     pytest.importorskip("triton")
-    check(case, load_kernels("triton"), Setup(*geometry, dtype, TRITON_DEVICE))
+    check(case, load_kernels("triton", TRITON_DEVICE), Setup(*geometry, dtype, TRITON_DEVICE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.startswith(("attention", "linear", "top"))]
+)
+def test_batch_invariant_triton_matches_reference(case):
+    pytest.importorskip("triton")
+    kernels = load_kernels("triton", TRITON_DEVICE, batch_invariant=True)
+    check(case, kernels, Setup(*GROUPED, torch.float16, TRITON_DEVICE))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", ["gumbel argmax", "survey"])
+def test_a_sampler_that_is_slightly_off_is_noticed_in_16_bits(case, dtype):
+    class SlightlyOff(ReferenceKernels):
+        def gumbel_argmax(self, *arguments):
+            return super().gumbel_argmax(*arguments) + 1
+
+        def survey(self, *arguments):
+            survey = super().survey(*arguments)
+            return survey._replace(log_sums=survey.log_sums + 2e-3)
+
+    with pytest.raises(AssertionError, match=case):
+        check(case, SlightlyOff(), Setup(*ODD, dtype, CPU))
 
 
 def test_a_wrong_kernel_is_noticed():
@@ -42,4 +67,4 @@ def test_a_wrong_kernel_is_noticed():
 def test_the_product_for_cpus_with_bfloat16_instructions(monkeypatch):
     monkeypatch.setattr("octavo.kernels.cpu.linear.HAS_BFLOAT16", True)
     monkeypatch.setattr("octavo.kernels.cpu.linear._BFLOAT16_ROWS", 2)
-    check("linear deep", load_kernels("cpu"), Setup(*ODD, torch.bfloat16, CPU))
+    check("linear deep", load_kernels("cpu", CPU), Setup(*ODD, torch.bfloat16, CPU))

@@ -19,12 +19,15 @@ from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
 
 CAPABILITY = int(sys.argv[1])
-SETUPS = [
-    (32, CacheShape(16, 8, 128), torch.bfloat16, list(conformance.CASES)),
-    (9, CacheShape(16, 3, 64), torch.float16, conformance.ESSENTIAL_CASES),
-    (12, CacheShape(16, 12, 64), torch.float32, conformance.ESSENTIAL_CASES),
-    (8, CacheShape(16, 2, 128), torch.float32, ["attention ragged", "attention decoding"]),
-    (8, CacheShape(16, 4, 256), torch.bfloat16, ["attention windowed", "attention decoding"]),
+CPU = torch.device("cpu")
+ESSENTIAL = conformance.ESSENTIAL_CASES
+DECODING = "attention decoding"
+SETUPS = [  # heads, cache, dtype, cases, and the cases with batch_invariant
+    (32, CacheShape(16, 8, 128), torch.bfloat16, conformance.CASES, [DECODING, "linear deep"]),
+    (9, CacheShape(16, 3, 64), torch.float16, ESSENTIAL, ["linear 3 rows"]),
+    (12, CacheShape(16, 12, 64), torch.float32, ESSENTIAL, ["linear deep"]),
+    (8, CacheShape(16, 2, 128), torch.float32, ["attention ragged", DECODING], []),
+    (8, CacheShape(16, 4, 256), torch.bfloat16, ["attention windowed", DECODING], []),
 ]
 
 
@@ -72,10 +75,9 @@ def compile_launch(kernel, *args, grid, warmup, **keywords):
 
 
 JITFunction.run = compile_launch
-for heads, shape, dtype, cases in SETUPS:
+for heads, shape, dtype, cases, invariant_cases in SETUPS:
+    setup = conformance.Setup(heads, shape, dtype, CPU)
     for case in cases:
-        conformance.run(
-            case,
-            load_kernels("triton"),
-            conformance.Setup(heads, shape, dtype, torch.device("cpu")),
-        )
+        conformance.run(case, load_kernels("triton", CPU), setup)
+    for case in invariant_cases:
+        conformance.run(case, load_kernels("triton", CPU, batch_invariant=True), setup)

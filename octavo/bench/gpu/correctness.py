@@ -1,100 +1,161 @@
-"""Each check raises on a mismatch, and otherwise says what it saw."""
+"""Kernels and models against the reference, graphs against eager steps, and invariance."""
 
+from functools import partial
 from random import Random
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from octavo.bench.gpu.models import drain, start_engine, submit
+from octavo.bench.gpu.models import drain, random_adapter, start_engine, submit
 from octavo.engine.engine import Engine
-from octavo.engine.request import Delta
+from octavo.engine.request import Delta, Request
 from octavo.engine.runtime.runner import running_on
+from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.scores import TokenScores
+from octavo.engine.step import RowSetup
 from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
+from octavo.kernels.reference import ReferenceKernels
 
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
-_SMALL_ENGINE = {
+SMALL_ENGINE: dict[str, Any] = {
     "num_kv_blocks": 64,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 32,
     "max_model_len": 64,
+    "max_loras": 1,
+    "max_lora_rank": 8,
+    "kernel_backend": "triton",
 }
 
+_scored = partial(
+    SamplingParams, ignore_eos=True, logprobs=2, prompt_logprobs=2, return_logits=True
+)
 
-def check_kernels(device: torch.device, dtype: str, head_dim: int) -> str:
+
+class Served(NamedTuple):
+    request: Request
+    result: Delta
+
+
+def check_kernels(device: torch.device, dtype: str) -> str:
+    head_dim = 128 if dtype == "bfloat16" else 64
     setup = conformance.Setup(8, CacheShape(16, 2, head_dim), getattr(torch, dtype), device)
-    # The interpreter's bfloat16 is wrong, so on a CPU that type tries the CPU's own kernels.
-    kernels = load_kernels("cpu" if (device.type, dtype) == ("cpu", "bfloat16") else "triton")
+    cases = [(case, False) for case in conformance.CASES]
+    cases += [(case, True) for case in ("attention decoding", *conformance.INVARIANT_CASES)]
     failures = []
-    for case in conformance.CASES:
+    for case, batch_invariant in cases:
         try:
-            conformance.check(case, kernels, setup)
+            conformance.check(case, load_kernels("triton", device, batch_invariant), setup)
         except Exception as error:
-            failures.append(f"{case}: {error}")
+            failures.append(f"{case}, with {batch_invariant=}: {error}")
     assert not failures, "\n".join(failures)
-    return f"{len(conformance.CASES)} cases match the reference"
+    return f"{len(cases)} cases match the reference"
 
 
 def check_model(device: torch.device, shape: str, dtype: str) -> str:
-    engines = (
-        start_engine(
-            shape,
-            device,
-            dtype=dtype,
-            kernel_backend=backend,
-            enforce_eager=True,
-            overlap_steps=overlap,
-            **_SMALL_ENGINE,
-        )
-        for backend, overlap in (("triton", True), ("reference", False))
-    )
-    tuned, reference = map(_run, engines)
-    return _compare(tuned, reference, dtype)
+    start = partial(start_engine, shape, device, dtype=dtype, enforce_eager=True, **SMALL_ENGINE)
+    tuned = serve(start(overlap_steps=True))
+    reference = serve(start(overlap_steps=False, kernel_backend="reference"))
+    return compare(tuned, reference, dtype)
 
 
 def check_graphs(device: torch.device, shape: str, dtype: str) -> str:
-    engine = start_engine(
-        shape, device, dtype=dtype, kernel_backend="triton", enforce_eager=True, **_SMALL_ENGINE
-    )
-    eager = _run(engine)
+    engine = start_engine(shape, device, dtype=dtype, enforce_eager=True, **SMALL_ENGINE)
+    eager = serve(engine)
     engine.reset()
-    with running_on(device):
+    with running_on(engine.runner.device):
         engine.runner.capture_graphs()
-    return _compare(_run(engine), eager, dtype)
+    return compare(serve(engine), eager, dtype)
 
 
-def _run(engine: Engine) -> list[Delta]:
+def check_invariance(device: torch.device, dtype: str) -> str:
+    """A small token budget cuts the request into other chunks in each batch."""
+    is_gpu = device.type == "cuda"
+    length = 300 if is_gpu else 17
+    sizes = range(2, 34) if is_gpu else [3]
+    engine = start_engine(
+        "1B" if is_gpu else "llama",
+        device,
+        dtype=dtype,
+        kernel_backend="triton",
+        batch_invariant=True,
+        enable_lora=False,
+        num_kv_blocks=1024,
+        max_num_seqs=max(sizes),
+        max_num_batched_tokens=length,
+    )
     rng = Random(0)
-    prompts = [[rng.randrange(1000) for _ in range(length)] for length in (1, 15, 38)]
-    new_tokens = 20 if engine.runner.device.type == "cuda" else 3
+    prompt = _random_prompt(rng, length)
+    params = _scored(top_p=0.9, max_tokens=8 if is_gpu else 2, seed=0)
+
+    def bits_after(num_neighbours: int) -> list[bytes]:
+        prompts = [_random_prompt(rng, rng.randint(1, length // 4)) for _ in range(num_neighbours)]
+        submit(engine, [*prompts, prompt], [params] * (num_neighbours + 1))
+        result = drain(engine)[-1]
+        return [array.tobytes() for array in _numbers(result)]
+
+    alone = bits_after(0)
+    assert bits_after(0) == alone, "from the cache, its bits differ"
+    for size in sizes:
+        engine.reset()
+        assert bits_after(size - 1) == alone, f"in a batch of {size}, its bits differ"
+    return f"the same bits alone, from the cache, and chunked in batches of up to {max(sizes)}"
+
+
+def serve(engine: Engine) -> list[Served]:
+    """Mixed steps and then decoding, with a draft and an adapter."""
+    is_gpu = engine.runner.device.type == "cuda"
+    rng = Random(0)
+    prompts = [_random_prompt(rng, length) for length in ((1, 15, 38) if is_gpu else (1, 3, 10))]
+    params = partial(_scored, max_tokens=20 if is_gpu else 3)
     settings = [
-        {"temperature": 0},
-        {"top_p": 0.9, "repetition_penalty": 1.2},
-        {"top_k": 50, "min_p": 0.01},
+        params(temperature=0),
+        params(top_p=0.9, repetition_penalty=1.2),
+        params(top_k=50, min_p=0.01),
     ]
-    common = {"max_tokens": new_tokens, "ignore_eos": True, "logprobs": 2, "prompt_logprobs": 2}
-    submit(engine, prompts, [SamplingParams(**common, **own) for own in settings])  # type: ignore[arg-type]
-    return drain(engine)
+    draft = {"draft_token_ids": [1, 2, 3]}
+    adapter = {"adapter": random_adapter(engine, rank=8, every_layer=is_gpu)}
+    requests = submit(engine, prompts, settings, extras=[draft, {}, adapter])
+    return [Served(*pair) for pair in zip(requests, drain(engine), strict=True)]
 
 
-def _compare(actual: list[Delta], expected: list[Delta], dtype: str) -> str:
-    """Compares logprobs up to the first different token, which only rounding may cause."""
-    differences = []
-    for ours, theirs in zip(actual, expected, strict=True):
-        same = np.cumprod(np.equal(ours.token_ids, theirs.token_ids)).astype(bool)
-        assert same.all() or dtype != "float32", f"{ours.token_ids} != {theirs.token_ids}"
-        differences += [
-            _gap(ours.scores, theirs.scores)[same],
-            _gap(ours.prompt_scores, theirs.prompt_scores),
-        ]
-    worst = np.abs(np.concatenate(differences)).max()
-    assert worst <= _TOLERANCES[dtype], f"logprobs differ by {worst:.2g}"
-    return f"logprobs within {worst:.1e}"
+def compare(actual: list[Served], expected: list[Served], dtype: str) -> str:
+    """Up to the first different token, which only a near tie may cause.
+
+    So the logits there must be close, and the reference sampler must draw our token from ours.
+    """
+    worst = 0.0
+    for (request, ours), (_, theirs) in zip(actual, expected, strict=True):
+        redrawn = _redraw(request, ours)
+        assert ours.token_ids == redrawn, f"it drew {ours.token_ids}, and not {redrawn}"
+        num_same = int(np.cumprod(np.equal(ours.token_ids, theirs.token_ids)).sum())
+        comparable = (slice(None), slice(num_same), slice(num_same + 1))
+        for one, other, rows in zip(_numbers(ours), _numbers(theirs), comparable, strict=True):
+            gap = np.abs(one[rows] - other[rows]).max(initial=0)
+            assert gap <= _TOLERANCES[dtype], f"logprobs or logits differ by {gap:.2g}"
+            worst = max(worst, gap)
+    return f"logprobs and logits within {worst:.1e}"
 
 
-def _gap(ours: TokenScores | None, theirs: TokenScores | None) -> np.ndarray:
-    assert ours is not None
-    assert theirs is not None
-    return ours.logprobs - theirs.logprobs
+def _numbers(result: Delta) -> list[np.ndarray]:
+    assert result.prompt_scores is not None
+    assert result.scores is not None
+    assert result.logits is not None
+    return [result.prompt_scores.logprobs, result.scores.logprobs, result.logits]
+
+
+def _redraw(request: Request, result: Delta) -> list[int]:
+    logits = torch.tensor(result.logits)  # [new tokens, vocab]
+    prompt = request.prompt_token_ids
+    history = torch.tensor([prompt + result.token_ids], dtype=torch.int32)
+    sampler = Sampler(ReferenceKernels(), 1, logits.shape[1], history)
+    sampler.set_row(RowSetup(0, request, request.seed, prompt, frozenset(), block_tables=[]))
+    positions = len(prompt) + np.arange(len(logits), dtype=np.int32)
+    sampled = sampler.sample(logits, np.zeros_like(positions), positions, masks=[])
+    return sampled.token_ids.tolist()
+
+
+def _random_prompt(rng: Random, length: int) -> list[int]:
+    return [rng.randrange(1000) for _ in range(length)]

@@ -2,11 +2,14 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from octavo.engine.adapters import Adapter
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.request import Delta, Request
@@ -62,12 +65,35 @@ def start_engine(shape: str, device: torch.device, **options: Any) -> Engine:
         return Engine(EngineConfig(folder, load_format="dummy", device=str(device), **options))
 
 
-def submit(engine: Engine, prompts: list[list[int]], params: list[SamplingParams]) -> None:
+def submit(
+    engine: Engine,
+    prompts: list[list[int]],
+    params: list[SamplingParams],
+    extras: Sequence[dict[str, Any]] = (),
+) -> list[Request]:
+    """`extras` are further fields of each request."""
+    requests = []
     for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
-        if engine.limits.decoder_start_token_id is None:
-            engine.scheduler.add(Request(str(index), prompt, own, index))
-        else:
-            engine.scheduler.add(Request(str(index), [0, *prompt[:3]], own, index, prompt))
+        seed = index if own.seed is None else own.seed
+        request = Request(str(index), prompt, own, seed, **extras[index] if extras else {})
+        if engine.limits.decoder_start_token_id is not None:
+            request.encoder_token_ids = prompt
+            request.prompt_token_ids = [0, *prompt[:3]]
+        engine.scheduler.add(request)
+        requests.append(request)
+    return requests
+
+
+def random_adapter(engine: Engine, rank: int, every_layer: bool = True, seed: int = 0) -> Adapter:
+    """On every projection, or only on the last."""
+    rng = np.random.default_rng(seed)
+    sites = list(engine.runner.weights.lora_sites().items())
+    pairs = {}
+    for name, site in sites if every_layer else sites[-1:]:
+        a = rng.standard_normal((rank, site.inputs), np.float32)
+        b = rng.standard_normal((site.outputs, rank), np.float32)
+        pairs[name] = (a / site.inputs**0.5, b / (10 * rank))
+    return Adapter.of(pairs, "adapter")
 
 
 def drain(engine: Engine) -> list[Delta]:

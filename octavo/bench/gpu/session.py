@@ -1,90 +1,116 @@
-"""Runs the checks in turn, in a worker that is replaced after a failure and stopped at a deadline.
+"""Runs each part of the check in a process of its own, and keeps the report.
 
-A faulty kernel breaks its process's CUDA context for good, so the next check needs a new process.
+A faulty kernel breaks its process's CUDA context for good, and a hung one never gives it back.
 """
 
+import json
 import multiprocessing
+import os
+import platform
+import signal
 import time
 import traceback
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from importlib.metadata import version
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from octavo.bench.gpu.correctness import check_graphs, check_kernels, check_model
-from octavo.bench.gpu.speed import Timings
-from octavo.engine.runtime.memory import release_memory
+import octavo
+from octavo.bench.gpu.parts import NotApplicableError, Part, list_parts
+from octavo.kernels.triton.tiles import load_tiles, table_path
+
+_REPORT_VERSION = 1
+_PART_LIMIT_S = 300
 
 
-def run_session(device: str, only: str, seconds: float) -> int:
-    """Prints a line per check, and returns the exit status. A missed speed target is no failure."""
-    if device != "cpu" and not torch.cuda.is_available():
-        print("torch sees no GPU. --cpu tests this script without one.")
+def run_session(device: torch.device, only: str, tune: bool, seconds: float, report: Path) -> int:
+    """Prints a line per part, and returns the exit status. A missed speed target is no failure."""
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        print(f"torch sees no GPU {device}. --cpu tests this script without one.")
         return 2
-    machine = "a CPU: times mean nothing" if device == "cpu" else torch.cuda.get_device_name(device)
-    print(f"torch {torch.__version__} on {machine}")
-    pending = [name for name in _checks(torch.device(device)) if only in name]
-    if not pending:
-        print(f"No check has {only!r} in its name.")
+    parts = {name: part for name, part in list_parts(device, tune).items() if only in name}
+    if not parts:
+        print(f"No part has {only!r} in its name.")
         return 2
-    deadline, num_failed = time.monotonic() + seconds, 0
-    while pending and time.monotonic() < deadline:
-        num_failed += _run_until_failure(pending, device, deadline)
-    for name in pending:
-        print(f"SKIP  {name}: out of time")
-    return int(bool(num_failed or pending))
+    try:
+        load_tiles(device)
+    except ValueError as error:
+        print(error)
+        return 2
+    machine = _describe_machine(device)
+    print(f"torch {machine['torch']} on {machine['device']}")
+    results: list[dict[str, Any]] = []
+    _write_report(report, machine, results, device)  # a bad path should not cost a whole run
+    deadline = time.monotonic() + seconds
+    for name, part in parts.items():
+        start = time.monotonic()
+        status, detail = run_apart(part, device, min(deadline - start, _PART_LIMIT_S))
+        print(f"{status:4}  {name}: {detail}", flush=True)
+        took = round(time.monotonic() - start, 1)
+        results.append({"name": name, "status": status, "seconds": took, "detail": detail})
+        _write_report(report, machine, results, device)
+    print(f"The report is in {report}.")
+    return int(any(result["status"] in ("FAIL", "SKIP") for result in results))
 
 
-def _checks(device: torch.device) -> dict[str, Callable[[], str]]:
-    checks: dict[str, Callable[[], str]] = {}
-    for dtype, head_dim in (("bfloat16", 128), ("float16", 64), ("float32", 64)):
-        checks[f"kernels {dtype}"] = partial(check_kernels, device, dtype, head_dim)
-    for shape in ("llama", "gpt2", "t5"):
-        for dtype in ("float32", "bfloat16") if device.type == "cuda" else ("float32",):
-            checks[f"model {shape} {dtype}"] = partial(check_model, device, shape, dtype)
-            checks[f"graphs {shape} {dtype}"] = partial(check_graphs, device, shape, dtype)
-    timings = Timings(device)
-    return checks | {
-        "speed: paged decode attention": timings.paged_decode_attention,
-        "speed: prefill attention": timings.prefill_attention,
-        "speed: decode 1B": partial(timings.decode, "1B", 0.55),
-        "speed: decode 8B": partial(timings.decode, "8B", 0.75),
-        "speed: idle between steps": timings.idle,
-        "speed: throughput": timings.throughput,  # last, since its peer may be slow
+def run_apart(part: Part, device: torch.device, seconds: float) -> tuple[str, str]:
+    """Its status, and what it said."""
+    if seconds <= 0:
+        return "SKIP", "out of time"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # the imports take longer than most parts
+    results, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_work, args=(part, device, sender))
+    process.start()
+    sender.close()
+    assert process.pid is not None
+    try:
+        if not results.poll(seconds):
+            return "FAIL", f"it had not finished after {seconds:.0f} s"
+        outcome: tuple[str, str] = results.recv()
+        return outcome
+    except EOFError:
+        process.join()
+        return "FAIL", f"its process ended with status {process.exitcode}"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it has started
+        process.kill()
+        process.join()
+        results.close()
+
+
+def _work(part: Part, device: torch.device, results: Connection) -> None:
+    os.setsid()
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)
+        results.send(("ok", part()))
+    except NotApplicableError as reason:
+        results.send(("n/a", str(reason)))
+    except Exception:
+        results.send(("FAIL", traceback.format_exc(limit=-6)))
+
+
+def _describe_machine(device: torch.device) -> dict[str, Any]:
+    is_gpu = device.type == "cuda"
+    return {
+        "device": torch.cuda.get_device_name(device) if is_gpu else "a CPU: times mean nothing",
+        "gpus": torch.cuda.device_count(),
+        "cuda": torch.version.cuda,
+        "python": platform.python_version(),
+        "octavo": octavo.__version__,
+        **{name: version(name) for name in ("torch", "triton", "transformers", "numpy")},
     }
 
 
-def _run_until_failure(pending: list[str], device: str, deadline: float) -> bool:
-    """Takes checks off `pending`, and returns whether one failed."""
-    context = multiprocessing.get_context("spawn")
-    results, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(list(pending), device, sender))
-    worker.start()
-    sender.close()
-    try:
-        while pending and results.poll(max(deadline - time.monotonic(), 0)):
-            try:
-                passed, report = results.recv()
-            except EOFError:
-                passed, report = False, "the process crashed"
-            print(f"{'ok  ' if passed else 'FAIL'}  {pending.pop(0)}: {report}", flush=True)
-            if not passed:
-                return True
-        return False
-    finally:
-        worker.kill()
-        worker.join()
-
-
-def _work(names: list[str], device: str, results: Connection) -> None:
-    if device != "cpu":
-        torch.cuda.set_device(torch.device(device).index or 0)
-    checks = _checks(torch.device(device))
-    for name in names:
-        try:
-            results.send((True, checks[name]()))
-        except Exception:
-            results.send((False, traceback.format_exc(limit=-4)))
-            return
-        release_memory()
+def _write_report(
+    path: Path, machine: dict[str, Any], results: list[dict[str, Any]], device: torch.device
+) -> None:
+    table = table_path(device)
+    tables = {table.name: json.loads(table.read_bytes())} if table.exists() else {}
+    report = {"version": _REPORT_VERSION, "machine": machine, "parts": results, "tiles": tables}
+    path.write_text(json.dumps(report, indent=2) + "\n")

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -24,6 +24,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.ranks.commands import execute_on_rank
+from octavo.engine.ranks.watchdog import Watchdog, send_heartbeats
 from octavo.engine.runtime.startup import choose_devices, start_runner
 from octavo.engine.step import StepPlan
 from octavo.kernels.collectives import Group
@@ -43,6 +44,9 @@ class WorkerRanks:
         self._pipes: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._group = Group()
+        self._watchdog = Watchdog(
+            self._pipes, self._processes, lambda: self._group.num_collectives, self._end_ranks
+        )
         self._original_threads = torch.get_num_threads()
 
     def start(self) -> Group:
@@ -58,16 +62,24 @@ class WorkerRanks:
             self._pipes.append(ours)
             self._processes.append(process)
             ours.send((self._config, self._description, rank, rendezvous_file))
+        self._watchdog.start()
         self.answers(timeout=None)  # or a rank that died early would be waited for
-        self._group = Group.connect(rendezvous_file, 0, size, self._devices[0])
-        for process in self._processes:
-            threading.Thread(target=_watch, args=(process, self._group), daemon=True).start()
+        self._group = _connect(self._config, rendezvous_file, 0, self._devices[0])
+        cause = self._watchdog.wait_for_loss(0)  # then there was no group to abort
+        if cause is not None:
+            raise cause
         return self._group
 
     def finish_starting(self) -> None:
         self.send_command(Ping())
         self.answers(timeout=None)
-        self._group.set_timeout(self._config.stall_timeout_s)
+        timeout_s = self._config.stall_timeout_s
+        self._watchdog.tighten(timeout_s)
+        self._group.set_timeout(timeout_s + 60)  # the watchdog comes first, and knows the cause
+
+    def deadline(self) -> AbstractContextManager[None]:
+        """Inside, the ranks count as lost after `stall_timeout_s` without a further collective."""
+        return self._watchdog.deadline()
 
     def send(self, plan: StepPlan) -> None:
         for pipe in self._pipes:
@@ -80,72 +92,74 @@ class WorkerRanks:
 
     def answers(self, timeout: float | None) -> list[RankInfo]:
         """Raises unless every worker rank answers."""
-        answers = []
-        for rank, pipe in enumerate(self._pipes, 1):
-            if not pipe.poll(timeout):
-                raise EngineError(f"rank {rank} has not answered for {timeout:g} s")
-            answer = self._read(rank)
-            if isinstance(answer, Exception):
-                raise answer
-            answers.append(answer)
-        return answers
+        answers: dict[int, RankInfo] = {}
+        ranks = range(1, len(self._devices))
+        for _ in ranks:
+            answer = self._watchdog.next_answer(timeout)
+            if answer is None:
+                late = next(rank for rank in ranks if rank not in answers)
+                raise EngineError(f"rank {late} has not answered for {timeout:g} s")
+            answers[answer.rank] = answer
+        return [answers[rank] for rank in ranks]
 
     def explain(self, error: Exception) -> Exception:
-        """What rank 0 sees is often just a closed connection. A worker rank may know the cause."""
-        for rank, pipe in enumerate(self._pipes, 1):
-            if pipe.poll(_EXIT_WAIT_S / len(self._pipes)):
-                answer = self._read(rank)
-                if isinstance(answer, Exception):
-                    return answer
-        return EngineError(f"the tensor-parallel group failed: {error}")
+        """What rank 0 sees is often just a closed connection. The watchdog may know the cause."""
+        cause = self._watchdog.wait_for_loss(_EXIT_WAIT_S)
+        return cause or EngineError(f"the tensor-parallel group failed: {error}")
 
     def close(self) -> None:
         if not self.owner.is_this_process:
             return
+        self._end_ranks()
+        self._watchdog.join()
         for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_WAIT_S)
             pipe.close()
-        self._group.abort()
+        self._group.wait_for_abort()
         shutil.rmtree(self._folder, ignore_errors=True)
         torch.set_num_threads(self._original_threads)
 
-    def _read(self, rank: int) -> RankInfo | Exception:
-        try:
-            answer: RankInfo | Exception = self._pipes[rank - 1].recv()
-        except (EOFError, OSError):
-            return EngineError(f"rank {rank} ended with status {self._processes[rank - 1].wait()}")
-        return answer
+    def _end_ranks(self) -> None:
+        """Frees rank 0 wherever it waits: on a full pipe, in gloo, or for a GPU."""
+        for process in self._processes:
+            process.kill()
+        self._group.abort()
 
 
-def _watch(process: subprocess.Popen[bytes], group: Group) -> None:
-    """gloo notices a dead peer by itself, but NCCL would wait for it."""
-    process.wait()
-    group.abort()
+def _connect(config: EngineConfig, rendezvous_file: str, rank: int, device: torch.device) -> Group:
+    size = config.tensor_parallel_size
+    return Group.connect(rendezvous_file, rank, size, device, ordered=config.batch_invariant)
 
 
 def _work(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
     inbox: SimpleQueue[Any] = SimpleQueue()
+    sending = threading.Lock()
+
+    def send(message: object) -> None:
+        with sending, suppress(OSError):  # if rank 0 has gone, `_receive` ends this process
+            pipe.send(message)
+
     threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
+    threading.Thread(target=send_heartbeats, args=(send,), daemon=True).start()
     config, description, rank, rendezvous_file = inbox.get()
     try:
         device = choose_devices(config)[rank]
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        pipe.send(RankInfo(rank, os.getpid()))
-        group = Group.connect(rendezvous_file, rank, config.tensor_parallel_size, device)
+        send(RankInfo(rank, os.getpid()))
+        group = _connect(config, rendezvous_file, rank, device)
         runner, _ = start_runner(config, description, group)
         while True:
             message = inbox.get()
             if isinstance(message, StepPlan):
                 runner.launch(message)
             else:
-                pipe.send(execute_on_rank(runner, message))
+                send(execute_on_rank(runner, message))
     except Exception as error:
         kind = ConfigError if isinstance(error, ConfigError) else EngineError
-        with suppress(OSError):
-            pipe.send(kind(f"rank {rank} failed: {error}"))
+        send(kind(f"rank {rank} failed: {error}"))
         os._exit(1)  # at once: the other ranks are waiting for this one
 
 

@@ -1,40 +1,65 @@
 """The LoRA slots on the device, across all of a model's projections."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from octavo.engine.adapters import Adapter, split_layer
 from octavo.engine.layers.projection import LoraSite
+from octavo.engine.runtime.transfer import upload
+from octavo.kernels.interface import RANK_TILE, Kernels, LoraBank, LoraSpec
 
 
 class AdapterSlots:
-    def __init__(self, sites: Mapping[str, LoraSite], count: int) -> None:
+    """A bank has room for the largest rank, so it never moves.
+
+    A GPU reserves them all before its graphs are captured. A CPU allocates one when an adapter
+    first targets its projection, and touches only the slots that are used.
+    """
+
+    def __init__(
+        self, sites: Mapping[str, LoraSite], kernels: Kernels, count: int, max_rank: int
+    ) -> None:
         self._sites = sites
+        self._kernels = kernels
         self._count = count
+        self._max_rank = max_rank
 
-    def load(self, slot: int, adapter: Adapter) -> bool:
-        """Returns whether any bank has moved, which invalidates captured graphs."""
+    @property
+    def enabled(self) -> bool:
+        return bool(self._sites)
+
+    @property
+    def num_bytes(self) -> int:
+        banks = [site.bank for site in self._sites.values() if site.bank is not None]
+        return sum(bank.a.nbytes + bank.b.nbytes for bank in banks)
+
+    def reserve(self) -> None:
+        for site in self._sites.values():
+            self._bank_of(site)
+
+    def release(self) -> None:
+        for site in self._sites.values():
+            site.bank = None
+
+    def load(self, slot: int, adapter: Adapter) -> None:
+        """In place, and without waiting for the device."""
         assert adapter.weights is not None
-        moved = False
         for name, site in self._sites.items():
-            old_bank = site.bank
-            site.load(slot, self._count, adapter.weights.get(name))
-            if site.bank is not old_bank:
-                moved = True
-        return moved
+            if name in adapter.weights:
+                self._write(site, slot, *adapter.weights[name])
+            elif site.bank is not None:
+                site.bank.ranks[slot].zero_()
 
-    def blank(self, rank: int) -> Adapter:
+    def blank(self, rank: int | None = None) -> Adapter:
         """An adapter of zeros for the warm-up. It targets each kind of projection in one layer."""
+        rank = rank or self._max_rank
         pairs = {}
         for family, (num_layers, inputs, outputs) in self.shapes().items():
             name = family.format(num_layers - 1)
             pairs[name] = (np.zeros((rank, inputs)), np.zeros((outputs, rank)))
         return Adapter.of(pairs, "adapter")
-
-    def clear(self) -> None:
-        for site in self._sites.values():
-            site.bank = None
 
     def shapes(self) -> dict[str, list[int]]:
         """Like `Adapter.shapes`: each family's number of layers, inputs and outputs."""
@@ -43,3 +68,29 @@ class AdapterSlots:
             family, layer = split_layer(name)
             shapes[family] = [layer + 1, site.inputs, site.outputs]
         return shapes
+
+    def _bank_of(self, site: LoraSite) -> LoraBank:
+        if site.bank is None:
+            inputs = len(range(site.inputs)[site.input_shard])
+            outputs = sum(len(range(site.outputs)[rows]) for rows in site.output_shards)
+            rank = _padded(self._max_rank)
+            spec = LoraSpec(self._count, inputs, rank, outputs, site.dtype, site.device)
+            site.bank = self._kernels.allocate_lora(spec)
+        return site.bank
+
+    def _write(self, site: LoraSite, slot: int, a: np.ndarray, b: np.ndarray) -> None:
+        """`a` is the whole [rank, in], and `b` the whole [out, rank]."""
+        bank = self._bank_of(site)
+        rank = len(a)
+        own_a = upload(a[:, site.input_shard], site.device)
+        own_b = upload(np.concatenate([b[rows] for rows in site.output_shards]), site.device)
+        bank.a[slot, :, :rank] = own_a.to(site.dtype).T  # a CPU's bank may be wider
+        bank.b[slot, :rank] = own_b.to(site.dtype).T
+        if rank % RANK_TILE:
+            bank.a[slot, :, rank : _padded(rank)].zero_()
+            bank.b[slot, rank : _padded(rank)].zero_()
+        bank.ranks[slot].fill_(rank)
+
+
+def _padded(rank: int) -> int:
+    return math.ceil(rank / RANK_TILE) * RANK_TILE

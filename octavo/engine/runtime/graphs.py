@@ -1,4 +1,8 @@
-"""CUDA graphs for steps in which every span is one token."""
+"""CUDA graphs of the model's forward pass, for decoding steps and for mixed ones.
+
+A whole pass can be captured, since no kernel's grid depends on more than the numbers of tokens and
+spans. A step is padded to the next shape that has a graph.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,56 +13,95 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
+from octavo.engine.runtime.rows import BatchShape, Rows
+from octavo.engine.step import Spans
 
-_LARGEST = 512  # beyond this, launches cost little beside the work
-
-
-def graph_sizes(max_num_seqs: int) -> list[int]:
-    largest = min(max_num_seqs, _LARGEST)
-    sizes = [1, 2, 4, 8, *range(16, _LARGEST, 16)]
-    return [size for size in sizes if size < largest] + [largest]
+# Python takes about as long to launch a layer as a GPU takes for this many multiply-adds.
+_LAUNCH_BOUND_WORK = 2**36
+_ALWAYS_CAPTURED = 512
 
 
-class DecodeGraphs:
-    """One graph per batch size, each reading the front of the same fixed buffers.
+def most_graphed_tokens(weights_per_layer: int, token_budget: int) -> int:
+    """Larger steps keep the GPU busy without a graph, and padding them would waste its time."""
+    return min(token_budget, max(_LAUNCH_BOUND_WORK // weights_per_layer, _ALWAYS_CAPTURED))
+
+
+def graph_sizes(largest: int) -> list[int]:
+    """1, 2, 4, 8, 16, 32, 48 ... 128, 160, 192 ...: from 64, padding adds at most a quarter."""
+    sizes = []
+    size = 1
+    while size < largest:
+        sizes.append(size)
+        octave = 1 << (size.bit_length() - 1)
+        size += max(min(size, 16), octave // 4)
+    return [*sizes, largest]
+
+
+class StepGraphs:
+    """They share one memory pool, and each reads the front of the same fixed buffers.
 
     On a CPU a "graph" just runs the model again, so that tests cover the padding and the buffers.
     """
 
     def __init__(
-        self, forward: Callable[[Batch], Tensor], padding: Batch, table_width: int
+        self, forward: Callable[[Batch], Tensor], rows: Rows, most_tokens: int, has_adapters: bool
     ) -> None:
-        """`padding` is a batch of the largest size, made of padding alone."""
         self._forward = forward
+        self._rows = rows
+        self._decode_sizes = graph_sizes(min(rows.count, most_tokens))
+        self._mixed_sizes = graph_sizes(most_tokens)[1:]
+        padding = rows.batch(Spans.of([]), self._shape(most_tokens, False, has_adapters))
         tables = padding.block_tables
-        widest_tables = F.pad(tables, (0, table_width - tables.shape[-1]))
+        widest_tables = F.pad(tables, (0, rows.table_width - tables.shape[-1]))
         self._inputs = replace(padding, block_tables=widest_tables)
-        self._hidden = forward(self._inputs).clone()
-        self.sizes = graph_sizes(len(self._hidden))
+        one_token = forward(_front(self._inputs, self._shape(1, True, False)))
+        self._hidden = one_token.new_empty((most_tokens, one_token.shape[1]))
         self._pool = torch.cuda.graph_pool_handle() if self._hidden.is_cuda else None
         # torch's default capture stream stays on whichever GPU was current at its first use.
         self._stream = torch.cuda.Stream() if self._hidden.is_cuda else None
+
+        shapes = set()
+        for adapters in {False, has_adapters}:
+            shapes |= {self._shape(size, True, adapters) for size in self._decode_sizes}
+            shapes |= {self._shape(size, False, adapters) for size in self._mixed_sizes}
         # Largest first, so that the smaller ones fit in the memory that it leaves in the pool.
-        self._replays = {size: self._capture(size) for size in reversed(self.sizes)}
+        self._replays = {shape: self._capture(shape) for shape in sorted(shapes, reverse=True)}
 
-    def size_for(self, num_spans: int) -> int | None:
-        index = bisect_left(self.sizes, num_spans)
-        return self.sizes[index] if index < len(self.sizes) else None
+    def shape_for(self, spans: Spans) -> BatchShape | None:
+        """None if the step has to run eagerly."""
+        num_tokens = int(spans.lengths.sum())
+        is_decode = num_tokens == len(spans.rows)
+        sizes = self._decode_sizes if is_decode else self._mixed_sizes
+        index = bisect_left(sizes, num_tokens)
+        if index == len(sizes) or self._rows.have_virtual_tokens(spans):
+            return None
+        return self._shape(sizes[index], is_decode, self._rows.have_adapters(spans))
 
-    def run(self, batch: Batch) -> Tensor:
+    def run(self, spans: Spans, shape: BatchShape) -> Tensor:
         """The result is valid until the next call."""
-        for fixed, fresh in zip(_tensors(self._inputs), _tensors(batch), strict=True):
+        batch = self._rows.batch(spans, shape)
+        # A batch without adapters lacks the last tensor.
+        for fixed, fresh in zip(_tensors(self._inputs), _tensors(batch), strict=False):
             front = tuple(slice(length) for length in fresh.shape)
             fixed[front] = fresh
-        size = len(batch.token_ids)
-        self._replays[size]()
-        return self._hidden[:size]
+        self._replays[shape]()
+        return self._hidden[: shape.tokens]
 
-    def _capture(self, size: int) -> Callable[[], None]:
-        batch = _front(self._inputs, size)
+    def free(self) -> None:
+        """At once, even if a traceback holds on to this object."""
+        self._replays.clear()
+
+    def _shape(self, tokens: int, is_decode: bool, has_adapters: bool) -> BatchShape:
+        longest = 1 if is_decode else min(tokens, self._rows.max_length)
+        return BatchShape(tokens, min(tokens, self._rows.count), longest, has_adapters)
+
+    def _capture(self, shape: BatchShape) -> Callable[[], None]:
+        batch = _front(self._inputs, shape)
+        hidden = self._hidden[: shape.tokens]
+        forward = self._forward
 
         def run() -> None:
-            self._hidden[:size] = self._forward(batch)
+            hidden.copy_(forward(batch))
 
         if self._pool is None:
             return run
@@ -84,15 +127,19 @@ def _tensors(batch: Batch) -> list[Tensor]:
     return tensors
 
 
-def _front(batch: Batch, size: int) -> Batch:
-    """Views of the first `size` one-token spans."""
+def _front(batch: Batch, shape: BatchShape) -> Batch:
+    """Views of the first tokens and spans."""
+    adapter_slots = None
+    if shape.has_adapters:
+        assert batch.adapter_slots is not None
+        adapter_slots = batch.adapter_slots[: shape.tokens]
     return Batch(
-        token_ids=batch.token_ids[:size],
-        positions=batch.positions[:size],
-        slots=batch.slots[:, :size],
-        query_starts=batch.query_starts[: size + 1],
-        kv_lengths=batch.kv_lengths[:, :size],
-        block_tables=batch.block_tables[:, :size],
-        max_query_length=1,
-        adapter_slots=None if batch.adapter_slots is None else batch.adapter_slots[:size],
+        token_ids=batch.token_ids[: shape.tokens],
+        positions=batch.positions[: shape.tokens],
+        slots=batch.slots[:, : shape.tokens],
+        query_starts=batch.query_starts[: shape.spans + 1],
+        kv_lengths=batch.kv_lengths[:, : shape.spans],
+        block_tables=batch.block_tables[:, : shape.spans],
+        max_query_length=shape.max_query_length,
+        adapter_slots=adapter_slots,
     )

@@ -14,6 +14,8 @@ from torch import Tensor
 from octavo.engine.runtime.transfer import upload, upload_indices
 from octavo.engine.step import RowSetup
 
+_CELLS_PER_SLICE = 2**23
+
 
 class Biases(NamedTuple):
     token_ids: np.ndarray
@@ -75,11 +77,16 @@ def edit_logits(
     logits: Tensor, targets: list[Target], history: Tensor, masks: list[np.ndarray]
 ) -> None:
     """Change [spans, vocab] logits in place. `history` is the [rows, positions] table of tokens."""
-    _add_biases(logits, targets)
-    _ban_word_endings(logits, targets, history)
-    penalised = [target for target in targets if _is_penalised(target.setup)]
-    if penalised:
-        _penalise(logits, penalised, history)
+    # In slices, since an edit takes several times the memory of its logits, or of its history.
+    widest = max(logits.shape[1], *(target.length for target in targets))
+    slice_rows = max(1, _CELLS_PER_SLICE // widest)
+    for start in range(0, len(targets), slice_rows):
+        some = targets[start : start + slice_rows]
+        _add_biases(logits, some)
+        _ban_word_endings(logits, some, history)
+        penalised = [target for target in some if _is_penalised(target.setup)]
+        if penalised:
+            _penalise(logits, penalised, history)
     if masks:
         guided = [t.span for t in targets if t.setup.request.params.structured_outputs]
         _keep_allowed(logits, np.array(guided), np.concatenate(masks))

@@ -10,29 +10,33 @@ import torch
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.runtime.runner import Runner
-from octavo.engine.runtime.warmup import run_largest_step
+from octavo.engine.runtime.warmup import run_largest_steps
 from octavo.kernels.collectives import Group
 
-_GPU_HEADROOM = 512 * 2**20  # for graphs, compiled kernels and fragmentation
+_GPU_HEADROOM = 512 * 2**20  # for fragmentation, and for what the driver and NCCL hold
 _CACHED_TOKENS = 2**18  # room for prefixes, even if few and short sequences run at once
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def count_kv_blocks(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
+def count_kv_blocks(
+    runner: Runner, config: EngineConfig, reserved_before: int, with_graphs: bool
+) -> int:
     """`reserved_before` is the GPU memory that torch held for others before the model loaded."""
     if runner.device.type == "cuda":
-        option = "gpu_memory_utilization"
-        budget = _gpu_budget(runner, config.gpu_memory_utilization, reserved_before)
+        budget, uses = _gpu_budget(runner, config, reserved_before, with_graphs)
+        remedy = f"{uses}. Raise gpu_memory_utilization"
+        if runner.adapters.enabled:
+            remedy += ", set enable_lora=False"
     else:
-        option = "cpu_memory_utilization"
         budget = int(_free_host_memory() * config.cpu_memory_utilization / runner.group.size)
+        remedy = "raise cpu_memory_utilization"
     budget = _least_of_ranks(budget, runner.group, runner.device)
     caches = [layer.kv for layer in runner.layer_caches]
     block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in caches)
     affordable = budget // block_bytes - 1  # the null block takes one
     if affordable < 1:
         raise ConfigError(
-            f"no memory is left for the KV cache on {runner.device}: raise {option}, or lower"
+            f"no memory is left for the KV cache on {runner.device}: {remedy}, or lower"
             " max_num_batched_tokens or max_num_seqs"
         )
     rows = runner.rows
@@ -70,14 +74,37 @@ def _least_of_ranks(value: int, group: Group, device: torch.device) -> int:
     return min(int(each) for each in values)
 
 
-def _gpu_budget(runner: Runner, utilization: float, reserved_before: int) -> int:
-    release_memory()
+def _gpu_budget(
+    runner: Runner, config: EngineConfig, reserved_before: int, with_graphs: bool
+) -> tuple[int, str]:
+    """The bytes left for KV, and in words what takes the others. Each part is measured."""
+    loaded = _reserved_in_use()
     torch.cuda.reset_peak_memory_stats()
-    run_largest_step(runner)
-    # What the step needed stays reserved by torch, so it is not counted as free.
+    run_largest_steps(runner, config.max_logprobs)
+    step = torch.cuda.max_memory_reserved() - loaded
+    if with_graphs:  # on trial: they hold the addresses of a cache that is about to be replaced
+        runner.capture_graphs()
+    graphs = _reserved_in_use() - loaded
     free, total = torch.cuda.mem_get_info()
-    used = torch.cuda.max_memory_reserved() - reserved_before
-    return min(free, int(total * utilization) - used) - _GPU_HEADROOM
+    runner.free_graphs()
+    release_memory()
+
+    uses = {
+        "weights": loaded - reserved_before - runner.adapters.num_bytes,
+        "LoRA slots": runner.adapters.num_bytes,
+        "graphs": graphs,
+        "the largest step": step,
+        "headroom": _GPU_HEADROOM,
+    }
+    held = loaded - reserved_before + graphs
+    available = min(int(total * config.gpu_memory_utilization), held + free)
+    words = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in uses.items())
+    return available - sum(uses.values()), f"of {available / 1e9:.2f} GB, {words}"
+
+
+def _reserved_in_use() -> int:
+    release_memory()
+    return torch.cuda.memory_reserved()
 
 
 def _free_host_memory() -> int:

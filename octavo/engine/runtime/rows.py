@@ -1,6 +1,7 @@
 """Each running sequence's tokens and block tables, and the batches that are cut from them."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,15 @@ from octavo.engine.runtime.transfer import upload, upload_indices
 from octavo.engine.step import NO_ADAPTER, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
 
 _NO_SLOT = -1
+
+
+class BatchShape(NamedTuple):
+    """What a batch is padded to, with empty spans and with tokens that belong to none."""
+
+    tokens: int
+    spans: int
+    max_query_length: int
+    has_adapters: bool
 
 
 class Rows:
@@ -58,21 +68,26 @@ class Rows:
     def have_virtual_tokens(self, spans: Spans) -> bool:
         return not self.has_encoder and bool(self._spans_with_prompt_table(spans))
 
-    def padded(self, spans: Spans, size: int) -> Spans:
-        """Add one-token spans that read the null block and write nothing."""
-        padding = Spans.of([Span(self.count, 0, 1, write_from=1)] * (size - len(spans.rows)))
-        return Spans(*np.concatenate([spans, padding], axis=1))
+    def have_adapters(self, spans: Spans) -> bool:
+        return bool((self._adapter_slots[spans.rows] != NO_ADAPTER).any())
 
-    def batch(self, spans: Spans) -> Batch:
-        lengths = spans.lengths
-        rows, positions = expand(spans.rows, spans.starts, lengths)
-        slots = self._slots(rows, positions)
-        slots[:, positions < np.repeat(spans.write_from, lengths)] = _NO_SLOT
-        kv_lengths = spans.ends[None].repeat(len(slots), axis=0)
+    def batch(self, spans: Spans, shape: BatchShape | None = None) -> Batch:
+        shape = shape or self._unpadded_shape(spans)
+        rows, positions = expand(spans.rows, spans.starts, spans.lengths)
+        writes = positions >= np.repeat(spans.write_from, spans.lengths)
+        rows = _pad(rows, shape.tokens, self.count)
+        positions = _pad(positions, shape.tokens, 0)
+        writes = _pad(writes, shape.tokens, False)
+        span_rows = _pad(spans.rows, shape.spans, self.count)
+        lengths = _pad(spans.lengths, shape.spans, 0)
+        ends = _pad(spans.ends, shape.spans, 1)
+
+        slots = np.where(writes, self._slots(rows, positions), _NO_SLOT)
+        kv_lengths = ends[None].repeat(len(slots), axis=0)
         for group in self._encoder_groups:
             slots[group] = _NO_SLOT
-            kv_lengths[group] = self._encoder_lengths[spans.rows]
-        tables = self._used_tables(spans.rows, kv_lengths)
+            kv_lengths[group] = self._encoder_lengths[span_rows]
+        tables = self._used_tables(span_rows, kv_lengths)
         row_of, position_of, slot_of, query_starts, kv_length_of, table_of = upload_indices(
             self._device, rows, positions, slots, _starts(lengths), kv_lengths, tables
         )
@@ -83,8 +98,8 @@ class Rows:
             query_starts=query_starts,
             kv_lengths=kv_length_of,
             block_tables=table_of,
-            max_query_length=int(lengths.max()),
-            adapter_slots=self._adapters_of(rows),
+            max_query_length=shape.max_query_length,
+            adapter_slots=self._adapters_of(rows) if shape.has_adapters else None,
             virtual=None if self.has_encoder else self._virtual(spans),
         )
 
@@ -114,7 +129,7 @@ class Rows:
             kv_lengths=kv_length_of,
             block_tables=table_of,
             max_query_length=int(lengths.max()),
-            adapter_slots=self._adapters_of(rows),
+            adapter_slots=self._adapters_of(rows) if self.have_adapters(spans) else None,
             virtual=self._virtual(spans),
         )
 
@@ -143,9 +158,13 @@ class Rows:
     def _hide_virtual(self, token_ids: np.ndarray) -> np.ndarray:
         return np.where(token_ids < self._vocab_size, token_ids, -1)
 
-    def _adapters_of(self, rows: np.ndarray) -> Tensor | None:
-        slots = self._adapter_slots[rows]
-        return upload(slots, self._device) if (slots != NO_ADAPTER).any() else None
+    def _adapters_of(self, rows: np.ndarray) -> Tensor:
+        return upload(self._adapter_slots[rows], self._device)
+
+    def _unpadded_shape(self, spans: Spans) -> BatchShape:
+        lengths = spans.lengths
+        longest = int(lengths.max())
+        return BatchShape(int(lengths.sum()), len(lengths), longest, self.have_adapters(spans))
 
     def _spans_with_prompt_table(self, spans: Spans) -> list[tuple[int, Request]]:
         """By index, the spans that run some of a prompt that has a table."""
@@ -184,6 +203,14 @@ def expand(
     offsets = lengths.cumsum() - lengths
     values = np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths)
     return np.repeat(labels, lengths), values
+
+
+def _pad(values: np.ndarray, length: int, padding: int) -> np.ndarray:
+    if len(values) == length:
+        return values
+    padded = np.full(length, padding, values.dtype)
+    padded[: len(values)] = values
+    return padded
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:

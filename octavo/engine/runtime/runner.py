@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,19 +10,19 @@ import torch
 from torch import Tensor
 
 from octavo.engine.cache_groups import CacheGroup, split_groups
-from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.batch import LayerCache
 from octavo.engine.layers.blocks import declare_cache_groups
 from octavo.engine.loading.table import WeightTable
 from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
-from octavo.engine.runtime.graphs import DecodeGraphs, graph_sizes
+from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
 from octavo.engine.runtime.kv_cache import allocate_tensors, assign_layers, copy_blocks
 from octavo.engine.runtime.rows import Rows, expand
 from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.runtime.scoring import score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import FAILED, NO_ADAPTER, Candidates, Spans, StepPlan, StepResult
+from octavo.engine.step import FAILED, Candidates, Spans, StepPlan, StepResult
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import CacheShape, Kernels, KVCache
 
@@ -76,8 +75,7 @@ class Runner:
         self.cache_groups: list[CacheGroup] = []
         self.caches: list[KVCache] = []
         self.layer_caches: list[LayerCache] = []  # each names one of `caches`
-        self.graphs: DecodeGraphs | None = None
-        self._adapter_graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         self._encoder = model if isinstance(model, Encoder) else None
         self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
         self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
@@ -97,7 +95,19 @@ class Runner:
         self.rows.make_tables(groups)
 
     def capture_graphs(self) -> None:
-        self.graphs = self._capture(with_adapters=False)
+        """They hold the addresses of the cache and of the LoRA banks, so those come first."""
+        sites = self.weights.lora_sites().values()  # every projection in the blocks
+        num_shares = len(self.model.decoder.blocks) * self.group.size
+        weights_per_layer = sum(site.inputs * site.outputs for site in sites) // num_shares
+        most_tokens = most_graphed_tokens(weights_per_layer, self.token_budget)
+        # Not a method of the runner: a reference cycle would keep its memory after it is dropped.
+        forward = partial(self.model.forward, caches=self.layer_caches)
+        self.graphs = StepGraphs(forward, self.rows, most_tokens, self.adapters.enabled)
+
+    def free_graphs(self) -> None:
+        if self.graphs is not None:
+            self.graphs.free()
+            self.graphs = None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Calling the result waits for it."""
@@ -108,11 +118,10 @@ class Runner:
                 self._score_prompts(hidden, plan.spans),
                 self._prompt_logits(hidden, plan.spans),
             )
-            downloads = [download(tensors) for tensors in outputs]
+            wait_for_arrays = download(outputs, self.device, self.group)
 
         def wait() -> StepResult:
-            arrays = [finish() for finish in downloads]
-            token_ids, scores, logits, candidates, prompt_scores, prompt_logits = arrays
+            token_ids, scores, logits, candidates, prompt_scores, prompt_logits = wait_for_arrays()
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
                 TokenScores(*scores) if scores else None,
@@ -131,51 +140,23 @@ class Runner:
         if self._encoder is not None and to_encode:
             self._encoder.encode(self.rows.encoder_batch(to_encode), self.layer_caches)
 
-        size = self._graph_size(plan.spans)
-        if size is None:
-            return self.model.forward(self.rows.batch(plan.spans), self.layer_caches)
-        batch = self.rows.batch(self.rows.padded(plan.spans, size))
-        return self._graphs_for(batch).run(batch)
+        if self.graphs is not None:
+            shape = self.graphs.shape_for(plan.spans)
+            if shape is not None:
+                return self.graphs.run(plan.spans, shape)
+        return self.model.forward(self.rows.batch(plan.spans), self.layer_caches)
 
     def _prepare(self, plan: StepPlan) -> None:
         """Bring blocks, adapters and rows up to date."""
         if plan.block_copies:
             copy_blocks(self.caches, plan.block_copies)
         for slot, adapter in plan.adapters.items():
-            if self.adapters.load(slot, adapter):
-                self._adapter_graphs = None
+            self.adapters.load(slot, adapter)
         self.rows.update(plan)
         for setup in plan.setups:
             self._sampler.set_row(setup)
             self._prompt_top_k[setup.row] = setup.request.params.prompt_logprobs or 0
             self._returns_logits[setup.row] = setup.request.params.return_logits
-
-    def _graph_size(self, spans: Spans) -> int | None:
-        """None if the step has to run eagerly."""
-        if self.graphs is None or (spans.lengths != 1).any():
-            return None
-        if self.rows.have_virtual_tokens(spans):
-            return None
-        return self.graphs.size_for(len(spans.rows))
-
-    def _graphs_for(self, batch: Batch) -> DecodeGraphs:
-        """Those with adapters are captured at their first use, and again if a bank has moved."""
-        assert self.graphs is not None
-        if batch.adapter_slots is None:
-            return self.graphs
-        if self._adapter_graphs is None:
-            self._adapter_graphs = self._capture(with_adapters=True)
-        return self._adapter_graphs
-
-    def _capture(self, with_adapters: bool) -> DecodeGraphs:
-        rows = self.rows
-        padding = rows.batch(rows.padded(Spans.of([]), graph_sizes(rows.count)[-1]))
-        if with_adapters:
-            no_adapters = torch.full_like(padding.positions, NO_ADAPTER)
-            padding = replace(padding, adapter_slots=no_adapters)
-        # Not a method of the runner: a reference cycle would keep its memory after it is dropped.
-        forward = partial(self.model.forward, caches=self.layer_caches)
-        return DecodeGraphs(forward, padding, rows.table_width)
 
     def _sample(self, hidden: Tensor, spans: Spans, masks: list[np.ndarray]) -> _Samples:
         if not spans.samples.any():

@@ -36,8 +36,10 @@ def start_runner(
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
+        has_slots = config.enable_lora and device.type == "cuda"
+        parts = ", its LoRA slots (see enable_lora)" if has_slots else ""
         raise ConfigError(
-            f"{config.model!r} and its KV cache do not fit on {device}: {error}"
+            f"{config.model!r}{parts} and its KV cache do not fit on {device}: {error}"
         ) from None
     generation = description.generation
     token_ids = range(runner.vocab_size)
@@ -82,7 +84,7 @@ def _load(
     group: Group,
 ) -> Runner:
     dtype = _choose_dtype(config.dtype, description.config.dtype, device)
-    kernels = _choose_kernels(config.kernel_backend, device)
+    kernels = _choose_kernels(config, device)
     family = model_class(description.architecture)
     model_config = copy(description.config)
     naming = family.naming.with_tied_head() if model_config.tie_word_embeddings else family.naming
@@ -99,11 +101,12 @@ def _load(
             model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
     build = partial(family, model_config, max_length=config.max_model_len)
     model, weights = load_model(build, tensors, naming, kernels, dtype, device, group)
+    lora_sites = weights.lora_sites() if config.enable_lora else {}
     return Runner(
         model,
         kernels,
         group,
-        AdapterSlots(weights.lora_sites() if config.enable_lora else {}, config.max_loras),
+        AdapterSlots(lora_sites, kernels, config.max_loras, config.max_lora_rank),
         weights=weights,
         vocab_size=model_config.vocab_size,
         num_rows=config.max_num_seqs,
@@ -116,15 +119,22 @@ def _load(
 
 def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     """Returns the number of KV blocks."""
-    tuned_gpu = runner.device.type == "cuda" and runner.kernels.capturable
+    on_gpu = runner.device.type == "cuda"
+    tuned_gpu = on_gpu and runner.kernels.capturable
+    with_graphs = tuned_gpu and not config.enforce_eager
     if tuned_gpu:
-        warmup.check_kernels(runner)
+        warmup.check_kernels(runner, config.batch_invariant)
+    if on_gpu:
+        runner.adapters.reserve()
     runner.allocate_cache(0)
     warmup.compile_kernels(runner)
-    warmup.compile_lora_kernels(runner, config.max_lora_rank)
-    num_blocks = config.num_kv_blocks or count_kv_blocks(runner, config, reserved_before)
+    if not on_gpu:
+        runner.adapters.release()
+    num_blocks = config.num_kv_blocks
+    if num_blocks is None:
+        num_blocks = count_kv_blocks(runner, config, reserved_before, with_graphs)
     runner.allocate_cache(num_blocks)
-    if tuned_gpu and not config.enforce_eager:
+    if with_graphs:
         runner.capture_graphs()
         warmup.check_graphs(runner)
     return num_blocks
@@ -145,11 +155,15 @@ def _choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.
     return dtype
 
 
-def _choose_kernels(backend: str, device: torch.device) -> Kernels:
+def _choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
+    backend = config.kernel_backend
     tuned = "triton" if device.type == "cuda" else "cpu"
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if backend not in ("auto", "reference", tuned) and not interpreted:
         raise ConfigError(
             f"kernel_backend {backend!r} does not run on {device}; use {tuned} or reference"
         )
-    return load_kernels(tuned if backend == "auto" else backend)
+    try:
+        return load_kernels(tuned if backend == "auto" else backend, device, config.batch_invariant)
+    except ValueError as error:  # a malformed table of tiles
+        raise ConfigError(str(error)) from None

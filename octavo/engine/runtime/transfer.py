@@ -4,11 +4,16 @@ torch keeps a pinned buffer out of circulation until the copy that uses it has f
 flight cannot overwrite each other's staging memory.
 """
 
+import time
 from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from octavo.kernels.collectives import Group
+
+_POLL_S = 5e-5
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -22,23 +27,38 @@ def upload_indices(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
-def download(tensors: Iterable[Tensor]) -> Callable[[], list[np.ndarray]]:
-    """Start copying. The result waits for these copies alone, not for work launched later."""
-    copies = []
-    on_gpu = False
-    for tensor in tensors:  # one at a time: an iterator's tensors need not all fit on the device
-        copies.append(tensor.to("cpu", non_blocking=True))
-        on_gpu = tensor.is_cuda
-    if not on_gpu:
-        return lambda: [copy.numpy() for copy in copies]
-    done = torch.cuda.Event()
-    done.record()
+def download(
+    outputs: Iterable[Iterable[Tensor]], device: torch.device, group: Group
+) -> Callable[[], list[list[np.ndarray]]]:
+    """Start copying. The result waits once, for these copies and not for work launched later."""
+    # One at a time: an iterator's tensors need not all fit on the device.
+    copies = [[tensor.to("cpu", non_blocking=True) for tensor in output] for output in outputs]
+    wait_for_copies = fence(device, group)
 
-    def wait() -> list[np.ndarray]:
-        done.synchronize()
-        return [copy.numpy().copy() for copy in copies]  # hands the pinned memory back
+    def wait() -> list[list[np.ndarray]]:
+        wait_for_copies()
+        is_pinned = device.type == "cuda"  # then another copy hands that memory back
+        return [[np.array(copy.numpy(), copy=is_pinned) for copy in output] for output in copies]
 
     return wait
+
+
+def fence(device: torch.device, group: Group) -> Callable[[], None]:
+    """The result waits for all that has been launched so far, unless a rank is lost meanwhile."""
+    if device.type == "cpu":
+        return group.check
+    done = torch.cuda.Event()
+    done.record()
+    if group.size == 1:
+        return done.synchronize
+
+    def poll() -> None:
+        # A collective that lacks a rank never ends, and CUDA has no wait that can be interrupted.
+        while not group.aborted and not done.query():
+            time.sleep(_POLL_S)
+        group.check()
+
+    return poll
 
 
 def _move(array: np.ndarray, device: torch.device) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from octavo.engine.errors import ConfigError
@@ -10,45 +11,48 @@ from octavo.engine.request import Request
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.step import MAX_DRAFTED_PER_STEP, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
+from octavo.engine.structured import StructuredOutputsParams
 from octavo.kernels import conformance
-from octavo.kernels.interface import RANK_TILE
 
-_DEMANDING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
+_EVERY_KERNEL = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
+_PLAIN = SamplingParams(temperature=0)
 _CHECKED_SPANS = 3  # not a graph's size, so padding is checked too
 
 
 def compile_kernels(runner: Runner) -> None:
-    """On a GPU, each of these lengths picks another attention tile."""
-    lengths = (1, 2, 33, 257) if runner.device.type == "cuda" else (2,)
-    for length in lengths:
-        _run(runner, _plan(runner, [min(length, runner.rows.max_length)], _DEMANDING))
+    on_gpu = runner.device.type == "cuda"
+    max_length = runner.rows.max_length
+    for wanted in runner.kernels.span_lengths if on_gpu else (2,):
+        length = min(wanted, max_length)
+        end = max_length if on_gpu else length  # only a long context is split among programs
+        setup = _setup(runner, 0, end, _EVERY_KERNEL, encoder_length=length)
+        _run(runner, StepPlan(Spans.of([_span(0, end - length, end, samples=1)]), [setup]))
+    if runner.adapters.enabled:
+        plan = StepPlan(Spans.of([_span(0, 0, 1, samples=1)]), [_setup(runner, 0, 1, _PLAIN, 1)])
+        _run(runner, _with_adapter(runner, plan, rank=1))
 
 
-def compile_lora_kernels(runner: Runner, max_rank: int) -> None:
-    """Triton compiles them for each shape of projection and each padded rank; Numba only once."""
-    if not runner.adapters.shapes():
-        return
-    plan = _plan(runner, [1], SamplingParams())
-    setups = [replace(setup, adapter_slot=0) for setup in plan.setups]
-    largest = max_rank if runner.device.type == "cuda" else 1
-    for rank in range(1, largest + 1, RANK_TILE):
-        _run(runner, replace(plan, setups=setups, adapters={0: runner.adapters.blank(rank)}))
-    runner.adapters.clear()
+def run_largest_steps(runner: Runner, max_logprobs: int) -> None:
+    """As many rows and tokens as a step can have, with every option that takes memory."""
+    most = min(max_logprobs, runner.vocab_size)
+    params = replace(
+        _EVERY_KERNEL,
+        logprobs=most,
+        prompt_logprobs=most,
+        logprobs_mode="processed_logprobs",
+        return_logits=True,
+        structured_outputs=StructuredOutputsParams(json_object=True),
+    )
+    plan = _largest_plan(runner, params)
+    _run(runner, plan)
+    beams = [replace(setup, num_candidates=1) for setup in plan.setups]
+    _run(runner, replace(plan, setups=beams))
 
 
-def run_largest_step(runner: Runner) -> None:
-    """As many rows and tokens as a step can have, all of them scored and sampled."""
-    rows = runner.rows
-    count = min(rows.count, runner.token_budget)
-    lengths = [min(math.ceil(runner.token_budget / count), rows.max_length)] * count
-    if rows.has_encoder:  # one input may overdraw the budget
-        lengths[0] = rows.max_length
-    _run(runner, _plan(runner, lengths, _DEMANDING, drafted=True))
-
-
-def check_kernels(runner: Runner) -> None:
+def check_kernels(runner: Runner, batch_invariant: bool) -> None:
     setup = conformance.Setup(runner.model.heads, runner.cache_shape, runner.dtype, runner.device)
-    for case in conformance.ESSENTIAL_CASES:
+    more_cases = conformance.INVARIANT_CASES if batch_invariant else []
+    for case in conformance.ESSENTIAL_CASES + more_cases:
         try:
             conformance.check(case, runner.kernels, setup)
         except Exception as error:  # a kernel that does not compile has the same remedy
@@ -59,7 +63,7 @@ def check_kernels(runner: Runner) -> None:
 
 
 def check_graphs(runner: Runner) -> None:
-    """Decode the last slot of a few blocks of random KV, with the graph and then without."""
+    """A decoding and a mixed step at the end of a few blocks of random KV."""
     num_groups = len(runner.cache_groups)
     num_blocks = len(runner.caches[0].keys) - 1
     count = min(_CHECKED_SPANS, runner.rows.count, num_blocks // num_groups)
@@ -74,10 +78,16 @@ def check_graphs(runner: Runner) -> None:
     setups = []
     for row in range(count):
         tables = [[1 + row * num_groups + group] for group in range(num_groups)]
-        setups.append(_setup(runner, row, length, SamplingParams(), tables))
-    plan = StepPlan(Spans.of([Span(row, length - 1, length) for row in range(count)]), setups)
+        setup = _setup(runner, row, length, _PLAIN, encoder_length=length)
+        setups.append(replace(setup, block_tables=tables, encode=False))
+    decodes = [Span(row, length - 1, length) for row in range(count)]
+    chunk = Span(0, length // 4, length)
+    for spans in (decodes, [chunk, *decodes[1:]]):
+        _compare_with_eager(runner, StepPlan(Spans.of(spans), setups))
 
-    replayed = runner.forward(plan)[:count].float().clone()
+
+def _compare_with_eager(runner: Runner, plan: StepPlan) -> None:
+    replayed = runner.forward(plan)[: plan.spans.lengths.sum()].float().clone()
     eager = runner.model.forward(runner.rows.batch(plan.spans), runner.layer_caches).float()
     # Padding changes which matrix product runs, so rounding differs a little.
     tolerance = 1e-3 if runner.dtype == torch.float32 else 0.1
@@ -94,30 +104,61 @@ def _run(runner: Runner, plan: StepPlan) -> None:
     wait()
 
 
-def _plan(
-    runner: Runner, lengths: list[int], params: SamplingParams, drafted: bool = False
-) -> StepPlan:
-    """Whole prompts that live in the null block, with the decoder's writes off."""
-    drafted_per_span = math.ceil(MAX_DRAFTED_PER_STEP / len(lengths)) if drafted else 0
-    setups = []
+def _largest_plan(runner: Runner, params: SamplingParams) -> StepPlan:
+    rows = runner.rows
+    count = min(rows.count, runner.token_budget)
+    # Where one row differs, the sampler copies the logits of all the others. So the last is plain.
+    num_demanding = max(count - 1, 1)
+    most_samples = min(count + MAX_DRAFTED_PER_STEP, runner.token_budget)
+    lengths = _shares(runner.token_budget, num_demanding, rows.max_length)
+    samples = _shares(most_samples, num_demanding, rows.max_length)
+    # The first has the longest context, and the longest input for an encoder.
+    ends = [rows.max_length, *lengths[1:]]
     spans = []
-    for row, length in enumerate(lengths):
-        table = [NULL_BLOCK] * math.ceil(length / runner.rows.block_size)
-        setup = _setup(runner, row, length, params, [table] * len(runner.cache_groups))
-        setups.append(replace(setup, encode=runner.rows.has_encoder))
-        samples = min(1 + drafted_per_span, length)
-        span = Span(row, 0, length, write_from=length, score_until=length - 1, samples=samples)
-        spans.append(span)
-    return StepPlan(Spans.of(spans), setups)
+    setups = []
+    for row, end in enumerate(ends):
+        spans.append(_span(row, end - lengths[row], end, samples[row]))
+        setups.append(_setup(runner, row, end, params, encoder_length=end))
+    if count > 1:
+        spans.append(_span(count - 1, 0, 1, samples=1))
+        setups.append(_setup(runner, count - 1, 1, _PLAIN, encoder_length=1))
+    masks = np.full((sum(samples), math.ceil(runner.vocab_size / 8)), 0xFF, np.uint8)
+    plan = StepPlan(Spans.of(spans), setups, masks=[masks])
+    return _with_adapter(runner, plan) if runner.adapters.enabled else plan
+
+
+def _shares(total: int, count: int, most: int) -> list[int]:
+    """As even as they can be."""
+    return [min((total + index) // count, most) for index in range(count)]
+
+
+def _with_adapter(runner: Runner, plan: StepPlan, rank: int | None = None) -> StepPlan:
+    setups = [replace(setup, adapter_slot=0) for setup in plan.setups]
+    return replace(plan, setups=setups, adapters={0: runner.adapters.blank(rank)})
+
+
+def _span(row: int, start: int, end: int, samples: int) -> Span:
+    """It scores its tokens, and writes no KV."""
+    return Span(
+        row, start, end, write_from=end, score_from=start, score_until=end - 1, samples=samples
+    )
 
 
 def _setup(
-    runner: Runner, row: int, length: int, params: SamplingParams, tables: list[list[int]]
+    runner: Runner, row: int, length: int, params: SamplingParams, encoder_length: int
 ) -> RowSetup:
+    """A prompt that lives in the null block."""
     token_ids = [(row + position) % runner.vocab_size for position in range(length)]
     request = Request("", token_ids, params, seed=0)
     if runner.rows.has_encoder:
-        request.encoder_token_ids = token_ids
+        request.encoder_token_ids = token_ids[:encoder_length]
+    table = [NULL_BLOCK] * math.ceil(length / runner.rows.block_size)
     return RowSetup(
-        row, request, seed=0, token_ids=token_ids, stop_token_ids=frozenset(), block_tables=tables
+        row,
+        request,
+        seed=0,
+        token_ids=token_ids,
+        stop_token_ids=frozenset(),
+        block_tables=[table] * len(runner.cache_groups),
+        encode=runner.rows.has_encoder,
     )

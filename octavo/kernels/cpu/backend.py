@@ -1,12 +1,22 @@
 """The CPU backend. Its kernels compute in float32; rarer cases are left to torch."""
 
+from dataclasses import replace
+
 import numba
 import torch
 from torch import Tensor
 
 from octavo.kernels.cpu import attention, kv_cache, lora, pointwise, sampling, scoring
 from octavo.kernels.cpu.linear import PanelLinear
-from octavo.kernels.interface import Activation, CacheShape, KVCache, Linear, LinearSpec, LoraBank
+from octavo.kernels.interface import (
+    Activation,
+    CacheShape,
+    KVCache,
+    Linear,
+    LinearSpec,
+    LoraBank,
+    LoraSpec,
+)
 from octavo.kernels.reference import ReferenceKernels
 
 
@@ -16,20 +26,24 @@ class CpuKernels(ReferenceKernels):
     survey = staticmethod(scoring.survey)
     top_tokens = staticmethod(scoring.top_tokens)
 
-    def __init__(self) -> None:
+    def __init__(self, batch_invariant: bool) -> None:
+        self._batch_invariant = batch_invariant
         # Numba and torch share one OpenMP pool, and starting Numba resets its size to every core.
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
-        return PanelLinear(spec)
+        return PanelLinear(spec, self._batch_invariant)
+
+    def allocate_lora(self, spec: LoraSpec) -> LoraBank:
+        return super().allocate_lora(replace(spec, dtype=torch.float32))
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
-        if x.dtype == torch.float32:
-            lora.add_lora(out, x, bank, slots)
-        else:
-            super().add_lora(out, x, bank, slots)
+        wide = out.float()
+        lora.add_lora(wide, x.float(), bank, slots)
+        if wide is not out:
+            out.copy_(wide)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device

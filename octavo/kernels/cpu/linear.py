@@ -21,7 +21,8 @@ _BFLOAT16_ROWS = 128  # from here on, oneDNN's bfloat16 instructions beat the fl
 class PanelLinear:
     """Implements `Linear`."""
 
-    def __init__(self, spec: LinearSpec) -> None:
+    def __init__(self, spec: LinearSpec, batch_invariant: bool) -> None:
+        self._may_use_onednn = HAS_BFLOAT16 and spec.dtype == torch.bfloat16 and not batch_invariant
         self._dtype = spec.dtype
         self._outputs = spec.outputs
         self._inputs = spec.inputs
@@ -32,7 +33,7 @@ class PanelLinear:
             self.bias = DenseParameter(bias, rounded_to=spec.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if HAS_BFLOAT16 and self._dtype == torch.bfloat16 and len(x) >= _BFLOAT16_ROWS:
+        if self._may_use_onednn and len(x) >= _BFLOAT16_ROWS:
             return self._by_onednn(x)
         out = self.unrounded(x)
         return out if self._dtype == torch.float32 else out.to(self._dtype)

@@ -1,19 +1,56 @@
 """The Triton backend. Matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
 
-from octavo.kernels.reference import ReferenceKernels
-from octavo.kernels.triton import attention, kv_cache, lora, pointwise, sampling, scoring
+import torch
+from torch import Tensor
+
+from octavo.kernels.interface import AttentionSpec, KVCache, Linear, LinearSpec, PagedLayout
+from octavo.kernels.reference import ReferenceKernels, allocate_dense
+from octavo.kernels.triton import attention, cutoffs, kv_cache, lora, pointwise, sampling, scoring
+from octavo.kernels.triton.interpreter import mend_interpreter
+from octavo.kernels.triton.linear import InvariantLinear
+from octavo.kernels.triton.tiles import Tiles, product_tile
+
+mend_interpreter()
 
 
 class TritonKernels(ReferenceKernels):
     capturable = True
+    span_lengths: tuple[int, ...] = (1, attention.SHORT_SPAN + 1, attention.LONG_SPAN)
 
     store_kv = staticmethod(kv_cache.store_kv)
-    attention = staticmethod(attention.attention)
     add_lora = staticmethod(lora.add_lora)
     add_norm = staticmethod(pointwise.add_norm)
     norm_heads = staticmethod(pointwise.norm_heads)
     rotate = staticmethod(pointwise.rotate)
     activate = staticmethod(pointwise.activate)
     survey = staticmethod(scoring.survey)
-    cutoffs = staticmethod(sampling.cutoffs)
+    cutoffs = staticmethod(cutoffs.cutoffs)
     gumbel_argmax = staticmethod(sampling.gumbel_argmax)
+
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles = tiles
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
+    ) -> Tensor:
+        return attention.attention(queries, cache, layout, spec, self.tiles)
+
+
+class InvariantTritonKernels(TritonKernels):
+    """Replaces the three kernels whose results depend on the batch. The others work row by row."""
+
+    def allocate_linear(self, spec: LinearSpec) -> Linear:
+        weight, bias = allocate_dense(spec)
+        return InvariantLinear(weight, bias, product_tile(self.tiles, spec.dtype))
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
+    ) -> Tensor:
+        return attention.invariant_attention(queries, cache, layout, spec, self.tiles)
+
+    def top_tokens(self, logits: Tensor, count: int) -> Tensor:
+        """torch orders ties by the shape and by `count`. Here the lower id comes first."""
+        bits = logits.view(torch.int32)
+        ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # sorts as the floats do
+        keys = ordered.long().mul_(2**32).sub_(torch.arange(logits.shape[1], device=logits.device))
+        return keys.topk(count, dim=1).indices

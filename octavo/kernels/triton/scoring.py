@@ -19,9 +19,12 @@ def survey(logits: Tensor, thresholds: Tensor) -> Survey:
     _survey_tiles[(rows, tiles)](
         peaks, masses, counts, logits, thresholds, logits.stride(0), width, TILE=_TILE
     )
-    peak = peaks.amax(dim=1, keepdim=True)
-    total = (masses * (peaks - peak).exp()).sum(dim=1)
-    return Survey(peak[:, 0], total.log(), counts.sum(dim=1, dtype=torch.int32))
+    # torch would add the tiles up in an order that depends on the number of rows.
+    found = Survey(logits.new_empty(rows), logits.new_empty(rows), counts.new_empty(rows))
+    _merge_tiles[(rows,)](
+        *found, peaks, masses, counts, TILES=tiles, TILE=triton.next_power_of_2(tiles), num_warps=1
+    )
+    return found
 
 
 @triton.jit(do_not_specialize=["masses", "thresholds"])
@@ -37,3 +40,19 @@ def _survey_tiles(peaks, masses, counts, logits, thresholds, stride, width, TILE
     tl.store(masses + cell, tl.sum(tl.exp(values - shift)))
     above = values > tl.load(thresholds + row)
     tl.store(counts + cell, tl.sum(above.to(tl.int32)))
+
+
+@triton.jit(do_not_specialize=["masses"])
+def _merge_tiles(
+    row_peaks, log_sums, num_above, peaks, masses, counts, TILES: tl.constexpr, TILE: tl.constexpr
+):
+    row = tl.program_id(0)
+    tiles = tl.arange(0, TILE)
+    cells = row * TILES + tiles
+    inside = tiles < TILES
+    tile_peaks = tl.load(peaks + cells, mask=inside, other=float("-inf"))
+    peak = tl.max(tile_peaks)
+    total = tl.sum(tl.load(masses + cells, mask=inside, other=0.0) * tl.exp(tile_peaks - peak))
+    tl.store(row_peaks + row, peak)
+    tl.store(log_sums + row, tl.log(total))
+    tl.store(num_above + row, tl.sum(tl.load(counts + cells, mask=inside, other=0)))

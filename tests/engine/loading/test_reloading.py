@@ -54,7 +54,7 @@ def start(folder, backend="cpu", dtype=torch.float32, rank=0, size=1, dummy=Fals
     tensors = None if dummy else open_weights(description.source(str(folder)), naming)
     with torch.inference_mode():  # as an engine does
         return load_model(
-            build, tensors, naming, load_kernels(backend), dtype, CPU, Group(rank, size)
+            build, tensors, naming, load_kernels(backend, CPU), dtype, CPU, Group(rank, size)
         )
 
 
@@ -244,7 +244,7 @@ def test_a_model_does_not_keep_its_checkpoint_alive(tiny, tmp_path):
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
 def test_a_write_to_packed_rows_changes_only_those(inputs, stored):
     spec = LinearSpec(53, inputs, False, torch.float32, stored, CPU)
-    linear = load_kernels("cpu").allocate_linear(spec)
+    linear = load_kernels("cpu", CPU).allocate_linear(spec)
     expected = torch.empty(53, inputs)
     for start_row, stop_row in [(0, 53), (3, 9), (16, 32), (15, 17), (5, 50), (48, 53), (0, 33)]:
         values = torch.randn(inputs, stop_row - start_row).to(stored).T

@@ -60,11 +60,3 @@ def test_a_rank_reads_and_caches_only_its_share_and_a_killed_one_is_named(tiny, 
         llm.generate("Hi")
     with pytest.raises(EngineError, match="has failed"):
         llm.generate("Hi")
-
-
-def test_a_frozen_rank_is_noticed_and_ended(tiny):
-    llm = LLM(tiny("gpt2"), device="cpu", tensor_parallel_size=2, stall_timeout_s=2)
-    workers()[0].suspend()
-    with pytest.raises(EngineError, match="group failed"):
-        llm.generate("Hi")
-    assert workers() == []

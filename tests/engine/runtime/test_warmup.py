@@ -10,6 +10,7 @@ import torch
 from octavo import LLM, ConfigError
 from octavo.engine.config import EngineConfig
 from octavo.engine.runtime import memory, warmup
+from octavo.engine.runtime.rows import BatchShape
 from octavo.engine.runtime.runner import running_on
 from octavo.engine.runtime.startup import choose_devices
 from tests.support import peft_oracle
@@ -23,15 +24,16 @@ def runner(request, tiny):
 
 
 def test_kernel_check_names_the_way_out(runner, monkeypatch):
-    warmup.check_kernels(runner)
+    warmup.check_kernels(runner, batch_invariant=True)
     monkeypatch.setattr(runner.kernels, "store_kv", lambda *arguments: None)
     with pytest.raises(ConfigError, match="kernel_backend='reference'"):
-        warmup.check_kernels(runner)
+        warmup.check_kernels(runner, batch_invariant=False)
 
 
-def test_graph_check_names_the_way_out(runner, monkeypatch):
+@pytest.mark.parametrize("shape", [BatchShape(4, 4, 1, False), BatchShape(16, 6, 16, False)])
+def test_graph_check_names_the_way_out(runner, monkeypatch, shape):
     runner.capture_graphs()
-    monkeypatch.setitem(runner.graphs._replays, 4, lambda: None)
+    monkeypatch.setitem(runner.graphs._replays, shape, lambda: runner.graphs._hidden.zero_())
     with pytest.raises(ConfigError, match="enforce_eager"):
         warmup.check_graphs(runner)
     monkeypatch.undo()
@@ -43,8 +45,8 @@ def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeyp
     launch = runner.launch
     monkeypatch.setattr(runner, "launch", lambda plan: plans.append(plan) or launch(plan))
     runner.caches[0].keys[1:] = 7
-    warmup.run_largest_step(runner)
-    assert plans[0].spans.ends.sum() >= runner.token_budget
+    warmup.run_largest_steps(runner, max_logprobs=20)
+    assert plans[0].spans.lengths.sum() >= runner.token_budget
     assert (runner.caches[0].keys[1:] == 7).all()
 
 

@@ -1,11 +1,9 @@
 """Every kernel on awkward inputs, to be compared with the reference.
 
 Inputs are often slices of a wider tensor, so that a kernel which ignores strides fails.
-The tests, the warm-up on a GPU and `scripts/gpu_check.py` all run these same cases.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, get_args
@@ -13,79 +11,38 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from octavo.kernels.conformance.inputs import Inputs
 from octavo.kernels.interface import (
     Activation,
     AttentionSpec,
-    CacheShape,
     HeadNorm,
     Kernels,
     LinearSpec,
-    LoraBank,
+    LoraSpec,
     PagedLayout,
 )
-from octavo.kernels.reference import ReferenceKernels
 
-_TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _WIDTH = 200  # neither a power of two nor a whole number of vectors
 _VOCAB_SIZE = 5003
 
 # (query length, KV length) of each span
 _RAGGED = [(1, 1), (37, 37), (1, 70), (21, 150), (2, 17)]
 _DECODING = [(1, 1), (1, 16), (1, 17), (1, 131)]
+_DRAFTING = [(5, 150), (8, 8), (9, 70), (0, 1), (0, 1)]  # padded, as for a graph
+_BRIEF = [(1, 3), (2, 4)]  # too few keys to split
 _LONG = [(1, 9), (140, 150)]
 _ENCODING = [(5, 5), (70, 70), (1, 1)]
 _CROSS = [(1, 40), (9, 3), (1, 70)]
 
 
-@dataclass(frozen=True)
-class Setup:
-    heads: int
-    shape: CacheShape
-    dtype: torch.dtype
-    device: torch.device
-
-
-class _Inputs:
-    """Seeded tensors, the same for each backend."""
-
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self._generator = torch.Generator().manual_seed(0)
-
-    def normal(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.randn(size, generator=self._generator)
-        return values.to(self.setup.device, dtype or self.setup.dtype)
-
-    def shuffled(self, count: int) -> Tensor:
-        return torch.randperm(count, generator=self._generator).to(self.setup.device, torch.int32)
-
-    def tensor(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.setup.device)
-
-
-def run(case: str, kernels: Kernels, setup: Setup) -> Tensor:
-    return CASES[case](kernels, _Inputs(setup))
-
-
-def check(case: str, kernels: Kernels, setup: Setup) -> None:
-    """Raise `AssertionError` if `kernels` and the reference disagree."""
-    on_cpu = replace(setup, device=torch.device("cpu"))  # on a GPU, torch may be set to use TF32
-    actual = run(case, kernels, setup).cpu()
-    expected = run(case, ReferenceKernels(), on_cpu)
-    tolerance = _TOLERANCES[setup.dtype]
-    torch.testing.assert_close(
-        actual, expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{case}: {text}"
-    )
-
-
 def _attention(
     spans: list[tuple[int, int]],
     kernels: Kernels,
-    inputs: _Inputs,
+    inputs: Inputs,
     bias: bool = False,
     overflow: bool = False,
     **options: Any,
-) -> Tensor:
+) -> list[Tensor]:
     setup = inputs.setup
     shape = setup.shape
     query_lengths, kv_lengths = zip(*spans, strict=True)
@@ -116,10 +73,10 @@ def _attention(
     distance_bias = inputs.normal(setup.heads, 41, dtype=torch.float32) if bias else None
     spec = AttentionSpec(shape.head_dim**-0.5, distance_bias=distance_bias, **options)
     attended = kernels.attention(queries, cache, layout, spec)
-    return attended.isnan() if overflow else attended
+    return [attended.isnan() if overflow else attended]
 
 
-def _linear(rows: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _linear(rows: int, depth: int, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     weight = inputs.normal(_WIDTH, depth, dtype=torch.bfloat16) * depth**-0.5
     bias = inputs.normal(_WIDTH)
     spec = LinearSpec(
@@ -137,32 +94,37 @@ def _linear(rows: int, depth: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
         linear.bias.write(at, bias[at])
 
     x = inputs.normal(rows, depth + 3)[:, 3:]
-    results = [linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_WIDTH))]
-    return torch.cat([result.float().flatten() for result in results])
+    return [linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_WIDTH))]
 
 
-def _add_lora(kernels: Kernels, inputs: _Inputs) -> Tensor:
-    ranks = inputs.tensor([3, 0, 32, 17])
+def _add_lora(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
+    setup = inputs.setup
     depth = 150
+    bank = kernels.allocate_lora(LoraSpec(4, depth, 32, _WIDTH, setup.dtype, setup.device))
+    bank.a.fill_(torch.nan)  # it shows if a kernel reads past an adapter's padding
+    bank.b.fill_(torch.nan)
+    for slot, rank, padded in [(0, 3, 16), (2, 32, 32), (3, 17, 32)]:
+        bank.a[slot, :, :padded] = 0
+        bank.b[slot, :padded] = 0
+        bank.a[slot, :, :rank] = inputs.normal(depth, rank) * depth**-0.5
+        bank.b[slot, :rank] = inputs.normal(rank, _WIDTH) * 0.2
+        bank.ranks[slot] = rank
     slots = inputs.tensor([2] * 20 + [-1, 0, 3, 1, 0, 0, -1, 3] * 2 + [0])
-    used = torch.arange(32, device=ranks.device) < ranks[:, None]
-    a = inputs.normal(4, depth, 32) * used[:, None, :] * depth**-0.5
-    b = inputs.normal(4, 32, _WIDTH) * used[:, :, None] * 0.2
     out = inputs.normal(len(slots), _WIDTH + 9)
     x = inputs.normal(len(slots), depth + 3)[:, 3:]
-    kernels.add_lora(out[:, 4:-5], x, LoraBank(a, b, ranks), slots)
-    return out
+    kernels.add_lora(out[:, 4:-5], x, bank, slots)
+    return [out]
 
 
-def _add_norm(centered: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _add_norm(centered: bool, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     x = inputs.normal(5, _WIDTH + 8)[:, 8:]
     residual = inputs.normal(5, _WIDTH, dtype=torch.float32) + 1
     bias = inputs.normal(_WIDTH) if centered else None
     normed = kernels.add_norm(x, residual, inputs.normal(_WIDTH), bias, 1e-2)
-    return torch.cat([normed.float(), residual])
+    return [normed, residual]
 
 
-def _rotate(divisor: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _rotate(divisor: int, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     """Rotates the first `1 / divisor` of each head."""
     heads = inputs.setup.heads
     head_dim = inputs.setup.shape.head_dim
@@ -170,25 +132,27 @@ def _rotate(divisor: int, kernels: Kernels, inputs: _Inputs) -> Tensor:
     x = inputs.normal(7, heads + 1, head_dim)
     cos_sin = inputs.normal(9, 2 * num_pairs, dtype=torch.float32)
     kernels.rotate(x[:, :heads], inputs.shuffled(9)[:7], cos_sin)
-    return x
+    return [x]
 
 
-def _norm_heads(kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _norm_heads(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     heads = inputs.setup.heads
     head_dim = inputs.setup.shape.head_dim
     x = inputs.normal(3, heads + 1, head_dim)
     weights = inputs.normal(heads, head_dim, dtype=torch.float32)
     kernels.norm_heads(x[:, :heads], HeadNorm(weights, 1e-2))
-    return x
+    return [x]
 
 
-def _activate(activation: Activation, gated: bool, kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _activate(
+    activation: Activation, gated: bool, kernels: Kernels, inputs: Inputs
+) -> list[Tensor]:
     x = inputs.normal(3, 12 * _WIDTH) * 3
     x[0, :2] = inputs.tensor([-200, 200], x.dtype)
-    return kernels.activate(x, activation, gated)
+    return [kernels.activate(x, activation, gated)]
 
 
-def _logits(inputs: _Inputs) -> Tensor:
+def _logits(inputs: Inputs) -> Tensor:
     """Far from 0. One row is nearly all banned, one is sorted, and one has ties."""
     logits = (inputs.normal(6, _VOCAB_SIZE + 5, dtype=torch.float32) * 5 - 100)[:, 5:]
     logits[1, :-3] = -torch.inf
@@ -197,44 +161,47 @@ def _logits(inputs: _Inputs) -> Tensor:
     return logits
 
 
-def _survey(kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _survey(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     logits = _logits(inputs)
     logits[4, 77] = torch.nan
     logits[5, -1] = torch.inf
     survey = kernels.survey(logits, logits[:, -2])
-    found = torch.cat([survey.logprobs(logits[:, -2:]), survey.num_above[:, None]], dim=1)
-    return found.nan_to_num(nan=1)
+    return [survey.logprobs(logits[:, -2:]).nan_to_num(nan=1), survey.num_above]
 
 
-def _top_tokens(kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _top_tokens(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     logits = _logits(inputs)
     best = [kernels.top_tokens(logits, count) for count in (1, 5, 300)]
-    num_repeated = (best[-1].sort().values.diff() == 0).sum(dim=1, keepdim=True)
-    # Logits are compared instead of ids, since ties may come in any order.
-    return torch.cat([logits.gather(1, torch.cat(best, dim=1)), num_repeated], dim=1)
+    num_repeated = (best[-1].sort().values.diff() == 0).sum(dim=1)
+    # The bits of the logits are compared instead of ids, since ties may come in any order.
+    return [logits.gather(1, torch.cat(best, dim=1)).view(torch.int32), num_repeated]
 
 
-def _cutoffs(kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _cutoffs(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     top_k = inputs.tensor([1, 50, _VOCAB_SIZE, _VOCAB_SIZE, 20, 4000, _VOCAB_SIZE, 3000])
     top_p = inputs.tensor([1, 1, 0.7, 1e-30, 0.5, 1, 1, 1], torch.float32)
     scores = inputs.normal(len(top_k), _VOCAB_SIZE, dtype=torch.float32) * 3
     scores[5] *= 1000
     scores[7, ::2] = -torch.inf
     scores -= scores.amax(dim=1, keepdim=True)
-    return scores >= kernels.cutoffs(scores, top_k, top_p)[:, None]
+    cutoffs = kernels.cutoffs(scores, top_k, top_p)
+    return [(scores >= cutoffs[:, None]) & scores.isfinite()]
 
 
-def _gumbel_argmax(kernels: Kernels, inputs: _Inputs) -> Tensor:
+def _gumbel_argmax(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     seeds = inputs.tensor([0, 0, 1, -1, 2**63 - 1, -(2**63), 42, 43], torch.int64)
     scores = inputs.normal(len(seeds), _VOCAB_SIZE, dtype=torch.float32)
     scores[::2, : _VOCAB_SIZE - 9] = -torch.inf
     floors = inputs.tensor([-torch.inf] * 5 + [3, 0, 2.5], torch.float32)
-    return kernels.gumbel_argmax(scores, floors, seeds, inputs.shuffled(100_000)[: len(seeds)])
+    positions = inputs.shuffled(100_000)[: len(seeds)]
+    return [kernels.gumbel_argmax(scores, floors, seeds, positions)]
 
 
-CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
+CASES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     "attention ragged": partial(_attention, _RAGGED),
     "attention decoding": partial(_attention, _DECODING),
+    "attention drafting": partial(_attention, _DRAFTING),
+    "attention brief": partial(_attention, _BRIEF),
     "attention long": partial(_attention, _LONG),
     "attention decoding far": partial(_attention, _DECODING, bias=True, window=70),
     "attention biased": partial(_attention, _RAGGED, bias=True),
@@ -262,6 +229,8 @@ CASES: dict[str, Callable[[Kernels, _Inputs], Tensor]] = {
 ESSENTIAL_CASES = [
     "attention ragged",
     "attention decoding",
+    "attention drafting",
+    "attention brief",
     "attention long",
     "attention encoder",
     "lora",
@@ -275,3 +244,5 @@ ESSENTIAL_CASES = [
     "cutoffs",
     "gumbel argmax",
 ]
+# The kernels that a GPU has only with `batch_invariant`.
+INVARIANT_CASES = ["linear 3 rows", "top tokens"]

@@ -1,0 +1,48 @@
+"""The parts of the check, in order. Each raises on a fault, and otherwise says what it saw."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from octavo.bench.gpu import correctness, memory, ranks, speed, tuning
+
+Part = Callable[[], str]
+
+
+class NotApplicableError(Exception):
+    """This machine cannot run the part."""
+
+
+def list_parts(device: torch.device, tune: bool) -> dict[str, Part]:
+    """Tuning comes first, so that the others check and time its tiles."""
+    is_gpu = device.type == "cuda"
+    parts: dict[str, Part] = {}
+    if tune:
+        parts |= {f"tune {name}": partial(tuning.tune, device, name) for name in tuning.TUNED}
+    # The interpreter's bfloat16 is wrong.
+    dtypes = ("float32", "bfloat16") if is_gpu else ("float32",)
+    for dtype in (*dtypes, "float16"):
+        parts[f"kernels {dtype}"] = partial(correctness.check_kernels, device, dtype)
+    for dtype in dtypes:
+        for shape in ("llama", "gpt2", "t5"):
+            parts[f"model {shape} {dtype}"] = partial(correctness.check_model, device, shape, dtype)
+            graphs = partial(correctness.check_graphs, device, shape, dtype)
+            parts[f"graphs {shape} {dtype}"] = graphs
+        parts[f"batch invariance {dtype}"] = partial(correctness.check_invariance, device, dtype)
+    parts["memory"] = partial(memory.check_peak, device) if is_gpu else _lacking("a GPU")
+
+    has_two = not is_gpu or torch.cuda.device_count() >= (device.index or 0) + 2
+    for name, check in ranks.CHECKS.items():
+        parts[f"ranks: {name}"] = partial(check, device) if has_two else _lacking("two GPUs")
+    return parts | {
+        f"speed: {name}": partial(measure, device) for name, measure in speed.MEASURES.items()
+    }
+
+
+def _lacking(need: str) -> Part:
+    return partial(_decline, f"it needs {need}")
+
+
+def _decline(reason: str) -> str:
+    raise NotApplicableError(reason)

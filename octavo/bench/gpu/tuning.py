@@ -1,0 +1,123 @@
+"""Times candidates for one tile, and puts the best in this architecture's table."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import geometric_mean
+
+import torch
+import triton
+
+from octavo.bench.gpu import measuring
+from octavo.kernels import conformance
+from octavo.kernels.interface import CacheShape
+from octavo.kernels.triton.backend import InvariantTritonKernels, TritonKernels
+from octavo.kernels.triton.tiles import DEFAULT_TILES, Tile, read_table, table_path, write_table
+
+TUNED = [name for name in DEFAULT_TILES if "float32" not in name]
+
+_WORTHWHILE = 0.98  # of the default's time; a smaller gain is noise
+
+Axis = list[dict[str, int]]
+
+
+def _axis(fields: str, *choices: int | tuple[int, ...]) -> Axis:
+    values = [choice if isinstance(choice, tuple) else (choice,) for choice in choices]
+    return [dict(zip(fields.split(), value, strict=True)) for value in values]
+
+
+_DEPTHS = _axis("depth", 32, 64, 128)
+_STAGES = _axis("stages", 2, 3, 4)
+_PREFILL_AXES = [
+    _axis("rows warps", (32, 4), (64, 4), (64, 8), (128, 4), (128, 8)),
+    _DEPTHS,
+    _STAGES,
+    _axis("registers", 0, 255),
+]
+_AXES = {
+    "decode": [_DEPTHS, _axis("warps", 2, 4, 8), _STAGES, _axis("programs", 256, 512, 1024, 2048)],
+    "prefill": _PREFILL_AXES,
+    "long prefill": _PREFILL_AXES,
+    "product": [
+        _axis("rows columns warps", (16, 64, 4), (64, 32, 4), (64, 128, 4), (128, 128, 8)),
+        _DEPTHS,
+        _STAGES,
+    ],
+}
+# Spans, queries and keys; or a product's rows, inputs and outputs.
+_SIZES = {
+    "decode": [(1, 1, 8192), (8, 1, 2048), (64, 1, 2048), (8, 4, 2048)],
+    "prefill": [(4, 32, 2048), (16, 128, 128)],
+    "long prefill": [(4, 2048, 2048), (1, 512, 8192)],
+    "product": [(1, 4096, 4096), (64, 4096, 14336), (2048, 4096, 4096)],
+}
+_TINY_SIZES = {
+    "decode": [(1, 1, 16)],
+    "prefill": [(1, 9, 16)],
+    "long prefill": [(1, 129, 144)],
+    "product": [(1, 64, 64)],
+}
+
+
+def tune(device: torch.device, name: str) -> str:
+    default = DEFAULT_TILES[name]
+    role = name.rstrip(" 0123456789")
+    times = search(default, _AXES[role], lambda tile: _time(device, name, role, tile))
+    faster = [tile for tile in times if times[tile] < _WORTHWHILE * times[default]]
+    faster.sort(key=times.__getitem__)
+    best = next((tile for tile in faster if _is_correct(device, name, tile)), default)
+
+    path = table_path(device)
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter"
+    write_table(path, read_table(path) | {name: best}, f"{machine}, Triton {triton.__version__}")
+    speedup = times[default] / times[best]
+    return f"of {len(times)} candidates, {best} is {speedup:.2f}x the default; written to {path}"
+
+
+def search(start: Tile, axes: list[Axis], time: Callable[[Tile], float]) -> dict[Tile, float]:
+    """Along one axis at a time, from the best tile so far. Each candidate costs a compilation."""
+    times = {start: time(start)}
+    for axis in axes:
+        best = min(times, key=times.__getitem__)
+        for tile in (replace(best, **values) for values in axis):
+            if tile in times:
+                continue
+            try:
+                times[tile] = time(tile)
+            except triton.TritonError:  # it needs more shared memory than this GPU has, say
+                times[tile] = torch.inf
+    return times
+
+
+def _kernels(name: str, tile: Tile) -> TritonKernels:
+    kind = InvariantTritonKernels if name == "product" else TritonKernels
+    return kind(DEFAULT_TILES | {name: tile})
+
+
+def _head_dim(name: str) -> int:
+    return 64 if name == "product" else int(name.split()[-1])
+
+
+def _time(device: torch.device, name: str, role: str, tile: Tile) -> float:
+    kernels = _kernels(name, tile)
+    times = []
+    for size in (_SIZES if device.type == "cuda" else _TINY_SIZES)[role]:
+        if role == "product":
+            launch = measuring.product_launch(kernels, device, size)
+        else:
+            launch = measuring.attention_launch(kernels, device, _head_dim(name), size)
+        times.append(measuring.kernel_time(device, launch))
+    return geometric_mean(times)
+
+
+def _is_correct(device: torch.device, name: str, tile: Tile) -> bool:
+    """With a bias or a window too, which may not fit where the timed variant does."""
+    shape = CacheShape(block_size=16, kv_heads=2, head_dim=_head_dim(name))
+    setup = conformance.Setup(8, shape, measuring.half_precision(device), device)
+    family = "linear" if name == "product" else "attention"
+    try:
+        for case in conformance.CASES:
+            if case.startswith(family):
+                conformance.check(case, _kernels(name, tile), setup)
+    except (AssertionError, triton.TritonError):
+        return False
+    return True

@@ -1,0 +1,122 @@
+"""On the simulated GPU, with graphs on, every feature gives the CPU's results and never stalls.
+
+A feature that touches the device brings a case here.
+"""
+
+import pytest
+
+from octavo import SamplingParams
+from tests.support import peft_oracle
+from tests.support.simulated_engine import SimulatedLLM, needs_interpreter
+from tests.support.tiny_models import VOCAB_SIZE, random_prompts
+
+pytestmark = [pytest.mark.slow, needs_interpreter]
+
+
+def generate(llm, prompts, *options, loras=None):
+    """One set of options for all prompts, or one for each."""
+    common = {"seed": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": 2}
+    params = [SamplingParams(**common | own) for own in options or [{}]]
+    params = params if len(params) > 1 else params[0]
+    return llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
+
+
+def chunking(llm):
+    """Decodes beside a chunk that needs the prefill tile, and then the same from the cache."""
+    outputs = generate(llm, random_prompts(1, 2, 26))
+    [cached] = generate(llm, random_prompts(1, 2, 26)[2:])
+    assert cached.num_cached_tokens == 24
+    return [*outputs, cached]
+
+
+def preemption(llm):
+    before = llm._engine.scheduler.stats().num_preemptions
+    outputs = generate(llm, random_prompts(8, 8, 8, seed=1), {"max_tokens": 6})
+    assert llm._engine.scheduler.stats().num_preemptions > before
+    return outputs
+
+
+def sampling(llm):
+    return generate(
+        llm,
+        random_prompts(2, 3, 1, 2, seed=2),
+        {"temperature": 0.7, "top_p": 0.9, "logprobs_mode": "processed_logprobs"},
+        {"top_k": 5, "min_p": 0.1, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+        {"temperature": 0, "logit_bias": {7: 9.0}, "bad_words": ["(("], "min_tokens": 2},
+        {"structured_outputs": {"regex": "[a-c]{9}"}, "ignore_eos": False},
+    )
+
+
+def beams(llm):
+    search = {"n": 2, "beam_width": 2}
+    return generate(llm, random_prompts(3, 2, seed=3), search, search | {"presence_penalty": 1})
+
+
+def drafts(llm):
+    """One that is right, and one that is wrong."""
+    [prompt] = random_prompts(2, seed=4)
+    [plain] = generate(llm, [prompt], {"max_tokens": 6})
+    right = plain.outputs[0].token_ids
+    drafted = [{"prompt_token_ids": prompt, "draft_token_ids": d} for d in (right, right[::-1])]
+    outputs = generate(llm, drafted, {"max_tokens": 6})
+    assert [output.outputs[0].token_ids for output in outputs] == [right, right]
+    return outputs
+
+
+def lora(llm):
+    """Two adapters of other ranks and targets take turns in one slot, beside a plain request."""
+    loras = [None, *reversed(peft_oracle.lora_requests(llm.config.model))]
+    return generate(llm, random_prompts(2, 3, 2, seed=5), {"max_tokens": 2}, loras=loras)
+
+
+def prompt_table(llm):
+    table = peft_oracle.prompt_table(llm.config.model)
+    token_ids = [*range(VOCAB_SIZE, VOCAB_SIZE + len(table)), 5]
+    return generate(llm, [{"prompt_token_ids": token_ids, "prompt_embedding_table": table}])
+
+
+def scoring(llm):
+    return generate(
+        llm,
+        random_prompts(11, 7, seed=6),
+        {"prompt_logprobs": 3, "max_tokens": 1},
+        {"return_prompt_logits": True, "return_logits": True, "max_tokens": 2},
+    )
+
+
+@pytest.fixture(scope="module")
+def llama(tiny):
+    """On the second GPU, which is never the current one unless the engine makes it so."""
+    options = {"enable_lora": True, "max_loras": 1, "max_lora_rank": 20, "num_kv_blocks": 9}
+    return SimulatedLLM(tiny("llama"), "cuda:1", max_num_batched_tokens=16, **options)
+
+
+@pytest.mark.parametrize(
+    "work", [chunking, preemption, sampling, beams, drafts, lora, prompt_table, scoring]
+)
+def test_llama(llama, work):
+    counts = llama.check(work)
+    assert counts.launches["graph"] >= counts.event_waits - (work is prompt_table)
+
+
+def test_an_encoder_and_a_decoder(tiny):
+    def work(llm):
+        prompts = [{"prompt_token_ids": p} for p in random_prompts(10, 2)]
+        prompts[0]["decoder_prompt_token_ids"] = [0, 4, 5]
+        return generate(llm, prompts, {"max_tokens": 2, "prompt_logprobs": 1})
+
+    counts = SimulatedLLM(tiny("t5"), max_num_seqs=2, max_num_batched_tokens=4).check(work)
+    assert counts.launches["graph"] == counts.event_waits
+
+
+def test_a_window_that_frees_its_blocks(tiny):
+    gemma = SimulatedLLM(tiny("gemma3"), max_num_seqs=2)
+    counts = gemma.check(lambda llm: generate(llm, random_prompts(22, 1)))
+    assert counts.launches["graph"] == counts.event_waits
+
+
+def test_an_adapter_as_the_model_with_batch_invariance(tiny):
+    [adapter, _] = peft_oracle.lora_requests(tiny("gpt2"))
+    merged = SimulatedLLM(str(adapter.lora_path), max_num_seqs=1, batch_invariant=True)
+    counts = merged.check(lambda llm: generate(llm, random_prompts(3)))
+    assert counts.launches["graph"] == counts.event_waits

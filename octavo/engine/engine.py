@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from octavo.engine.commands import Command, Reply, ResetCache
 from octavo.engine.config import EngineConfig
@@ -57,7 +57,7 @@ class Engine:
             max_num_seqs=self._config.max_num_seqs,
             token_budget=self.runner.token_budget,
             prefix_caching=self._config.enable_prefix_caching,
-            max_loras=self._config.max_loras,
+            max_loras=self.runner.adapters.count,
             prompt_lookup_tokens=self._config.prompt_lookup_tokens,
         )
 
@@ -119,13 +119,9 @@ class Engine:
     def _start_group(self, description: ModelDescription) -> None:
         config = self._config
         self._workers = WorkerRanks(config, description)
-        cleanup = ExitStack()
-        cleanup.callback(self._workers.close)
-        self._end_workers = weakref.finalize(self, cleanup.close)
+        self._end_workers = weakref.finalize(self, self._workers.close)
         with self._all_ranks() as workers:
             self.runner, self.limits = start_runner(config, description, workers.start())
-            # This runs first: NCCL ends only once no graph holds one of its collectives.
-            cleanup.callback(self.runner.free_graphs)
             workers.finish_starting()
 
     @contextmanager

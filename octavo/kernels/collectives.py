@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
 _START_TIMEOUT = timedelta(minutes=30)  # ranks load their weights at different speeds
-_ABORT_WAIT_S = 5
 # Or torch's own watchdogs would answer a lost rank by ending the caller's process.
 _LEAVE_FAULTS_TO_US = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_ENVIRONMENT_LOCK = threading.Lock()
 
 
 class Group:
@@ -29,6 +29,7 @@ class Group:
         self.size = size
         self.aborted = False
         self.num_collectives = 0
+        self.on_abort: Callable[[], None] | None = None  # it must free the graphs
         self._backend = backend
         self._ordered = ordered
         self._abort_lock = threading.Lock()
@@ -40,8 +41,13 @@ class Group:
     ) -> Self:
         """Leaves torch's default process group alone, since the caller's program may use it."""
         store = dist.FileStore(rendezvous_file, size)
-        connect = _connect_nccl if device.type == "cuda" else _connect_gloo
-        return cls(rank, size, connect(store, rank, size), ordered)
+        if device.type != "cuda":
+            return cls(rank, size, _connect_gloo(store, rank, size), ordered)
+        group = cls(rank, size, _connect_nccl(store, rank, size), ordered)
+        # NCCL connects in its first collective, and no abort can end that one.
+        with torch.cuda.device(device):
+            group.broadcast(torch.zeros(1, device=device))
+        return group
 
     def set_timeout(self, seconds: float) -> None:
         self._backend._set_default_timeout(timedelta(seconds=seconds))
@@ -80,21 +86,27 @@ class Group:
             raise RuntimeError("a rank was lost")
 
     def abort(self) -> None:
-        """Thread-safe, and it does not block.
+        """Thread-safe, and it does not wait.
 
         NCCL's abort first ends the pending collectives. Then it waits until every CUDA graph that
-        has captured one is freed, which only the thread that it has just released can do.
+        has captured one is freed, and a new collective would wait behind it.
         """
         with self._abort_lock:
-            if self._backend is not None and not self.aborted:
-                self.aborted = True
-                self._aborting = threading.Thread(target=self._backend.abort, daemon=True)
-                self._aborting.start()
+            if self._backend is None or self.aborted:
+                return
+            self.aborted = True
+            self._aborting = threading.Thread(target=self._backend.abort, daemon=True)
+            self._aborting.start()
+        if self.on_abort is not None:
+            self.on_abort()
+            self.on_abort = None  # it refers to what refers to this group
 
-    def wait_for_abort(self) -> None:
-        """But not for ever: a communicator that is leaked costs less than a hang."""
-        if self._aborting is not None:
-            self._aborting.join(_ABORT_WAIT_S)
+    def wait_for_abort(self, timeout: float) -> bool:
+        """Whether it has ended."""
+        if self._aborting is None:
+            return True
+        self._aborting.join(timeout)
+        return not self._aborting.is_alive()
 
     def _run(self, collective: Callable[..., Any], options: Any, *tensors: Any) -> None:
         self.check()
@@ -109,7 +121,7 @@ def _connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # all ranks are on one machine
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = _START_TIMEOUT
-    with _environment(_LEAVE_FAULTS_TO_US):  # so the caller's own groups are not affected
+    with _ENVIRONMENT_LOCK, _environment(_LEAVE_FAULTS_TO_US):  # for this group alone
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 

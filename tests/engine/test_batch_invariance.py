@@ -52,6 +52,12 @@ class Runs:
         loras.insert(place, self._lora)
         return bits(self._llm.generate(prompts, params, lora_request=loras, use_tqdm=False)[place])
 
+    def drafted(self):
+        self._llm.reset_prefix_cache()
+        [plain] = self._llm.generate(self._prompt, PARAMS, use_tqdm=False)
+        prompt = {"prompt_token_ids": self._prompt, "draft_token_ids": plain.outputs[0].token_ids}
+        return bits(*self._llm.generate(prompt, PARAMS, use_tqdm=False))
+
     def cached(self):
         [output] = self._llm.generate(self._prompt, PARAMS, lora_request=self._lora, use_tqdm=False)
         assert output.num_cached_tokens
@@ -60,7 +66,7 @@ class Runs:
 
 def on_triton(folder, **options):
     defaults = {"batch_invariant": True, "max_num_seqs": 33, "max_model_len": 96, "block_size": 4}
-    return LLM(folder, kernel_backend="triton", num_kv_blocks=200, **defaults | options)
+    return LLM(folder, kernel_backend="triton", **defaults | {"num_kv_blocks": 200} | options)
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +84,15 @@ def test_on_triton_alone_batched_chunked_and_cached(one_layer):
     runs = Runs(on_triton(one_layer, **options), length=19)  # more than one tile of keys
     alone = runs.among([])
     assert runs.cached() == alone
+    assert runs.drafted() == alone
     for size in (2, 3, 8, 17, 33):  # the last needs a second tile of rows
         assert runs.among([1 + index % 2 for index in range(size - 1)]) == alone
     for budget in (1, 7):  # a chunk of one token is a decoding step
         chunked = on_triton(one_layer, max_num_batched_tokens=budget, **options)
         assert Runs(chunked, length=19).among([]) == alone
+    cramped = on_triton(one_layer, num_kv_blocks=6, block_size=1, max_model_len=6, **options)
+    assert Runs(cramped, length=3).among([3, 1]) == Runs(cramped, length=3).among([])
+    assert cramped._engine.scheduler.stats().num_preemptions
 
     ordinary = Runs(on_triton(one_layer, batch_invariant=False, **options), length=19)
     assert ordinary.among([]) != ordinary.among([1] * 32)

@@ -17,7 +17,7 @@ _GIVE_UP_S = 60  # so that a test fails instead of hanging
 class LikeNccl:
     """A collective that lacks a rank never raises. It ends, with garbage, at an abort.
 
-    The abort then waits until every graph is freed.
+    The abort then waits until every graph is freed, and no new collective starts meanwhile.
     """
 
     def __init__(self, gloo, graphs):
@@ -43,6 +43,9 @@ class LikeNccl:
 
     def _run(self, collective, *arguments):
         assert not arguments[-1].asyncOp, "it would hop to torch's own stream"
+        if self._released.is_set():
+            assert self.abort_ended.wait(_GIVE_UP_S), "the abort still holds torch's mutex"
+            raise RuntimeError("NCCL communicator was aborted")
         if not self.is_stuck:
             try:
                 return collective(*arguments).wait() and None

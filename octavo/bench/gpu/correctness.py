@@ -18,7 +18,7 @@ from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
 from octavo.kernels.reference import ReferenceKernels
 
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+_TOLERANCES = {"float32": 3e-3, "bfloat16": 0.15}  # in standard deviations of the logits
 SMALL_ENGINE: dict[str, Any] = {
     "num_kv_blocks": 64,
     "max_num_seqs": 8,
@@ -76,7 +76,7 @@ def check_invariance(device: torch.device, dtype: str) -> str:
     length = 300 if is_gpu else 17
     sizes = range(2, 34) if is_gpu else [3]
     engine = start_engine(
-        "1B" if is_gpu else "llama",
+        "1B" if is_gpu else "tiny",
         device,
         dtype=dtype,
         kernel_backend="triton",
@@ -131,10 +131,11 @@ def compare(actual: list[Served], expected: list[Served], dtype: str) -> str:
         redrawn = _redraw(request, ours)
         assert ours.token_ids == redrawn, f"it drew {ours.token_ids}, and not {redrawn}"
         num_same = int(np.cumprod(np.equal(ours.token_ids, theirs.token_ids)).sum())
+        tolerance = _TOLERANCES[dtype] * _numbers(theirs)[-1].std()
         comparable = (slice(None), slice(num_same), slice(num_same + 1))
         for one, other, rows in zip(_numbers(ours), _numbers(theirs), comparable, strict=True):
             gap = np.abs(one[rows] - other[rows]).max(initial=0)
-            assert gap <= _TOLERANCES[dtype], f"logprobs or logits differ by {gap:.2g}"
+            assert gap <= tolerance, f"logprobs or logits differ by {gap:.2g}"
             worst = max(worst, gap)
     return f"logprobs and logits within {worst:.1e}"
 

@@ -26,7 +26,11 @@ def kernel_time(device: torch.device, launch: Launch) -> float:
     """In seconds: the median of many runs, each with a cold L2 cache."""
     if device.type == "cpu":
         return seconds_of(launch)
-    return float(triton.testing.do_bench(launch, return_mode="median")) / 1e3
+    launch()
+    graph = torch.cuda.CUDAGraph()  # or a short kernel's time would be Python's
+    with torch.cuda.graph(graph):
+        launch()
+    return float(triton.testing.do_bench(graph.replay, return_mode="median")) / 1e3
 
 
 def wall_time(device: torch.device, work: Launch) -> float:

@@ -38,6 +38,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "8B": _llama(4096, 14336, 32, 32, 8, 128256, tied=False),
     "gpt2-full": {"model_type": "gpt2"},
     "llama": _llama(256, 320, 2, 4, 2, 1000, tied=True),
+    "tiny": _llama(32, 32, 1, 2, 1, 1000, tied=True),  # for the interpreter
     "gpt2": {
         "model_type": "gpt2",
         "n_embd": 128,
@@ -92,7 +93,7 @@ def random_adapter(engine: Engine, rank: int, every_layer: bool = True, seed: in
     for name, site in sites if every_layer else sites[-1:]:
         a = rng.standard_normal((rank, site.inputs), np.float32)
         b = rng.standard_normal((site.outputs, rank), np.float32)
-        pairs[name] = (a / site.inputs**0.5, b / (10 * rank))
+        pairs[name] = (a / site.inputs**0.5, 0.3 * b / rank**0.5)
     return Adapter.of(pairs, "adapter")
 
 

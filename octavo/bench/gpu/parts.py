@@ -35,9 +35,11 @@ def list_parts(device: torch.device, tune: bool) -> dict[str, Part]:
     has_two = not is_gpu or torch.cuda.device_count() >= (device.index or 0) + 2
     for name, check in ranks.CHECKS.items():
         parts[f"ranks: {name}"] = partial(check, device) if has_two else _lacking("two GPUs")
-    return parts | {
-        f"speed: {name}": partial(measure, device) for name, measure in speed.MEASURES.items()
-    }
+    for name, measure in speed.MEASURES.items():
+        parts[f"speed: {name}"] = partial(measure, device)
+    if is_gpu and torch.cuda.get_device_properties(device).total_memory < 20e9:
+        parts["speed: decode 8B"] = _lacking("20 GB")
+    return parts
 
 
 def _lacking(need: str) -> Part:

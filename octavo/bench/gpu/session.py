@@ -24,6 +24,7 @@ from octavo.kernels.triton.tiles import load_tiles, table_path
 
 _REPORT_VERSION = 1
 _PART_LIMIT_S = 300
+_EXIT_WAIT_S = 30  # a driver can hold up a process that ends
 
 
 def run_session(device: torch.device, only: str, tune: bool, seconds: float, report: Path) -> int:
@@ -63,7 +64,7 @@ def run_apart(part: Part, device: torch.device, seconds: float) -> tuple[str, st
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # the imports take longer than most parts
     results, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_work, args=(part, device, sender))
+    process = context.Process(target=_work, args=(part, device, seconds, sender))
     process.start()
     sender.close()
     assert process.pid is not None
@@ -73,18 +74,19 @@ def run_apart(part: Part, device: torch.device, seconds: float) -> tuple[str, st
         outcome: tuple[str, str] = results.recv()
         return outcome
     except EOFError:
-        process.join()
+        process.join(_EXIT_WAIT_S)
         return "FAIL", f"its process ended with status {process.exitcode}"
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it has started
         process.kill()
-        process.join()
+        process.join(_EXIT_WAIT_S)
         results.close()
 
 
-def _work(part: Part, device: torch.device, results: Connection) -> None:
+def _work(part: Part, device: torch.device, seconds: float, results: Connection) -> None:
     os.setsid()
+    signal.alarm(int(seconds) + _EXIT_WAIT_S)  # even if the check itself is killed meanwhile
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)

@@ -109,10 +109,11 @@ def throughput(device: torch.device) -> str:
     is_gpu = device.type == "cuda"
     jobs = _jobs(device)
     ours = _batch_time(device, jobs)
-    config = transformers.AutoConfig.for_model(**SHAPES["1B" if is_gpu else "llama"])
+    config = transformers.AutoConfig.for_model(**SHAPES["1B" if is_gpu else "tiny"])
     with device:
         peer = transformers.AutoModelForCausalLM.from_config(config, dtype=half_precision(device))
     settings = {} if is_gpu else CPU_CONTINUOUS_BATCHING
+    print(f"      Octavo took {ours:.1f} s", flush=True)  # in case its peer never finishes
     theirs, _ = run_continuous_batching(peer.eval(), jobs, settings)
     return f"{ours:.1f} s, {theirs / ours:.1f}x transformers' continuous batching (target 2x)"
 
@@ -130,7 +131,7 @@ MEASURES: dict[str, Callable[[torch.device], str]] = {
 
 
 def _engine(device: torch.device, shape: str, **options: Any) -> Engine:
-    shape = shape if device.type == "cuda" else "llama"
+    shape = shape if device.type == "cuda" else "tiny"
     dtype = half_precision(device)
     return start_engine(
         shape, device, dtype=dtype, kernel_backend="triton", enable_lora=False, **options

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from octavo.engine.commands import RankInfo
-from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.errors import EngineError
 
 _HEARTBEAT_PERIOD_S = 0.25
 _SILENCE_S = 20.0
@@ -44,7 +44,7 @@ class Watchdog:
         self._progress = progress
         self._on_loss = on_loss
         self._answers: SimpleQueue[RankInfo | Exception] = SimpleQueue()
-        self._cause: Exception | None = None
+        self.cause: Exception | None = None
         self._thread = threading.Thread(target=self._watch, daemon=True)
         # It stands still while this process does, so Ctrl-Z or a suspended machine loses no rank.
         self._clock = 0.0
@@ -80,11 +80,11 @@ class Watchdog:
             raise answer
         return answer
 
-    def wait_for_loss(self, timeout: float) -> Exception | None:
-        self.join(timeout)
-        return self._cause
+    def check(self) -> None:
+        if self.cause is not None:
+            raise self.cause
 
-    def join(self, timeout: float = 1) -> None:
+    def join(self, timeout: float) -> None:
         # The garbage collector can close an engine on any thread.
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(timeout)
@@ -92,8 +92,8 @@ class Watchdog:
     def _watch(self) -> None:
         try:
             self._listen()
-        except (ConfigError, EngineError) as cause:
-            self._cause = cause
+        except Exception as cause:
+            self.cause = cause
             self._answers.put(cause)
             self._on_loss()
 

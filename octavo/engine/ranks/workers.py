@@ -4,6 +4,7 @@ Rank 0 schedules, and sends each plan here. Every rank then runs the same step o
 Commands take the same pipe, so every rank sees them between the same two steps.
 """
 
+import logging
 import os
 import shutil
 import signal
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
@@ -29,7 +32,10 @@ from octavo.engine.runtime.startup import choose_devices, start_runner
 from octavo.engine.step import StepPlan
 from octavo.kernels.collectives import Group
 
+logger = logging.getLogger("octavo")
+
 _EXIT_WAIT_S = 1
+_CLOSE_WAIT_S = 5
 
 
 class WorkerRanks:
@@ -64,10 +70,8 @@ class WorkerRanks:
             ours.send((self._config, self._description, rank, rendezvous_file))
         self._watchdog.start()
         self.answers(timeout=None)  # or a rank that died early would be waited for
-        self._group = _connect(self._config, rendezvous_file, 0, self._devices[0])
-        cause = self._watchdog.wait_for_loss(0)  # then there was no group to abort
-        if cause is not None:
-            raise cause
+        self._group = self._connect_unless_lost(rendezvous_file)
+        self._watchdog.check()  # until now, it had no group to abort
         return self._group
 
     def finish_starting(self) -> None:
@@ -104,21 +108,40 @@ class WorkerRanks:
 
     def explain(self, error: Exception) -> Exception:
         """What rank 0 sees is often just a closed connection. The watchdog may know the cause."""
-        cause = self._watchdog.wait_for_loss(_EXIT_WAIT_S)
-        return cause or EngineError(f"the tensor-parallel group failed: {error}")
+        self._watchdog.join(_EXIT_WAIT_S)
+        return self._watchdog.cause or EngineError(f"the tensor-parallel group failed: {error}")
 
     def close(self) -> None:
         if not self.owner.is_this_process:
             return
+        give_up = time.monotonic() + _CLOSE_WAIT_S
         self._end_ranks()
-        self._watchdog.join()
+        self._watchdog.join(_EXIT_WAIT_S)
         for process, pipe in zip(self._processes, self._pipes, strict=True):
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_WAIT_S)
+                process.wait(give_up - time.monotonic())
             pipe.close()
-        self._group.wait_for_abort()
+        if not self._group.wait_for_abort(give_up - time.monotonic()):
+            logger.warning("warning: the ranks' communicator did not end, and keeps its memory")
         shutil.rmtree(self._folder, ignore_errors=True)
         torch.set_num_threads(self._original_threads)
+
+    def _connect_unless_lost(self, rendezvous_file: str) -> Group:
+        """On a thread that can be left behind, since nothing interrupts a rendezvous."""
+        connected: Future[Group] = Future()
+
+        def connect() -> None:
+            try:
+                connected.set_result(_connect(self._config, rendezvous_file, 0, self._devices[0]))
+            except Exception as error:
+                connected.set_exception(error)
+
+        connecting = threading.Thread(target=connect, daemon=True)
+        connecting.start()
+        while connecting.is_alive():
+            self._watchdog.check()
+            connecting.join(0.1)
+        return connected.result()
 
     def _end_ranks(self) -> None:
         """Frees rank 0 wherever it waits: on a full pipe, in gloo, or for a GPU."""

@@ -23,7 +23,7 @@ class AdapterSlots:
     ) -> None:
         self._sites = sites
         self._kernels = kernels
-        self._count = count
+        self.count = count
         self._max_rank = max_rank
 
     @property
@@ -35,7 +35,10 @@ class AdapterSlots:
         banks = [site.bank for site in self._sites.values() if site.bank is not None]
         return sum(bank.a.nbytes + bank.b.nbytes for bank in banks)
 
-    def reserve(self) -> None:
+    def reserve(self, count: int) -> None:
+        """That many empty slots, instead of those that there were."""
+        self.release()
+        self.count = count
         for site in self._sites.values():
             self._bank_of(site)
 
@@ -74,7 +77,7 @@ class AdapterSlots:
             inputs = len(range(site.inputs)[site.input_shard])
             outputs = sum(len(range(site.outputs)[rows]) for rows in site.output_shards)
             rank = _padded(self._max_rank)
-            spec = LoraSpec(self._count, inputs, rank, outputs, site.dtype, site.device)
+            spec = LoraSpec(self.count, inputs, rank, outputs, site.dtype, site.device)
             site.bank = self._kernels.allocate_lora(spec)
         return site.bank
 

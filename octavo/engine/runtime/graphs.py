@@ -59,13 +59,16 @@ class StepGraphs:
         self._pool = torch.cuda.graph_pool_handle() if self._hidden.is_cuda else None
         # torch's default capture stream stays on whichever GPU was current at its first use.
         self._stream = torch.cuda.Stream() if self._hidden.is_cuda else None
+        self._replays: dict[BatchShape, Callable[[], None]] = {}
 
+    def capture(self) -> None:
         shapes = set()
-        for adapters in {False, has_adapters}:
+        for adapters in {False, self._inputs.adapter_slots is not None}:
             shapes |= {self._shape(size, True, adapters) for size in self._decode_sizes}
             shapes |= {self._shape(size, False, adapters) for size in self._mixed_sizes}
         # Largest first, so that the smaller ones fit in the memory that it leaves in the pool.
-        self._replays = {shape: self._capture(shape) for shape in sorted(shapes, reverse=True)}
+        for shape in sorted(shapes, reverse=True):
+            self._replays[shape] = self._capture(shape)
 
     def shape_for(self, spans: Spans) -> BatchShape | None:
         """None if the step has to run eagerly."""

@@ -1,6 +1,7 @@
 """Sizes the KV cache from the memory that is really free."""
 
 import gc
+import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,11 @@ from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.warmup import run_largest_steps
 from octavo.kernels.collectives import Group
 
-_GPU_HEADROOM = 512 * 2**20  # for fragmentation, and for what the driver and NCCL hold
+logger = logging.getLogger("octavo")
+
+_GPU_HEADROOM = 512 * 2**20  # for fragmentation, and for CUDA's context and NCCL's buffers
+_MOST_FOR_GRAPH_DRIVER = 2**30  # a larger change in free memory is another process's
+_LORA_SHARE = 0.25  # of what the slots and the KV cache have between them
 _CACHED_TOKENS = 2**18  # room for prefixes, even if few and short sequences run at once
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -27,6 +32,7 @@ def count_kv_blocks(
         remedy = f"{uses}. Raise gpu_memory_utilization"
         if runner.adapters.enabled:
             remedy += ", set enable_lora=False"
+            budget = _add_lora_slots(runner, config.max_loras, budget)
     else:
         budget = int(_free_host_memory() * config.cpu_memory_utilization / runner.group.size)
         remedy = "raise cpu_memory_utilization"
@@ -69,6 +75,12 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def reserved_in_use() -> int:
+    """On the current GPU, without what torch merely keeps for reuse."""
+    release_memory()
+    return torch.cuda.memory_reserved()
+
+
 def _least_of_ranks(value: int, group: Group, device: torch.device) -> int:
     values = group.gather(torch.tensor([value], device=device))
     return min(int(each) for each in values)
@@ -78,33 +90,51 @@ def _gpu_budget(
     runner: Runner, config: EngineConfig, reserved_before: int, with_graphs: bool
 ) -> tuple[int, str]:
     """The bytes left for KV, and in words what takes the others. Each part is measured."""
-    loaded = _reserved_in_use()
+    loaded = reserved_in_use()
     torch.cuda.reset_peak_memory_stats()
     run_largest_steps(runner, config.max_logprobs)
     step = torch.cuda.max_memory_reserved() - loaded
-    if with_graphs:  # on trial: they hold the addresses of a cache that is about to be replaced
-        runner.capture_graphs()
-    graphs = _reserved_in_use() - loaded
-    free, total = torch.cuda.mem_get_info()
-    runner.free_graphs()
     release_memory()
-
+    free, total = torch.cuda.mem_get_info()
     uses = {
         "weights": loaded - reserved_before - runner.adapters.num_bytes,
-        "LoRA slots": runner.adapters.num_bytes,
-        "graphs": graphs,
+        "one LoRA slot": runner.adapters.num_bytes,
+        "graphs": _graph_bytes(runner) if with_graphs else 0,
         "the largest step": step,
         "headroom": _GPU_HEADROOM,
     }
-    held = loaded - reserved_before + graphs
-    available = min(int(total * config.gpu_memory_utilization), held + free)
+    available = min(int(total * config.gpu_memory_utilization), loaded - reserved_before + free)
     words = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in uses.items())
     return available - sum(uses.values()), f"of {available / 1e9:.2f} GB, {words}"
 
 
-def _reserved_in_use() -> int:
+def _graph_bytes(runner: Runner) -> int:
+    """By a trial: graphs hold the addresses of a cache that is about to be replaced."""
+    reserved = reserved_in_use()
+    free, _ = torch.cuda.mem_get_info()
+    runner.capture_graphs()
+    in_torch = reserved_in_use() - reserved
+    in_driver = free - torch.cuda.mem_get_info()[0] - in_torch
+    runner.graphs = None
     release_memory()
-    return torch.cuda.memory_reserved()
+    return in_torch + min(max(in_driver, 0), _MOST_FOR_GRAPH_DRIVER)
+
+
+def _add_lora_slots(runner: Runner, wanted: int, budget: int) -> int:
+    """Returns what is left. LoRA is on by default, so it must not crowd out the KV cache."""
+    slot_bytes = runner.adapters.num_bytes
+    affordable = int((budget + slot_bytes) * _LORA_SHARE) // slot_bytes
+    count = _least_of_ranks(min(max(affordable, 1), wanted), runner.group, runner.device)
+    if count < wanted and budget > 0 and runner.group.rank == 0:
+        logger.warning(
+            "warning: a batch holds at most %d adapters, and not max_loras=%d, to leave room for"
+            " the KV cache. Lower max_lora_rank for more, or set enable_lora=False",
+            count,
+            wanted,
+        )
+    runner.adapters.reserve(count)
+    release_memory()
+    return budget - (count - 1) * slot_bytes
 
 
 def _free_host_memory() -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
 from octavo.engine.runtime.kv_cache import allocate_tensors, assign_layers, copy_blocks
 from octavo.engine.runtime.rows import Rows, expand
 from octavo.engine.runtime.sampler import Sampler
-from octavo.engine.runtime.scoring import score_tokens
+from octavo.engine.runtime.scoring import DeviceScores, score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import FAILED, Candidates, Spans, StepPlan, StepResult
@@ -81,7 +82,7 @@ class Runner:
         self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prompt_top_k = np.zeros(num_rows, np.int32)
         self._returns_logits = np.zeros(num_rows, np.bool_)
-        self._slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
+        self.slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
 
     def allocate_cache(self, num_kv_blocks: int) -> None:
         """Take the memory of that many blocks of every layer, for all cache groups to share."""
@@ -99,29 +100,32 @@ class Runner:
         sites = self.weights.lora_sites().values()  # every projection in the blocks
         num_shares = len(self.model.decoder.blocks) * self.group.size
         weights_per_layer = sum(site.inputs * site.outputs for site in sites) // num_shares
-        most_tokens = most_graphed_tokens(weights_per_layer, self.token_budget)
+        largest_step = min(self.token_budget, self.rows.count * self.rows.max_length)
+        most_tokens = most_graphed_tokens(weights_per_layer, largest_step)
         # Not a method of the runner: a reference cycle would keep its memory after it is dropped.
         forward = partial(self.model.forward, caches=self.layer_caches)
         self.graphs = StepGraphs(forward, self.rows, most_tokens, self.adapters.enabled)
+        self.graphs.capture()
 
     def free_graphs(self) -> None:
+        """From any thread. Nothing can run afterwards, unless they are captured again."""
         if self.graphs is not None:
             self.graphs.free()
-            self.graphs = None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Calling the result waits for it."""
         with running_on(self.device):
             hidden = self.forward(plan)
-            outputs = (
-                *self._sample(hidden, plan.spans, plan.masks),
+            outputs = chain(
+                self._sample(hidden, plan.spans, plan.masks),
+                [self._prompt_logits(hidden, plan.spans)],
                 self._score_prompts(hidden, plan.spans),
-                self._prompt_logits(hidden, plan.spans),
             )
             wait_for_arrays = download(outputs, self.device, self.group)
 
         def wait() -> StepResult:
-            token_ids, scores, logits, candidates, prompt_scores, prompt_logits = wait_for_arrays()
+            token_ids, scores, logits, candidates, prompt_logits, *scored = wait_for_arrays()
+            prompt_scores = [np.concatenate(slices) for slices in zip(*scored, strict=True)]
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
                 TokenScores(*scores) if scores else None,
@@ -175,20 +179,17 @@ class Runner:
         token_ids = torch.where(sampled.finite, sampled.token_ids, FAILED)
         return _Samples([token_ids], sampled.scores or (), returned, sampled.candidates)
 
-    def _score_prompts(self, hidden: Tensor, spans: Spans) -> Sequence[Tensor]:
+    def _score_prompts(self, hidden: Tensor, spans: Spans) -> Iterator[DeviceScores]:
         counts = spans.score_until - spans.score_from
         if not counts.any():
-            return ()
+            return
         rows, positions = expand(spans.rows, spans.score_from, counts)
         tokens = positions + np.repeat(spans.offsets, counts)
         indices, row_of, next_position = upload_indices(self.device, tokens, rows, positions + 1)
-        targets = self.rows.token_ids[row_of, next_position].split(self._slice_rows)
+        targets = self.rows.token_ids[row_of, next_position].split(self.slice_rows)
         top_k = int(self._prompt_top_k[rows].max())
-        slices = [
-            score_tokens(self.kernels, logits, token_ids, top_k)
-            for logits, token_ids in zip(self._logits(hidden, indices), targets, strict=True)
-        ]
-        return [torch.cat(parts) for parts in zip(*slices, strict=True)]
+        for logits, token_ids in zip(self._logits(hidden, indices), targets, strict=True):
+            yield score_tokens(self.kernels, logits, token_ids, top_k)
 
     def _prompt_logits(self, hidden: Tensor, spans: Spans) -> Iterable[Tensor]:
         if not spans.returns_logits.any():
@@ -198,5 +199,5 @@ class Runner:
 
     def _logits(self, hidden: Tensor, indices: Tensor) -> Iterator[Tensor]:
         """Slice by slice, so that the device's memory does not grow with a prompt's length."""
-        for part in indices.split(self._slice_rows):
+        for part in indices.split(self.slice_rows):
             yield self.model.head(hidden[part])

@@ -117,10 +117,13 @@ class Sampler:
         """
         beams = settings["candidates"] > 0
         num_candidates = int(settings["candidates"].max())
-        edits_beams = bool(settings["edited"][beams].any())
+        # The others are ranked by their logits even now, or a neighbour could reorder a near tie.
+        edited_beams = beams & settings["edited"]
+        edits_beams = bool(edited_beams.any())
         raw = self._rows_of(logits, beams, copy=edits_beams)
         if edits_beams:
-            logits[self._indices_of(beams)] = all_logprobs(self._kernels, raw)
+            own = self._rows_of(raw, edited_beams[beams])
+            logits[self._indices_of(edited_beams)] = all_logprobs(self._kernels, own)
         edited = np.flatnonzero(settings["edited"]).tolist()
         if edited:
             targets = [Target(i, self._edits[rows[i]], int(lengths[i])) for i in edited]
@@ -129,7 +132,8 @@ class Sampler:
             return []
         if edits_beams:
             scores = self._rows_of(logits, beams)
-            return best_edited_candidates(self._kernels, scores, raw, num_candidates)
+            is_edited = self._upload(edited_beams[beams])
+            return best_edited_candidates(self._kernels, scores, raw, is_edited, num_candidates)
         return best_candidates(self._kernels, raw, num_candidates)
 
     def _draw(

@@ -44,11 +44,13 @@ def best_candidates(kernels: Kernels, logits: Tensor, count: int) -> list[Tensor
 
 
 def best_edited_candidates(
-    kernels: Kernels, scores: Tensor, logits: Tensor, count: int
+    kernels: Kernels, scores: Tensor, logits: Tensor, is_edited: Tensor, count: int
 ) -> list[Tensor]:
-    """The same, for `scores` that are the logprobs after bias, bans and penalties."""
+    """The same. An edited row's `scores` are its logprobs after bias, bans and penalties."""
     token_ids = kernels.top_tokens(scores, count)
     raw = logits.gather(1, token_ids)
     surveys = [kernels.survey(logits, column) for column in raw.T]
     ranks = torch.stack([survey.num_above for survey in surveys], dim=1) + 1
-    return [token_ids, scores.gather(1, token_ids), surveys[0].logprobs(raw), ranks]
+    logprobs = surveys[0].logprobs(raw)
+    best_scores = torch.where(is_edited[:, None], scores.gather(1, token_ids), logprobs)
+    return [token_ids, best_scores, logprobs, ranks]

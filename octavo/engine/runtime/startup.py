@@ -14,7 +14,12 @@ from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
-from octavo.engine.runtime.memory import check_weights_fit, count_kv_blocks, weight_bytes
+from octavo.engine.runtime.memory import (
+    check_weights_fit,
+    count_kv_blocks,
+    reserved_in_use,
+    weight_bytes,
+)
 from octavo.engine.runtime.runner import Runner, running_on
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
@@ -30,8 +35,10 @@ def start_runner(
     device = choose_devices(config)[group.rank]
     try:
         with running_on(device):
-            reserved_before = torch.cuda.memory_reserved() if device.type == "cuda" else 0
+            reserved_before = reserved_in_use() if device.type == "cuda" else 0
             runner = _load(config, description, device, group)
+            if group.size > 1:
+                group.on_abort = runner.free_graphs
             num_blocks = _warm_up(runner, config, reserved_before)
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
@@ -124,8 +131,8 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     with_graphs = tuned_gpu and not config.enforce_eager
     if tuned_gpu:
         warmup.check_kernels(runner, config.batch_invariant)
-    if on_gpu:
-        runner.adapters.reserve()
+    if on_gpu:  # the budget adds the others, if they fit
+        runner.adapters.reserve(1 if config.num_kv_blocks is None else config.max_loras)
     runner.allocate_cache(0)
     warmup.compile_kernels(runner)
     if not on_gpu:

@@ -17,10 +17,11 @@ from octavo.kernels import conformance
 _EVERY_KERNEL = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
 _PLAIN = SamplingParams(temperature=0)
 _CHECKED_SPANS = 3  # not a graph's size, so padding is checked too
+_CHECKED_LENGTH = 12  # too long for the tile of decoding
 
 
 def compile_kernels(runner: Runner) -> None:
-    on_gpu = runner.device.type == "cuda"
+    on_gpu = runner.device.type == "cuda" and runner.kernels.capturable
     max_length = runner.rows.max_length
     for wanted in runner.kernels.span_lengths if on_gpu else (2,):
         length = min(wanted, max_length)
@@ -55,6 +56,8 @@ def check_kernels(runner: Runner, batch_invariant: bool) -> None:
     for case in conformance.ESSENTIAL_CASES + more_cases:
         try:
             conformance.check(case, runner.kernels, setup)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # a kernel that does not compile has the same remedy
             raise ConfigError(
                 f"the {case!r} kernel does not match the reference on {runner.device}. Use"
@@ -66,20 +69,21 @@ def check_graphs(runner: Runner) -> None:
     """A decoding and a mixed step at the end of a few blocks of random KV."""
     num_groups = len(runner.cache_groups)
     num_blocks = len(runner.caches[0].keys) - 1
-    count = min(_CHECKED_SPANS, runner.rows.count, num_blocks // num_groups)
-    if count == 0:  # no request fits in such a cache
+    length = min(_CHECKED_LENGTH, runner.rows.max_length)
+    width = math.ceil(length / runner.rows.block_size)
+    count = min(_CHECKED_SPANS, runner.rows.count, num_blocks // (num_groups * width))
+    if count == 0:  # hardly a request fits in such a cache
         return
-    used = slice(1, 1 + count * num_groups)
+    tables = 1 + np.arange(count * num_groups * width).reshape(count, num_groups, width)
+    used = slice(1, 1 + tables.size)
     generator = torch.Generator(runner.device).manual_seed(0)
     for cache in runner.caches:
         cache.keys[used].normal_(generator=generator)
         cache.values[used].normal_(generator=generator)
-    length = min(runner.rows.block_size, runner.rows.max_length)
     setups = []
     for row in range(count):
-        tables = [[1 + row * num_groups + group] for group in range(num_groups)]
         setup = _setup(runner, row, length, _PLAIN, encoder_length=length)
-        setups.append(replace(setup, block_tables=tables, encode=False))
+        setups.append(replace(setup, block_tables=tables[row].tolist(), encode=False))
     decodes = [Span(row, length - 1, length) for row in range(count)]
     chunk = Span(0, length // 4, length)
     for spans in (decodes, [chunk, *decodes[1:]]):
@@ -110,19 +114,22 @@ def _largest_plan(runner: Runner, params: SamplingParams) -> StepPlan:
     # Where one row differs, the sampler copies the logits of all the others. So the last is plain.
     num_demanding = max(count - 1, 1)
     most_samples = min(count + MAX_DRAFTED_PER_STEP, runner.token_budget)
-    lengths = _shares(runner.token_budget, num_demanding, rows.max_length)
-    samples = _shares(most_samples, num_demanding, rows.max_length)
-    # The first has the longest context, and the longest input for an encoder.
-    ends = [rows.max_length, *lengths[1:]]
+    samples = [*_shares(most_samples, num_demanding, rows.max_length), 1]
+    scores_left = 2 * runner.slice_rows  # no more are ever on the device at once
     spans = []
     setups = []
-    for row, end in enumerate(ends):
-        spans.append(_span(row, end - lengths[row], end, samples[row]))
-        setups.append(_setup(runner, row, end, params, encoder_length=end))
-    if count > 1:
-        spans.append(_span(count - 1, 0, 1, samples=1))
-        setups.append(_setup(runner, count - 1, 1, _PLAIN, encoder_length=1))
-    masks = np.full((sum(samples), math.ceil(runner.vocab_size / 8)), 0xFF, np.uint8)
+    for row, share in enumerate(_shares(runner.token_budget, count, rows.max_length)):
+        length = max(share, samples[row])
+        # The first has the longest context, and the longest input for an encoder.
+        end = rows.max_length if row == 0 else length
+        num_scored = min(length, scores_left)
+        scores_left -= num_scored
+        span = _span(row, end - length, end, samples[row])
+        spans.append(span._replace(score_until=span.start + num_scored))
+        own_params = params if row < num_demanding else _PLAIN
+        setups.append(_setup(runner, row, end, own_params, encoder_length=end))
+    num_guided = sum(samples[:num_demanding])
+    masks = np.full((num_guided, math.ceil(runner.vocab_size / 8)), 0xFF, np.uint8)
     plan = StepPlan(Spans.of(spans), setups, masks=[masks])
     return _with_adapter(runner, plan) if runner.adapters.enabled else plan
 

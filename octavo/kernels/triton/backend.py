@@ -1,4 +1,4 @@
-"""The Triton backend. Matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
+"""The Triton backend, and its batch-invariant variant."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ mend_interpreter()
 
 
 class TritonKernels(ReferenceKernels):
+    """Matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
+
     capturable = True
     span_lengths: tuple[int, ...] = (1, attention.SHORT_SPAN + 1, attention.LONG_SPAN)
 

@@ -117,8 +117,8 @@ def _parse_tile(name: str, values: object) -> Tile:
     for field, value in values.items():
         if type(value) is not int or value < 0:
             raise ValueError(f"{field} of {name!r} is {value!r}, and not a count")
-    for field in ("rows", "depth", "columns"):
+    for field, least in [("rows", 16), ("depth", 16), ("columns", 16), ("warps", 1)]:
         size = values[field]
-        if getattr(DEFAULT_TILES[name], field) and (size < 16 or size.bit_count() != 1):
-            raise ValueError(f"{field} of {name!r} is {size}, and not a power of two from 16")
+        if getattr(DEFAULT_TILES[name], field) and (size < least or size.bit_count() != 1):
+            raise ValueError(f"{field} of {name!r} is {size}, and not a power of two from {least}")
     return Tile(**values)

@@ -94,7 +94,7 @@ def the_second_gpu_is_never_made_current(patch):
 
 @bug("cannot become a NumPy array")
 def results_are_never_copied(patch):
-    patch(runner, "download", lambda outputs, *_: [x.numpy() for x in outputs[0]])
+    patch(runner, "download", lambda outputs, *_: [x.numpy() for x in next(outputs)])
 
 
 @bug("pinned memory is read before its copy")
@@ -163,7 +163,7 @@ def the_cache_moves_after_the_capture(patch):
 
 @bug("memory that was freed after its capture", **WITH_LORA)
 def loading_an_adapter_moves_its_banks(patch):
-    after(patch, AdapterSlots, "load", lambda self, *_: self.release() or self.reserve())
+    after(patch, AdapterSlots, "load", lambda self, *_: self.reserve(1))
 
 
 @bug("waits while serving: a graph capture", **WITH_LORA)

@@ -13,6 +13,7 @@ from octavo.engine.commands import Ping
 from octavo.engine.request import Request
 from octavo.engine.runtime import memory
 from octavo.engine.runtime.graphs import graph_sizes, most_graphed_tokens
+from octavo.engine.runtime.startup import start_runner
 from octavo.engine.runtime.transfer import fence
 from octavo.kernels.collectives import Group
 from tests.support.simulated_engine import SimulatedLLM, needs_interpreter
@@ -137,12 +138,34 @@ def test_the_most_demanding_requests_stay_within_the_memory_share(start, monkeyp
     assert 0.75 * CAPACITY < device.peak <= 0.8 * CAPACITY
 
 
+def test_lora_slots_leave_most_of_the_memory_to_the_cache(start, monkeypatch, caplog):
+    monkeypatch.setattr(memory, "_GPU_HEADROOM", 2**16)
+    simulated = start(**FULL | {"max_loras": 1000}, enforce_eager=True)
+    runner = simulated.engine.runner
+    cache_bytes = 2 * runner.caches[0].keys.nbytes
+    assert cache_bytes / runner.adapters.num_bytes == pytest.approx(3, abs=0.2)
+    assert f"at most {runner.adapters.count} adapters, and not max_loras=1000" in caplog.text
+    assert simulated.engine.scheduler._cache.lora_slots._num_slots == runner.adapters.count
+    assert simulated.gpu.device().peak <= 0.8 * CAPACITY
+
+
+def test_what_torch_keeps_for_reuse_is_not_taken_for_free_memory(start, monkeypatch):
+    def start_after_a_trainer(*arguments):
+        torch.empty(CAPACITY // 8, device="cuda")
+        return start_runner(*arguments)
+
+    monkeypatch.setattr(memory, "_GPU_HEADROOM", 2**16)
+    monkeypatch.setattr("octavo.engine.engine.start_runner", start_after_a_trainer)
+    simulated = start(**FULL, enforce_eager=True)
+    assert simulated.gpu.device().reserved <= 0.8 * CAPACITY
+
+
 def test_a_full_gpu_says_what_fills_it(start):
-    message = r"weights [\d.]+, LoRA slots [\d.]+, graphs .* set enable_lora=False"
+    message = r"weights [\d.]+, one LoRA slot [\d.]+, graphs .* set enable_lora=False"
     with pytest.raises(ConfigError, match=message):
         start(**FULL, max_num_batched_tokens=1)
     with pytest.raises(ConfigError, match=r"its LoRA slots \(see enable_lora\) .* do not fit"):
-        start(**FULL | {"max_loras": 1000})
+        start(**FULL | {"max_loras": 1000, "num_kv_blocks": 8})
 
 
 def test_a_whole_start_passes_its_checks_and_closing_frees_the_device(start):

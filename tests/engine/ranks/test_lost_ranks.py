@@ -2,14 +2,17 @@
 
 import gc
 import os
+import threading
+from multiprocessing import Pipe
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
-from octavo import LLM, EngineError, SamplingParams
-from octavo.engine.ranks import watchdog
+from octavo import LLM, AsyncLLM, EngineError, SamplingParams
+from octavo.engine.commands import Ping
+from octavo.engine.ranks import watchdog, workers
 from octavo.kernels import collectives
 from tests.support.forking import forked_children
 from tests.support.like_nccl import like_nccl
@@ -42,12 +45,13 @@ def test_an_engine_frees_its_graphs_before_it_ends_its_group(start, how):
 
 
 @pytest.mark.slow
-def test_closing_does_not_wait_for_an_abort_that_never_ends(start, monkeypatch):
-    monkeypatch.setattr(collectives, "_ABORT_WAIT_S", 0.1)
+def test_closing_does_not_wait_for_an_abort_that_never_ends(start, monkeypatch, caplog):
+    monkeypatch.setattr(workers, "_CLOSE_WAIT_S", 0.1)
     llm, _, nccl = start()
     leaked = dict(llm._engine.runner.graphs._replays)
     llm.close()
     assert not nccl.abort_ended.is_set()
+    assert "communicator did not end" in caplog.text
     leaked.clear()
     assert nccl.abort_ended.wait(30)
 
@@ -65,6 +69,8 @@ def test_a_rank_that_is_lost_in_mid_collective(start, monkeypatch, fault, cause)
     def lose_the_rank_first(*arguments):
         nccl.allreduce = allreduce
         getattr(rank, fault)()
+        if fault == "kill":  # the worst moment: the abort begins just before this collective
+            nccl._released.wait(DEADLINE_S)
         return allreduce(*arguments)
 
     nccl.allreduce = lose_the_rank_first
@@ -96,8 +102,57 @@ def test_a_rank_that_freezes_while_idle_is_ended(tiny):
         llm.generate("Hi")
 
 
+@pytest.mark.slow
+def test_a_rank_that_dies_during_the_rendezvous(tiny, monkeypatch):
+    over = threading.Event()
+
+    def connect_alone(*arguments):
+        ranks[0].kill()
+        over.wait(DEADLINE_S)
+
+    monkeypatch.setattr(workers, "_connect", connect_alone)
+    with forked_children() as ranks, pytest.raises(EngineError, match="rank 1 ended with status"):
+        LLM(tiny("gpt2"), device="cpu", tensor_parallel_size=2)
+    over.set()
+
+
+@pytest.mark.slow
+async def test_a_frozen_rank_fails_a_replicas_engine(tiny, tmp_path, monkeypatch):
+    """Long before `stall_timeout_s`, which is all that its client could go by."""
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+if "octavo.replicas.process.main" in sys.orig_argv:
+    from octavo.engine.ranks import watchdog
+    from tests.support.like_nccl import like_nccl
+    watchdog._SILENCE_S = 2
+    patched = like_nccl()
+    patched.__enter__()
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    async with AsyncLLM(tiny("gpt2"), device="cpu", tensor_parallel_size=2) as llm:
+        reply = await llm._client.control(Ping())
+        psutil.Process(reply.ranks[1].pid).suspend()
+        with pytest.raises(EngineError, match="rank 1 has been silent for 2 s"):
+            [output async for output in llm.generate("Hi")]
+
+
+def test_a_pause_of_all_ranks_loses_none(monkeypatch):
+    """As after Ctrl-Z: a minute passes between two looks, and the heartbeat comes a bit later."""
+    ours, theirs = Pipe()
+    seconds = iter([0, 60, 60.25, 60.5])
+    looks = iter([[], [], [ours]])
+    theirs.send(EngineError("the rank's own words"))
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    monkeypatch.setattr(watchdog, "wait", lambda *_: next(looks))
+    dog = watchdog.Watchdog([ours], [], progress=lambda: 0, on_loss=lambda: None)
+    dog.tighten(stall_timeout_s=2)
+    dog.start()
+    with pytest.raises(EngineError, match="own words"):
+        dog.next_answer(DEADLINE_S)
+
+
 def test_the_stated_limits_add_up_to_less_than_30_seconds():
-    assert watchdog._SILENCE_S + collectives._ABORT_WAIT_S <= 25
+    assert watchdog._SILENCE_S + workers._EXIT_WAIT_S + workers._CLOSE_WAIT_S < 30
 
 
 def test_torch_is_told_not_to_end_the_process_and_other_groups_are_not(monkeypatch):

@@ -40,7 +40,9 @@ def test_graph_check_names_the_way_out(runner, monkeypatch, shape):
     warmup.check_graphs(runner)
 
 
-def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeypatch):
+@pytest.mark.parametrize("num_rows", [2, 6])
+def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeypatch, num_rows):
+    monkeypatch.setattr(runner.rows, "count", num_rows)
     plans = []
     launch = runner.launch
     monkeypatch.setattr(runner, "launch", lambda plan: plans.append(plan) or launch(plan))

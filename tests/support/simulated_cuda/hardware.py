@@ -150,4 +150,5 @@ class Graph:
         if any(block.is_freed and block.pool is not self.pool for block in self.blocks):
             raise SimulatedCudaError("a graph uses memory that was freed after its capture")
         self._gpu.counts.launches["graph"] += 1
-        self._device.queue.extend(self.work)
+        if not self._gpu.is_dry:
+            self._device.queue.extend(self.work)

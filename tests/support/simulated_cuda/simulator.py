@@ -45,7 +45,7 @@ class SimulatedCuda:
         self._current = 0
         self._blocks = {}  # by address
         self._variants = set()
-        self._is_dry = False
+        self.is_dry = False
 
     @contextmanager
     def installed(self):
@@ -69,11 +69,11 @@ class SimulatedCuda:
     @contextmanager
     def dry_run(self):
         """Launches are checked and counted, and take their memory, but they compute nothing."""
-        self._is_dry = True
+        self.is_dry = True
         try:
             yield
         finally:
-            self._is_dry = False
+            self.is_dry = False
 
     def count_afresh(self):
         self.counts = Counts()
@@ -127,7 +127,7 @@ class SimulatedCuda:
             device.capturing.blocks |= blocks
             return
         self.counts.launches[kind] += 1
-        device.queue.append(_do_nothing if self._is_dry else work)
+        device.queue.append(_do_nothing if self.is_dry else work)
         for block in blocks:
             block.last_use = device.mark()
 

@@ -80,6 +80,7 @@ def test_greedy_tokens_are_transformers(tiny, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama", "gpt2", "flan-t5"])
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # in padding, which may hold anything
 def test_whole_engine_on_triton(tiny, model):
     prompts = random_prompts(3, 21, 18)
     params = SamplingParams(seed=3, max_tokens=4, logprobs=2, prompt_logprobs=1)

@@ -63,22 +63,17 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Launch step N + 1, then retire step N, so that the device never waits for Python."""
-        if self._workers is None:
+        with self._stepping():
             self._step()
-        else:
-            with self._all_ranks() as workers, workers.deadline():
-                self._step()
         deltas = self._retired
         self._retired = []
         return deltas
 
     def finish_steps(self) -> None:
         """Retire the steps in flight. The next `step` returns their deltas."""
-        if self._workers is None:
-            self._retire_all()
-        else:
-            with self._all_ranks() as workers, workers.deadline():
-                self._retire_all()
+        with self._stepping():
+            while self._in_flight:
+                self._retire_oldest()
 
     def execute(self, command: Command) -> Reply:
         """Carry out a command between two steps, and wait for every rank."""
@@ -112,10 +107,6 @@ class Engine:
         wait_for_result = self._in_flight.popleft()
         self._retired += self.scheduler.retire(wait_for_result())
 
-    def _retire_all(self) -> None:
-        while self._in_flight:
-            self._retire_oldest()
-
     def _start_group(self, description: ModelDescription) -> None:
         config = self._config
         self._workers = WorkerRanks(config, description)
@@ -123,6 +114,14 @@ class Engine:
         with self._all_ranks() as workers:
             self.runner, self.limits = start_runner(config, description, workers.start())
             workers.finish_starting()
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        if self._workers is None:
+            yield
+        else:
+            with self._all_ranks() as workers, workers.deadline():
+                yield
 
     @contextmanager
     def _all_ranks(self) -> Iterator[WorkerRanks]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -10,14 +11,16 @@ from octavo.bench.gpu import correctness, memory, ranks, speed, tuning
 Part = Callable[[], str]
 
 
-class NotApplicableError(Exception):
-    """This machine cannot run the part."""
+class Needs(NamedTuple):
+    """Stands for a part that this machine cannot run."""
+
+    what: str
 
 
-def list_parts(device: torch.device, tune: bool) -> dict[str, Part]:
+def list_parts(device: torch.device, tune: bool) -> dict[str, Part | Needs]:
     """Tuning comes first, so that the others check and time its tiles."""
     is_gpu = device.type == "cuda"
-    parts: dict[str, Part] = {}
+    parts: dict[str, Part | Needs] = {}
     if tune:
         parts |= {f"tune {name}": partial(tuning.tune, device, name) for name in tuning.TUNED}
     # The interpreter's bfloat16 is wrong.
@@ -30,21 +33,13 @@ def list_parts(device: torch.device, tune: bool) -> dict[str, Part]:
             graphs = partial(correctness.check_graphs, device, shape, dtype)
             parts[f"graphs {shape} {dtype}"] = graphs
         parts[f"batch invariance {dtype}"] = partial(correctness.check_invariance, device, dtype)
-    parts["memory"] = partial(memory.check_peak, device) if is_gpu else _lacking("a GPU")
+    parts["memory"] = partial(memory.check_peak, device) if is_gpu else Needs("a GPU")
 
     has_two = not is_gpu or torch.cuda.device_count() >= (device.index or 0) + 2
     for name, check in ranks.CHECKS.items():
-        parts[f"ranks: {name}"] = partial(check, device) if has_two else _lacking("two GPUs")
+        parts[f"ranks: {name}"] = partial(check, device) if has_two else Needs("two GPUs")
     for name, measure in speed.MEASURES.items():
         parts[f"speed: {name}"] = partial(measure, device)
     if is_gpu and torch.cuda.get_device_properties(device).total_memory < 20e9:
-        parts["speed: decode 8B"] = _lacking("20 GB")
+        parts["speed: decode 8B"] = Needs("20 GB")
     return parts
-
-
-def _lacking(need: str) -> Part:
-    return partial(_decline, f"it needs {need}")
-
-
-def _decline(reason: str) -> str:
-    raise NotApplicableError(reason)

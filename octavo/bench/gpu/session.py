@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 import octavo
-from octavo.bench.gpu.parts import NotApplicableError, Part, list_parts
+from octavo.bench.gpu.parts import Needs, Part, list_parts
 from octavo.kernels.triton.tiles import load_tiles, table_path
 
 _REPORT_VERSION = 1
@@ -57,8 +57,10 @@ def run_session(device: torch.device, only: str, tune: bool, seconds: float, rep
     return int(any(result["status"] in ("FAIL", "SKIP") for result in results))
 
 
-def run_apart(part: Part, device: torch.device, seconds: float) -> tuple[str, str]:
+def run_apart(part: Part | Needs, device: torch.device, seconds: float) -> tuple[str, str]:
     """Its status, and what it said."""
+    if isinstance(part, Needs):
+        return "n/a", f"it needs {part.what}"
     if seconds <= 0:
         return "SKIP", "out of time"
     context = multiprocessing.get_context("forkserver")
@@ -91,8 +93,6 @@ def _work(part: Part, device: torch.device, seconds: float, results: Connection)
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
         results.send(("ok", part()))
-    except NotApplicableError as reason:
-        results.send(("n/a", str(reason)))
     except Exception:
         results.send(("FAIL", traceback.format_exc(limit=-6)))
 

@@ -112,12 +112,13 @@ class Watchdog:
                     last_heard[rank] = self._clock
             for rank, heard in last_heard.items():
                 if self._clock - heard > self._silence_s:
-                    raise _failure(f"rank {rank} has been silent for {self._silence_s:g} s")
+                    raise group_failure(f"rank {rank} has been silent for {self._silence_s:g} s")
             if progress != self._progress():
                 progress = self._progress()
                 self._last_progress = self._clock
             if self._is_stepping and self._clock - self._last_progress > self._stall_s:
-                raise _failure(f"a step made no progress for {self._stall_s:g} s (stall_timeout_s)")
+                reason = f"a step made no progress for {self._stall_s:g} s (stall_timeout_s)"
+                raise group_failure(reason)
 
     def _read(self, rank: int, pipe: Connection) -> None:
         try:
@@ -133,5 +134,5 @@ class Watchdog:
             self._answers.put(message)
 
 
-def _failure(reason: str) -> EngineError:
+def group_failure(reason: object) -> EngineError:
     return EngineError(f"the tensor-parallel group failed: {reason}")

@@ -27,7 +27,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.ranks.commands import execute_on_rank
-from octavo.engine.ranks.watchdog import Watchdog, send_heartbeats
+from octavo.engine.ranks.watchdog import Watchdog, group_failure, send_heartbeats
 from octavo.engine.runtime.startup import choose_devices, start_runner
 from octavo.engine.step import StepPlan
 from octavo.kernels.collectives import Group
@@ -109,7 +109,7 @@ class WorkerRanks:
     def explain(self, error: Exception) -> Exception:
         """What rank 0 sees is often just a closed connection. The watchdog may know the cause."""
         self._watchdog.join(_EXIT_WAIT_S)
-        return self._watchdog.cause or EngineError(f"the tensor-parallel group failed: {error}")
+        return self._watchdog.cause or group_failure(error)
 
     def close(self) -> None:
         if not self.owner.is_this_process:

@@ -73,13 +73,14 @@ class Rows:
 
     def batch(self, spans: Spans, shape: BatchShape | None = None) -> Batch:
         shape = shape or self._unpadded_shape(spans)
-        rows, positions = expand(spans.rows, spans.starts, spans.lengths)
-        writes = positions >= np.repeat(spans.write_from, spans.lengths)
+        lengths = spans.lengths
+        rows, positions = expand(spans.rows, spans.starts, lengths)
+        writes = positions >= np.repeat(spans.write_from, lengths)
         rows = _pad(rows, shape.tokens, self.count)
         positions = _pad(positions, shape.tokens, 0)
         writes = _pad(writes, shape.tokens, False)
         span_rows = _pad(spans.rows, shape.spans, self.count)
-        lengths = _pad(spans.lengths, shape.spans, 0)
+        lengths = _pad(lengths, shape.spans, 0)
         ends = _pad(spans.ends, shape.spans, 1)
 
         slots = np.where(writes, self._slots(rows, positions), _NO_SLOT)

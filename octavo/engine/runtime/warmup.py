@@ -21,15 +21,13 @@ _CHECKED_LENGTH = 12  # too long for the tile of decoding
 
 
 def compile_kernels(runner: Runner) -> None:
-    on_gpu = runner.device.type == "cuda" and runner.kernels.capturable
+    tuned_gpu = runner.device.type == "cuda" and runner.kernels.capturable
     max_length = runner.rows.max_length
-    for wanted in runner.kernels.span_lengths if on_gpu else (2,):
+    for wanted in runner.kernels.span_lengths if tuned_gpu else (2,):
         length = min(wanted, max_length)
-        end = max_length if on_gpu else length  # only a long context is split among programs
+        end = max_length if tuned_gpu else length  # only a long context is split among programs
         setup = _setup(runner, 0, end, _EVERY_KERNEL, encoder_length=length)
-        _run(runner, StepPlan(Spans.of([_span(0, end - length, end, samples=1)]), [setup]))
-    if runner.adapters.enabled:
-        plan = StepPlan(Spans.of([_span(0, 0, 1, samples=1)]), [_setup(runner, 0, 1, _PLAIN, 1)])
+        plan = StepPlan(Spans.of([_span(0, end - length, end, samples=1)]), [setup])
         _run(runner, _with_adapter(runner, plan, rank=1))
 
 
@@ -131,7 +129,7 @@ def _largest_plan(runner: Runner, params: SamplingParams) -> StepPlan:
     num_guided = sum(samples[:num_demanding])
     masks = np.full((num_guided, math.ceil(runner.vocab_size / 8)), 0xFF, np.uint8)
     plan = StepPlan(Spans.of(spans), setups, masks=[masks])
-    return _with_adapter(runner, plan) if runner.adapters.enabled else plan
+    return _with_adapter(runner, plan)
 
 
 def _shares(total: int, count: int, most: int) -> list[int]:
@@ -140,6 +138,9 @@ def _shares(total: int, count: int, most: int) -> list[int]:
 
 
 def _with_adapter(runner: Runner, plan: StepPlan, rank: int | None = None) -> StepPlan:
+    """Such a step also runs every kernel that a plain one does."""
+    if not runner.adapters.enabled:
+        return plan
     setups = [replace(setup, adapter_slot=0) for setup in plan.setups]
     return replace(plan, setups=setups, adapters={0: runner.adapters.blank(rank)})
 

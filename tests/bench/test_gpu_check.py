@@ -68,9 +68,9 @@ def test_tuning_writes_the_fastest_tile_that_fits_and_is_correct(tmp_path, monke
     from triton.runtime.errors import OutOfResources
 
     def seconds(device, name, role, tile):
-        if tile.stages == 4:
+        if tile.num_stages == 4:
             raise OutOfResources(300_000, 200_000, "shared memory")
-        return 1 / tile.depth / tile.warps + abs(tile.programs - 1024)
+        return 1 / tile.depth / tile.num_warps + abs(tile.programs - 1024)
 
     monkeypatch.setenv("OCTAVO_TILES", str(tmp_path))
     monkeypatch.setattr(tuning, "_time", seconds)
@@ -79,15 +79,15 @@ def test_tuning_writes_the_fastest_tile_that_fits_and_is_correct(tmp_path, monke
         tuning.tune(CPU, name)
 
     tiles = load_tiles(CPU)
-    fastest = replace(DEFAULT_TILES["decode 64"], depth=128, warps=8, programs=1024)
+    fastest = replace(DEFAULT_TILES["decode 64"], depth=128, num_warps=8, programs=1024)
     assert tiles == DEFAULT_TILES | {"decode 64": fastest}  # the other's gain is mere noise
 
 
 @pytest.mark.slow
 def test_tuning_times_real_kernels_and_reports_its_table(tmp_path):
-    report = run_check(tmp_path, "--tune", "--only", "tune product")
+    report = run_check(tmp_path, "--tune", "--only", "tune matmul")
     table = json.loads((tmp_path / "interpreter.json").read_text())
-    assert list(table["tiles"]) == ["product"]
+    assert list(table["tiles"]) == ["matmul"]
     assert report["tiles"] == {"interpreter.json": table}
 
 

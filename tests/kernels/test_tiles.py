@@ -44,7 +44,7 @@ def test_a_table_that_an_editor_saved(folder, encoding):
         ({"tiles": {"decode 65": {}}}, "no tile is called 'decode 65'"),
         ({"tiles": {"decode 64": {"rows": 16}}}, "needs exactly rows, depth"),
         ({"tiles": {"decode 64": asdict(TUNED) | {"depth": 48}}}, "48, and not a power of two"),
-        ({"tiles": {"decode 64": asdict(TUNED) | {"warps": "4"}}}, "'4', and not a count"),
+        ({"tiles": {"decode 64": asdict(TUNED) | {"num_warps": "4"}}}, "'4', and not a count"),
     ],
 )
 def test_a_malformed_table_is_refused_by_name(tiny, folder, changes, message):

@@ -66,7 +66,7 @@ def attention_launch(
     return lambda: kernels.attention(queries, cache, layout, spec)
 
 
-def product_launch(kernels: Kernels, device: torch.device, size: tuple[int, int, int]) -> Launch:
+def matmul_launch(kernels: Kernels, device: torch.device, size: tuple[int, int, int]) -> Launch:
     rows, inputs, outputs = size
     dtype = half_precision(device)
     linear = kernels.allocate_linear(LinearSpec(outputs, inputs, False, dtype, dtype, device))

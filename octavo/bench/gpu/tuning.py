@@ -26,19 +26,24 @@ def _axis(fields: str, *choices: int | tuple[int, ...]) -> Axis:
 
 
 _DEPTHS = _axis("depth", 32, 64, 128)
-_STAGES = _axis("stages", 2, 3, 4)
+_STAGES = _axis("num_stages", 2, 3, 4)
 _PREFILL_AXES = [
-    _axis("rows warps", (32, 4), (64, 4), (64, 8), (128, 4), (128, 8)),
+    _axis("rows num_warps", (32, 4), (64, 4), (64, 8), (128, 4), (128, 8)),
     _DEPTHS,
     _STAGES,
-    _axis("registers", 0, 255),
+    _axis("maxnreg", 0, 255),
 ]
 _AXES = {
-    "decode": [_DEPTHS, _axis("warps", 2, 4, 8), _STAGES, _axis("programs", 256, 512, 1024, 2048)],
+    "decode": [
+        _DEPTHS,
+        _axis("num_warps", 2, 4, 8),
+        _STAGES,
+        _axis("programs", 256, 512, 1024, 2048),
+    ],
     "prefill": _PREFILL_AXES,
     "long prefill": _PREFILL_AXES,
-    "product": [
-        _axis("rows columns warps", (16, 64, 4), (64, 32, 4), (64, 128, 4), (128, 128, 8)),
+    "matmul": [
+        _axis("rows columns num_warps", (16, 64, 4), (64, 32, 4), (64, 128, 4), (128, 128, 8)),
         _DEPTHS,
         _STAGES,
     ],
@@ -48,13 +53,13 @@ _SIZES = {
     "decode": [(1, 1, 8192), (8, 1, 2048), (64, 1, 2048), (8, 4, 2048)],
     "prefill": [(4, 32, 2048), (16, 128, 128)],
     "long prefill": [(4, 2048, 2048), (1, 512, 8192)],
-    "product": [(1, 4096, 4096), (64, 4096, 14336), (2048, 4096, 4096)],
+    "matmul": [(1, 4096, 4096), (64, 4096, 14336), (2048, 4096, 4096)],
 }
 _TINY_SIZES = {
     "decode": [(1, 1, 16)],
     "prefill": [(1, 9, 16)],
     "long prefill": [(1, 129, 144)],
-    "product": [(1, 64, 64)],
+    "matmul": [(1, 64, 64)],
 }
 
 
@@ -89,20 +94,20 @@ def search(start: Tile, axes: list[Axis], time: Callable[[Tile], float]) -> dict
 
 
 def _kernels(name: str, tile: Tile) -> TritonKernels:
-    kind = InvariantTritonKernels if name == "product" else TritonKernels
+    kind = InvariantTritonKernels if name == "matmul" else TritonKernels
     return kind(DEFAULT_TILES | {name: tile})
 
 
 def _head_dim(name: str) -> int:
-    return 64 if name == "product" else int(name.split()[-1])
+    return 64 if name == "matmul" else int(name.split()[-1])
 
 
 def _time(device: torch.device, name: str, role: str, tile: Tile) -> float:
     kernels = _kernels(name, tile)
     times = []
     for size in (_SIZES if device.type == "cuda" else _TINY_SIZES)[role]:
-        if role == "product":
-            launch = measuring.product_launch(kernels, device, size)
+        if role == "matmul":
+            launch = measuring.matmul_launch(kernels, device, size)
         else:
             launch = measuring.attention_launch(kernels, device, _head_dim(name), size)
         times.append(measuring.kernel_time(device, launch))
@@ -113,7 +118,7 @@ def _is_correct(device: torch.device, name: str, tile: Tile) -> bool:
     """With a bias or a window too, which may not fit where the timed variant does."""
     shape = CacheShape(block_size=16, kv_heads=2, head_dim=_head_dim(name))
     setup = conformance.Setup(8, shape, measuring.half_precision(device), device)
-    family = "linear" if name == "product" else "attention"
+    family = "linear" if name == "matmul" else "attention"
     try:
         for case in conformance.CASES:
             if case.startswith(family):

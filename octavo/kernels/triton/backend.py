@@ -8,7 +8,7 @@ from octavo.kernels.reference import ReferenceKernels, allocate_dense
 from octavo.kernels.triton import attention, cutoffs, kv_cache, lora, pointwise, sampling, scoring
 from octavo.kernels.triton.interpreter import mend_interpreter
 from octavo.kernels.triton.linear import InvariantLinear
-from octavo.kernels.triton.tiles import Tiles, product_tile
+from octavo.kernels.triton.tiles import Tiles, matmul_tile
 
 mend_interpreter()
 
@@ -43,7 +43,7 @@ class InvariantTritonKernels(TritonKernels):
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
         weight, bias = allocate_dense(spec)
-        return InvariantLinear(weight, bias, product_tile(self.tiles, spec.dtype))
+        return InvariantLinear(weight, bias, matmul_tile(self.tiles, spec.dtype))
 
     def attention(
         self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec

@@ -34,7 +34,7 @@ class InvariantLinear(TorchLinear):
         row_tiles = triton.cdiv(len(x), tile.rows)
         column_tiles = triton.cdiv(outputs, tile.columns)
         grid = (min(row_tiles, _BAND), column_tiles, triton.cdiv(row_tiles, _BAND))
-        _product[grid](
+        _matmul[grid](
             x,
             self.weight.tensor,
             None if self.bias is None else self.bias.tensor,
@@ -52,7 +52,7 @@ class InvariantLinear(TorchLinear):
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _product(
+def _matmul(
     x,
     weight,
     bias,

@@ -20,37 +20,37 @@ class Tile:
 
     rows: int  # tokens; in attention, (token, head) pairs
     depth: int  # what one turn of its loop reads: keys, or a product's inputs
-    warps: int
-    stages: int  # turns whose loads are in flight at once
+    num_warps: int
+    num_stages: int  # turns whose loads are in flight at once
     columns: int = 0  # a product's outputs
     programs: int = 0  # short spans split their keys until a launch has this many
-    registers: int = 0  # a thread's most; 0 leaves that to ptxas
+    maxnreg: int = 0  # a thread's most registers; 0 leaves that to ptxas
 
     @property
     def options(self) -> dict[str, int]:
-        options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.registers:
-            options["maxnreg"] = self.registers
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        if self.maxnreg:
+            options["maxnreg"] = self.maxnreg
         return options
 
 
 Tiles = dict[str, Tile]
 
 # Chosen so that no register spills on sm_80 or sm_90, and never timed. The number is the largest
-# head size. Without `registers`, ptxas would spill a little to fit one more program.
+# head size. Without `maxnreg`, ptxas would spill a little to fit one more program.
 DEFAULT_TILES: Tiles = {
-    "decode 64": Tile(16, 64, warps=4, stages=3, programs=512),
-    "decode 128": Tile(16, 64, warps=4, stages=3, programs=512),
-    "decode 256": Tile(16, 32, warps=8, stages=2, programs=512),
-    "prefill 64": Tile(64, 64, warps=4, stages=2, registers=255),
-    "prefill 128": Tile(64, 32, warps=4, stages=2, registers=255),
-    "prefill 256": Tile(32, 32, warps=8, stages=2),
-    "long prefill 64": Tile(128, 64, warps=8, stages=2),  # two of Hopper's warp groups
-    "long prefill 128": Tile(128, 64, warps=8, stages=2),
-    "long prefill 256": Tile(32, 32, warps=8, stages=2),
-    "attention float32": Tile(16, 16, warps=8, stages=1, programs=512),  # without tensor cores
-    "product": Tile(64, 64, warps=4, stages=4, columns=64),
-    "product float32": Tile(32, 16, warps=8, stages=1, columns=64),
+    "decode 64": Tile(16, 64, num_warps=4, num_stages=3, programs=512),
+    "decode 128": Tile(16, 64, num_warps=4, num_stages=3, programs=512),
+    "decode 256": Tile(16, 32, num_warps=8, num_stages=2, programs=512),
+    "prefill 64": Tile(64, 64, num_warps=4, num_stages=2, maxnreg=255),
+    "prefill 128": Tile(64, 32, num_warps=4, num_stages=2, maxnreg=255),
+    "prefill 256": Tile(32, 32, num_warps=8, num_stages=2),
+    "long prefill 64": Tile(128, 64, num_warps=8, num_stages=2),  # two of Hopper's warp groups
+    "long prefill 128": Tile(128, 64, num_warps=8, num_stages=2),
+    "long prefill 256": Tile(32, 32, num_warps=8, num_stages=2),
+    "attention float32": Tile(16, 16, num_warps=8, num_stages=1, programs=512),  # no tensor cores
+    "matmul": Tile(64, 64, num_warps=4, num_stages=4, columns=64),
+    "matmul float32": Tile(32, 16, num_warps=8, num_stages=1, columns=64),
 }
 
 
@@ -61,8 +61,8 @@ def attention_tile(tiles: Tiles, role: str, head_dim: int, dtype: torch.dtype) -
     return tiles[f"{role} {size}"]
 
 
-def product_tile(tiles: Tiles, dtype: torch.dtype) -> Tile:
-    return tiles["product float32" if dtype == torch.float32 else "product"]
+def matmul_tile(tiles: Tiles, dtype: torch.dtype) -> Tile:
+    return tiles["matmul float32" if dtype == torch.float32 else "matmul"]
 
 
 def table_path(device: torch.device) -> Path:
@@ -117,7 +117,7 @@ def _parse_tile(name: str, values: object) -> Tile:
     for field, value in values.items():
         if type(value) is not int or value < 0:
             raise ValueError(f"{field} of {name!r} is {value!r}, and not a count")
-    for field, least in [("rows", 16), ("depth", 16), ("columns", 16), ("warps", 1)]:
+    for field, least in [("rows", 16), ("depth", 16), ("columns", 16), ("num_warps", 1)]:
         size = values[field]
         if getattr(DEFAULT_TILES[name], field) and (size < least or size.bit_count() != 1):
             raise ValueError(f"{field} of {name!r} is {size}, and not a power of two from {least}")

@@ -74,13 +74,13 @@ def test_tuning_writes_the_fastest_tile_that_fits_and_is_correct(tmp_path, monke
 
     monkeypatch.setenv("OCTAVO_TILES", str(tmp_path))
     monkeypatch.setattr(tuning, "_time", seconds)
-    monkeypatch.setattr(tuning, "_is_correct", lambda device, name, tile: tile.rows != 128)
-    for name in ("decode 64", "prefill 128"):
+    monkeypatch.setattr(tuning, "_is_correct", lambda device, name, tile: name != "decode 128")
+    for name in ("decode 64", "decode 128", "prefill 128"):  # faster, wrong, and faster by noise
         tuning.tune(CPU, name)
 
     tiles = load_tiles(CPU)
     fastest = replace(DEFAULT_TILES["decode 64"], depth=128, num_warps=8, programs=1024)
-    assert tiles == DEFAULT_TILES | {"decode 64": fastest}  # the other's gain is mere noise
+    assert tiles == DEFAULT_TILES | {"decode 64": fastest}
 
 
 @pytest.mark.slow

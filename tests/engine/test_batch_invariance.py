@@ -2,13 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from octavo import LLM, ConfigError, SamplingParams
+from octavo.engine.request import Request
+from octavo.engine.runtime.sampler import Sampler
+from octavo.engine.step import RowSetup
 from octavo.kernels import load_kernels
 from tests.support import peft_oracle
-from tests.support.devices import TRITON_DEVICE
+from tests.support.devices import CPU, TRITON_DEVICE
 from tests.support.forking import forked_children
 from tests.support.tiny_models import random_prompts
 
@@ -141,6 +145,21 @@ def test_tied_tokens_come_in_order_of_id(backend):
     kernels = load_kernels(backend, device, batch_invariant=True)
     for count in (2, 40):
         assert torch.equal(kernels.top_tokens(logits.to(device), count).cpu(), expected[:, :count])
+
+
+def test_an_edited_beam_does_not_reorder_a_neighbours_near_tie():
+    sampler = Sampler(load_kernels("cpu", CPU), 2, 3, history=torch.zeros(2, 2, dtype=torch.int32))
+    for row, params in enumerate([SamplingParams(), SamplingParams(presence_penalty=1)]):
+        request = Request("", [0], params, seed=0)
+        sampler.set_row(RowSetup(row, request, 0, [0], frozenset(), [], num_candidates=2))
+
+    def candidates_of_the_first(num_rows):
+        logits = torch.tensor([[0, 1e-8, 20]] * num_rows)  # two of them round to one logprob
+        sampled = sampler.sample(logits, np.arange(num_rows), np.ones(num_rows, np.int32), [])
+        return [field[0].tolist() for field in sampled.candidates]
+
+    assert candidates_of_the_first(2) == candidates_of_the_first(1)
+    assert candidates_of_the_first(2)[0] == [2, 1]
 
 
 def test_the_reference_kernels_are_refused(tiny):

@@ -4,9 +4,11 @@ A feature that touches the device brings a case here.
 """
 
 import pytest
+import torch
 
 from octavo import SamplingParams
-from tests.support import peft_oracle
+from octavo.engine.runtime import logit_edits
+from tests.support import oracle, peft_oracle
 from tests.support.simulated_engine import SimulatedLLM, needs_interpreter
 from tests.support.tiny_models import VOCAB_SIZE, random_prompts
 
@@ -97,6 +99,28 @@ def llama(tiny):
 def test_llama(llama, work):
     counts = llama.check(work)
     assert counts.launches["graph"] >= counts.event_waits - (work is prompt_table)
+
+
+@pytest.mark.parametrize("work", [sampling, scoring])
+def test_edits_and_scores_in_slices_equal_the_cpus_whole_ones(llama, monkeypatch, work):
+    def sliced_on_the_gpu(llm):
+        with monkeypatch.context() as patch:
+            if llm is llama.llm:
+                patch.setattr(logit_edits, "_CELLS_PER_SLICE", 1)
+                patch.setattr(llama.engine.runner, "slice_rows", 4)
+            return work(llm)
+
+    llama.engine.reset()  # or the scores would come from the cache
+    assert llama.check(sliced_on_the_gpu).launches["graph"]
+
+
+def test_an_oracle_that_is_first_loaded_in_a_case_is_not_harmed(llama, tiny):
+    """transformers builds it on the meta device, and later tests share it."""
+    load = oracle.load.__wrapped__
+    with llama.gpu.installed():
+        inside = load(tiny("llama"), "float32")
+    outside = load(tiny("llama"), "float32")
+    torch.testing.assert_close(dict(inside.named_buffers()), dict(outside.named_buffers()))
 
 
 def test_an_encoder_and_a_decoder(tiny):

@@ -16,6 +16,8 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         gpu = self._gpu
         keywords = dict(kwargs or {})
+        if args and isinstance(args[0], Tensor) and args[0].is_meta:  # it is on no device
+            return function(*args, **keywords)
         name = getattr(function, "__name__", "")
         if name == "__get__":  # a property
             name = function.__self__.__name__

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 import torch
@@ -117,6 +118,14 @@ def tiny(tmp_path_factory):
     return lambda name: (
         str(root / name) if (root / name).exists() else save_tiny_model(name, root / name)
     )
+
+
+@pytest.fixture(scope="session")
+def quantized(tiny, tmp_path_factory):
+    """`quantized(name, format)` is a tiny checkpoint in that format, and its unpacked twin."""
+    from tests.support.quantized_models import save_quantized
+
+    return cache(lambda name, kind: save_quantized(tiny(name), tmp_path_factory.mktemp("q"), kind))
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,8 @@ _ENGINE_OPTIONS_IN_IDENTITY = (
     "max_model_len",
     "seed",
     "generation_config",
+    "quantization",
+    "kv_cache_dtype",
 )
 
 

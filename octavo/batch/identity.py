@@ -51,6 +51,7 @@ def arithmetic_of(engine: EngineConfig) -> Arithmetic:
         "kernel_backend": backend,
         "tensor_parallel_size": engine.tensor_parallel_size,
         "batch_invariant": engine.batch_invariant,
+        "enable_expert_parallel": engine.enable_expert_parallel,
     }
 
 
@@ -58,11 +59,13 @@ def rounding_difference(saved: Arithmetic, current: Arithmetic) -> str | None:
     """What would give the remaining rows other bits than an undisturbed run, in words."""
     saved = {"batch_invariant": False} | saved
     backends = {saved.get("kernel_backend"), current["kernel_backend"]}
-    names = ["batch_invariant", "kernel_backend", "tensor_parallel_size"]
+    names = ["batch_invariant", "kernel_backend"]
     if "auto" in backends and "reference" not in backends:
         names.remove("kernel_backend")
-    if "triton" in backends and not current["batch_invariant"]:  # the batch changes the bits anyway
-        names.remove("tensor_parallel_size")
+    if "triton" not in backends or current["batch_invariant"]:  # or the batch changes bits anyway
+        names.append("tensor_parallel_size")
+        if current["tensor_parallel_size"] > 1:
+            names.append("enable_expert_parallel")
     for name in names:
         if name in saved and saved[name] != current[name]:
             return (

@@ -21,7 +21,7 @@ from octavo.engine.children import start_module
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.loading import adapter_format
 from octavo.engine.loading.files import ModelFiles, read_json
-from octavo.engine.loading.names import VALUE_HEADS
+from octavo.engine.loading.names import VALUE_HEADS, in_text_model, is_vision
 
 _LORA_MATRIX = re.compile(r"(.+)\.lora_([AB])\.weight")
 _HEADS = ("lm_head", "embed_out")
@@ -151,7 +151,8 @@ def _from_peft(tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], par
             [letter] = matrices
             raise ConfigError(f"the adapter has only lora_{letter} for {module}")
         scale = adapter_format.scale(config, module, rank=len(matrices["A"]))
-        pairs[projection_name(module)] = (matrices["A"], matrices["B"] * np.float32(scale))
+        name = projection_name(in_text_model(module))
+        pairs[name] = (matrices["A"], matrices["B"] * np.float32(scale))
     return Adapter.of(pairs, param)
 
 
@@ -160,10 +161,10 @@ def _matrices_by_module(tensors: Mapping[str, np.ndarray]) -> dict[str, dict[str
     modules: dict[str, dict[str, np.ndarray]] = {}
     for stored_name, tensor in tensors.items():
         name = adapter_format.tensor_name(stored_name)
-        if name.startswith(VALUE_HEADS):
+        if name.startswith(VALUE_HEADS) or is_vision(name):
             continue
         match = _LORA_MATRIX.fullmatch(name)
-        if match is None or match[1] in _HEADS:
+        if match is None or in_text_model(match[1]) in _HEADS:
             raise ConfigError(
                 f"the adapter has {name}, but a request can apply only lora_A and lora_B, inside"
                 f" the model's blocks. {_WAY_OUT}"

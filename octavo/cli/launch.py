@@ -161,7 +161,7 @@ def _fetch(model: "ModelConfig") -> _Fetched:
     tokenizer = load_tokenizer(engine)
     source = describe(engine, tokenizer).source(engine.model)
     paths = [] if engine.load_format == "dummy" else source.all_weights()
-    host_bytes = weight_bytes(paths, engine.dtype) if engine.device == "cpu" else 0
+    host_bytes = weight_bytes(paths, engine) if engine.device == "cpu" else 0
     template = model.read_chat_template()
     can_chat = tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
     return _Fetched(model.min_replicas * host_bytes, can_chat)

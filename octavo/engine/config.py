@@ -13,6 +13,15 @@ from octavo.engine.vllm_options import without_vllm_options
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 KERNEL_BACKENDS = ("auto", "reference", "cpu", "triton")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+KV_CACHE_DTYPES = ("auto", "fp8")
+AT_LOAD = ("int8", "fp8")
+# The other values only name the checkpoint's own method, in vLLM's words.
+QUANTIZATIONS = {
+    **{name: name for name in (*AT_LOAD, "awq", "compressed-tensors", "gptq", "modelopt")},
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
@@ -73,6 +82,13 @@ class EngineConfig:
     batch_invariant: bool = _option(
         False, "A request's numbers are the same to the bit, whatever runs beside it. Slower."
     )
+    quantization: str | None = _option(
+        None, "int8 or fp8: quantize plain weights at load. A quantized checkpoint needs no option."
+    )
+    kv_cache_dtype: str = _option("auto", "fp8 keeps KV in one byte a value. auto: in dtype.")
+    enable_expert_parallel: bool = _option(
+        False, "Ranks hold whole experts, instead of a slice of each."
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -91,6 +107,8 @@ class EngineConfig:
         self.device = str(self.device)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
+        if self.kv_cache_dtype == "fp8_e4m3":  # vLLM's other word for it
+            self.kv_cache_dtype = "fp8"
         for option in fields(self):
             if option.type in (bool, bool | None):
                 self._normalize_flag(option.name, option.default)
@@ -100,6 +118,9 @@ class EngineConfig:
         if self.seed is not None and not isinstance(self.seed, int):
             raise ConfigError(f"seed must be an integer, got {self.seed!r}")
         self._check_choice("dtype", DTYPES)
+        self._check_choice("kv_cache_dtype", KV_CACHE_DTYPES)
+        if self.quantization is not None:
+            self._check_choice("quantization", tuple(QUANTIZATIONS))
         self._check_choice("kernel_backend", KERNEL_BACKENDS)
         if self.batch_invariant and self.kernel_backend == "reference":
             raise ConfigError("batch_invariant is not supported with kernel_backend 'reference'")

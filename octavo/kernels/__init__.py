@@ -12,7 +12,7 @@ def load_kernels(backend: str, device: torch.device, batch_invariant: bool = Fal
     """
     match backend:
         case "reference" if not batch_invariant:
-            from octavo.kernels.reference import ReferenceKernels
+            from octavo.kernels.reference.backend import ReferenceKernels
 
             return ReferenceKernels()
         case "cpu":

@@ -1,11 +1,12 @@
 """What a backend provides. Index tensors are int32 unless stated."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from octavo.kernels.packing import Packing
 from octavo.kernels.parameter import Parameter
 
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
@@ -103,17 +104,19 @@ class LinearSpec:
     dtype: torch.dtype  # of inputs and outputs
     stored_dtype: torch.dtype  # of the checkpoint's weight, which a backend may keep if narrower
     device: torch.device
+    packing: Packing | None = None  # if set, the weight is written as `Packed` rows
+    num_experts: int = 1
 
 
 class Linear(Protocol):
     """A weight matrix, in the form that its backend multiplies fastest."""
 
     @property
-    def weight(self) -> Parameter:
+    def weight(self) -> Parameter[Any]:
         """Written as [out, in]."""
 
     @property
-    def bias(self) -> Parameter | None:
+    def bias(self) -> Parameter[Tensor] | None:
         """Written as [out]."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -126,6 +129,39 @@ class Linear(Protocol):
         """[tokens] -> [tokens, in], so that a tied embedding needs no second copy."""
 
 
+@dataclass(frozen=True, slots=True)
+class RoutingSpec:
+    top_k: int
+    renormalize: bool  # a token's weights sum to 1
+    local_experts: range  # those that this rank holds
+
+
+class Routing(NamedTuple):
+    """Each pair of a token and a local expert has a row. Rows are sorted by expert, then by token.
+
+    There is room for all pairs, so that no shape depends on the choices. Spare rows mean nothing.
+    """
+
+    weights: Tensor  # [tokens, top_k] float32, best first
+    places: Tensor  # [tokens, top_k], each pair's row, or -1 if another rank has its expert
+    tokens: Tensor  # [tokens * top_k], each row's token
+    starts: Tensor  # [local experts + 1], each one's first row
+
+
+class GroupedLinear(Protocol):
+    """A weight matrix for each expert. Those of experts without rows are never read."""
+
+    @property
+    def stride(self) -> int:
+        """Expert e's outputs are the weight's rows from `e * stride` on."""
+
+    @property
+    def weight(self) -> Parameter[Any]: ...
+
+    def __call__(self, x: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """[rows, in] -> [rows, out], each by its expert. With `tokens`, rows are `x[tokens]`."""
+
+
 class Kernels(Protocol):
     """The last axis of every tensor is contiguous, and so are heads within a token."""
 
@@ -134,6 +170,18 @@ class Kernels(Protocol):
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
         """Uninitialised: every row of its weight and bias must be written before it runs."""
+
+    def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
+        """Uninitialised too. It has no bias."""
+
+    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
+        """Softmax and top-k of [tokens, experts] float32. Of equal logits, the lower id wins.
+
+        A row with NaN still gets distinct experts, and its weights are NaN.
+        """
+
+    def combine(self, rows: Tensor, routing: Routing) -> Tensor:
+        """[rows, width] -> [tokens, width]: each token's weighted sum, in a fixed order."""
 
     def allocate_lora(self, spec: LoraSpec) -> LoraBank:
         """Every slot is empty, and its weights are uninitialised."""
@@ -144,7 +192,10 @@ class Kernels(Protocol):
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
     ) -> KVCache:
-        """Uninitialised blocks: no result may depend on a slot that was never stored."""
+        """Uninitialised blocks: no result may depend on a slot that was never stored.
+
+        `dtype` is the model's, or FP8, to which keys and values are rounded by `to_fp8`.
+        """
 
     def store_kv(self, keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
         """Write [tokens, kv_heads, head_dim] keys and values. A slot of -1 is skipped.

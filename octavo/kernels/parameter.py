@@ -1,16 +1,19 @@
 """Storage for weights. It is allocated once and written in place, as CUDA graphs hold addresses."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _ROWS_PER_COPY = 4096
 
+Values = TypeVar("Values", contravariant=True)
 
-class Parameter(Protocol):
-    """A weight in whatever layout its backend reads fastest."""
+
+class Parameter(Protocol[Values]):
+    """A weight in whatever layout its backend reads fastest. It takes tensors, or `Packed` rows."""
 
     @property
     def narrowed_to(self) -> torch.dtype | None:
@@ -19,13 +22,24 @@ class Parameter(Protocol):
         Writing values of any other type would round them more than the model's dtype asks for.
         """
 
-    def write(self, at: slice, values: Tensor) -> None:
+    def write(self, at: slice, values: Values) -> None:
         """Overwrite a range of the first axis, from any device, float type and strides."""
+
+
+class Matrix(Parameter[Tensor], Protocol):
+    """A parameter of [rows, columns] that can be read back."""
+
+    @property
+    def tensor(self) -> Tensor:
+        """In the backend's layout."""
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """[count] -> [count, columns]."""
 
 
 @dataclass(frozen=True, slots=True)
 class DenseParameter:
-    """Implements `Parameter` as a plain tensor."""
+    """Implements `Parameter` and `Matrix` as a plain tensor."""
 
     tensor: Tensor
     rounded_to: torch.dtype | None = None  # the model's dtype, if a kernel needs a wider tensor
@@ -42,3 +56,6 @@ class DenseParameter:
         for start in range(0, len(target), _ROWS_PER_COPY):
             rows = slice(start, start + _ROWS_PER_COPY)
             target[rows] = values[rows].to(target.device).to(dtype)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.tensor)

@@ -151,7 +151,8 @@ def _content_as_text(message: Message) -> str:
 def _text_of_part(part: Any) -> str:
     text = part.get("text") if isinstance(part, Mapping) else None
     if not isinstance(text, str):
-        raise InvalidRequestError("messages", "may hold only text parts")
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        raise InvalidRequestError("messages", f"may hold only text parts, and not {kind!r:.40}")
     return text
 
 

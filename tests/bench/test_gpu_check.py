@@ -18,7 +18,7 @@ pytest.importorskip("triton")
 
 from octavo.bench.gpu import correctness, session, tuning
 from octavo.bench.gpu.models import start_engine
-from octavo.kernels.reference import ReferenceKernels
+from octavo.kernels.reference.backend import ReferenceKernels
 from octavo.kernels.triton.tiles import DEFAULT_TILES, load_tiles
 
 ROOT = Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import torch
 from octavo.kernels import load_kernels
 from octavo.kernels.conformance import CASES, Setup, check
 from octavo.kernels.interface import CacheShape
-from octavo.kernels.reference import ReferenceKernels
+from octavo.kernels.reference.backend import ReferenceKernels
 from tests.support.devices import CPU, TRITON_DEVICE
 
 GROUPED = (6, CacheShape(block_size=16, kv_heads=2, head_dim=64))

@@ -22,6 +22,7 @@ CAPABILITY = int(sys.argv[1])
 CPU = torch.device("cpu")
 ESSENTIAL = conformance.ESSENTIAL_CASES
 DECODING = "attention decoding"
+PRODUCTS = [case for case in conformance.CASES if case.startswith(("packed", "experts"))]
 SETUPS = [  # heads, cache, dtype, cases, and the cases with batch_invariant
     (32, CacheShape(16, 8, 128), torch.bfloat16, conformance.CASES, [DECODING, "linear deep"]),
     (9, CacheShape(16, 3, 64), torch.float16, ESSENTIAL, ["linear 3 rows"]),

@@ -11,7 +11,8 @@ import transformers
 def load(model, dtype):
     seq2seq = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return auto.from_pretrained(model, dtype=dtype, **eager).eval()
 
 
 @torch.inference_mode()

@@ -21,6 +21,8 @@ def with_lora(model, seed=0, std=0.1, **options):
     base = deepcopy(oracle.load(model, "float32"))
     transposed = base.config.model_type == "gpt2"
     defaults = {"r": 4, "target_modules": "all-linear", "fan_in_fan_out": transposed}
+    if any("experts" in name for name, _ in base.named_modules()):  # they take no adapter
+        defaults["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
     defaults["exclude_modules"] = r".*project_(in|out)" if "350m" in model else None
     adapted = peft.get_peft_model(base, peft.LoraConfig(**defaults | options)).eval()
     torch.manual_seed(seed)

@@ -113,7 +113,37 @@ _LONGROPE = {
     "short_factor": [1.0, 1.5, 2.0],
     "long_factor": [2.0, 4.0, 8.0],
 }
-FAMILIES = {
+_GRANITE = _LLAMA | {
+    "num_key_value_heads": 2,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 22}
+_MIXTRAL = _GROUPED | _EXPERTS
+_QWEN_MOE = _QWEN | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+_QWEN2_MOE = _QWEN_MOE | {"shared_expert_intermediate_size": 26, "decoder_sparse_step": 2}
+_OLMOE = _LLAMA | {"num_key_value_heads": 2, "num_experts": 5, "num_experts_per_tok": 2}
+_MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}
+# Quantized formats need whole groups and words.
+_WIDE = {"hidden_size": 64, "intermediate_size": 96}
+_WIDE_EXPERTS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
+
+EXPERT_FAMILIES = {
+    "mixtral": ("mixtral", _MIXTRAL),
+    "qwen2-moe": ("qwen2_moe", _QWEN2_MOE),
+    "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "olmoe": ("olmoe", _OLMOE | {"intermediate_size": 22, "clip_qkv": 1.5}),
+    "granite-moe": ("granitemoe", _GRANITE | _EXPERTS),
+}
+FAMILIES = EXPERT_FAMILIES | {
+    "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "ministral3": (
+        "ministral3",
+        _GROUPED | {"head_dim": 8, "rope_parameters": _MINISTRAL3_ROPE | {"factor": 32.0}},
+    ),
     "qwen2": ("qwen2", _QWEN | {"rope_parameters": _YARN}),
     "qwen3": ("qwen3", _QWEN | {"head_dim": 16, "tie_word_embeddings": True}),
     "mistral": ("mistral", _GROUPED | {"head_dim": 8}),
@@ -124,6 +154,9 @@ FAMILIES = {
     "gpt-neox": ("gpt_neox", _LLAMA | {"rotary_pct": 0.5}),
 }
 VARIANTS = {
+    "qwen2-moe-wide": ("qwen2_moe", _QWEN2_MOE | _WIDE | _WIDE_EXPERTS | {"qkv_bias": False}),
+    "mixtral-wide": ("mixtral", _MIXTRAL | _WIDE),
+    "phi3-wide": ("phi3", _GROUPED | _WIDE),
     "opt-350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 20}),
     "gpt-neox-serial": ("gpt_neox", _LLAMA | {"use_parallel_residual": False, "rotary_pct": 1.0}),
     "llama-yarn": (

@@ -16,7 +16,7 @@ from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.step import RowSetup
 from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
-from octavo.kernels.reference import ReferenceKernels
+from octavo.kernels.reference.backend import ReferenceKernels
 
 _TOLERANCES = {"float32": 3e-3, "bfloat16": 0.15}  # in standard deviations of the logits
 SMALL_ENGINE: dict[str, Any] = {

@@ -1,5 +1,6 @@
 """Transformer blocks, and a stack of them. They hold weights, and no other state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.layers.attention import CrossAttention, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
+
+Sublayer = Callable[[Tensor, Batch], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +21,7 @@ class Block:
     attention_norm: AddNorm
     attention: SelfAttention
     feed_forward_norm: AddNorm
-    feed_forward: FeedForward
+    feed_forward: Sublayer  # or a mixture of experts
     cross: tuple[AddNorm, CrossAttention] | None = None
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: LayerCache) -> Tensor:

@@ -21,3 +21,7 @@ class TokenEmbedding:
         x = self.rows(batch.token_ids.clamp(min=0))
         x[places] = embeddings.to(x.dtype)
         return x
+
+
+def scaled(layer: Layer, scale: float) -> Layer:
+    return lambda x: layer(x) * scale

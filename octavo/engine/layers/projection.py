@@ -1,13 +1,15 @@
 """A matrix product inside a block, with the LoRA updates that each token asks for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.embedding import Layer
 from octavo.kernels.collectives import Group
-from octavo.kernels.interface import Kernels, Linear, LoraBank
+from octavo.kernels.interface import Kernels, LoraBank
 
 
 @dataclass
@@ -27,7 +29,7 @@ class LoraSite:
 @dataclass(frozen=True, slots=True)
 class Projection:
     kernels: Kernels
-    linear: Linear
+    linear: Layer
     sites: list[LoraSite]
     summed_over: Group | None = None  # if row-parallel, each rank computes only a partial sum
 
@@ -38,3 +40,10 @@ class Projection:
                 if site.bank is not None:
                     self.kernels.add_lora(out[:, site.columns], x, site.bank, batch.adapter_slots)
         return out if self.summed_over is None else self.summed_over.sum(out)
+
+
+def side_by_side(products: Sequence[Layer]) -> Layer:
+    """Their outputs, as if one fused product had made them."""
+    if len(products) == 1:
+        return products[0]
+    return lambda x: torch.cat([product(x) for product in products], dim=1)

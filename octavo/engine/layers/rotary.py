@@ -51,6 +51,14 @@ def rotary_table(config: Any, head_dim: int, length: int, layer_type: str = "") 
     return torch.cat([angles.cos(), angles.sin()], dim=1) * attention_factor
 
 
+def query_scales(config: Any, length: int) -> Tensor:
+    """[length, 1, 1] float32. They grow by a step each time that the original context is passed."""
+    rope = config.rope_parameters
+    num_passed = torch.arange(length) // _original_length(rope, config)
+    growth: float = rope.get("llama_4_scaling_beta") or 0.0
+    return (1 + growth * num_passed.log1p()).view(-1, 1, 1)
+
+
 def max_positions(config: Any) -> int:
     """YaRN is often switched on without raising `max_position_embeddings`."""
     rope = config.rope_parameters

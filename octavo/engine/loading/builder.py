@@ -1,6 +1,6 @@
 """Makes empty layers for one backend, dtype, device and rank, and declares their weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -9,15 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo.engine.errors import ConfigError
 from octavo.engine.layers.embedding import Layer, TokenEmbedding
-from octavo.engine.layers.norms import AddNorm
+from octavo.engine.layers.experts import Experts
+from octavo.engine.layers.norms import AddNorm, WideNorm
 from octavo.engine.layers.projection import LoraSite, Projection
 from octavo.engine.loading.checkpoint import ALL
 from octavo.engine.loading.names import HEAD
+from octavo.engine.loading.products import Part, ProductBuilder
 from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
-from octavo.engine.loading.table import Binding, Header, Weight, WeightTable, check_stored
+from octavo.engine.loading.table import Binding, Header, Weight, WeightTable
 from octavo.kernels.collectives import Group
-from octavo.kernels.interface import HeadNorm, Kernels, Linear, LinearSpec
+from octavo.kernels.interface import Activation, HeadNorm, Kernels, Linear, RoutingSpec
+from octavo.kernels.packing import Encoding
 from octavo.kernels.parameter import DenseParameter
 
 
@@ -35,6 +39,8 @@ class LayerBuilder:
     dtype: torch.dtype
     device: torch.device
     group: Group
+    quantization: Encoding | None = None  # for the blocks' projections and experts, if stored plain
+    expert_parallel: bool = False
 
     def with_dtype(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype)
@@ -51,16 +57,15 @@ class LayerBuilder:
         transposed: bool = False,
     ) -> Projection:
         """One matrix product for all the named projections. Ranks divide their outputs."""
-        linear = self._fused_linear(outputs, inputs, bias=bias, transposed=transposed)
+        parts = [self._rows(name, axis, inputs) for name, axis in outputs.items()]
+        linear = self._products(self.quantization, transposed).fused(parts, bias=bias)
         sites = []
         start = 0
-        for name, axis in outputs.items():
-            shards = axis.shards(self.group)
-            width = _total_length(shards)
-            columns = slice(start, start + width)
-            start += width
-            site = LoraSite(inputs, axis.length, ALL, shards, columns, self.dtype, self.device)
-            self.table.weights[f"{name}.weight"].lora_site = site
+        for part in parts:
+            columns = slice(start, start + part.width)
+            start += part.width
+            site = LoraSite(inputs, part.outputs, ALL, part.rows, columns, self.dtype, self.device)
+            self.table.weights[f"{part.name}.weight"].lora_site = site
             sites.append(site)
         return Projection(self.kernels, linear, sites)
 
@@ -68,23 +73,66 @@ class LayerBuilder:
         self, name: str, inputs: Axis, outputs: int, *, bias: bool = False, transposed: bool = False
     ) -> Projection:
         """The projection after a column-parallel one. Ranks divide its inputs, and sum results."""
-        weight = self._declare_matrix(name, outputs, inputs.length, bias, transposed)
-        columns = inputs.shard(self.group)
+        part = self._columns(name, outputs, inputs)
         adds_bias = bias and self.group.rank == 0  # or the sum would hold it once per rank
-        linear = self._allocate_linear([name], outputs, _total_length([columns]), adds_bias)
-        self._bind_matrix(name, linear, ALL, ALL, columns, transposed)
+        linear = self._products(self.quantization, transposed).linear([part], bias=adds_bias)
+        if bias:
+            self._declare(f"{name}.bias", outputs)
 
-        site = LoraSite(inputs.length, outputs, columns, [ALL], ALL, self.dtype, self.device)
-        weight.lora_site = site
+        site = LoraSite(inputs.length, outputs, part.columns, [ALL], ALL, self.dtype, self.device)
+        self.table.weights[f"{name}.weight"].lora_site = site
         summed_over = self.group if self.group.size > 1 else None
         return Projection(self.kernels, linear, [site], summed_over)
 
     def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
         """A small projection that every rank holds whole."""
-        self._declare(f"{name}.weight", outputs, inputs)
-        linear = self._allocate_linear([name], outputs, inputs, has_bias=False)
-        self._bind_matrix(name, linear, ALL, ALL, ALL, transposed=False)
-        return linear
+        part = Part(name, outputs, inputs, [slice(0, outputs)], slice(0, inputs))
+        return self._products().linear([part])
+
+    def experts(
+        self,
+        name: str,
+        count: int,
+        width: int,
+        hidden: int,
+        top_k: int,
+        renormalize: bool,
+        activation: Activation,
+    ) -> Experts:
+        """Ranks divide each expert's width, or with `expert_parallel` the experts."""
+        local = range(count)
+        by_width = self
+        if self.expert_parallel:
+            if count < self.group.size:
+                raise ConfigError(
+                    f"enable_expert_parallel needs an expert for each rank, but there are {count}"
+                )
+            local = Axis(count).local_units(self.group)
+            by_width = replace(self, group=Group())
+
+        inner = Axis(width)
+        gate_ups = []
+        downs = []
+        for index in range(count):
+            expert = f"{name}.experts.{index}"
+            gate = by_width._rows(f"{expert}.gate_proj", inner, hidden)
+            up = by_width._rows(f"{expert}.up_proj", inner, hidden)
+            down = by_width._columns(f"{expert}.down_proj", hidden, inner)
+            self._products().declare([gate, up, down])
+            if index in local:
+                gate_ups.append([gate, up])
+                downs.append([down])
+        products = self._products(self.quantization)
+        return Experts(
+            self.kernels,
+            router=self.replicated(f"{name}.gate", count, hidden),
+            spec=RoutingSpec(top_k, renormalize, local),
+            gate_up=products.grouped(gate_ups),
+            down=products.grouped(downs),
+            activation=activation,
+            group=self.group,
+            weights_per_token=top_k * 3 * width * hidden,
+        )
 
     def embedding(self, name: str, count: int, size: int, rows: slice = ALL) -> Layer:
         """A lookup in `rows` of a stored [count, size] table."""
@@ -103,10 +151,11 @@ class LayerBuilder:
     ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
         if tied and HEAD not in self.checkpoint:
-            linear = self._fused_linear({name: Axis(count)}, size)
+            linear = self._products().linear([self._rows(name, Axis(count), size)], packed=False)
             embed = self._over_all_tokens(linear.rows, count)
         else:
-            linear = self._fused_linear({HEAD.removesuffix(".weight"): Axis(count)}, size)
+            head = self._rows(HEAD.removesuffix(".weight"), Axis(count), size)
+            linear = self._products().linear([head])
             embed = self.token_embedding(name, count, size)
         if self.group.size == 1:
             return embed, linear.unrounded
@@ -142,6 +191,11 @@ class LayerBuilder:
             start = stop
         return HeadNorm(scales, eps)
 
+    def wide_norm(self, name: str, heads: Axis, eps: float) -> WideNorm:
+        copies = max(self.group.size // heads.units, 1)
+        norm = self.rms_norm(name, heads.length, eps)
+        return WideNorm(norm, self.group, heads.shard(self.group), copies)
+
     def distance_bias(self, name: str, num_buckets: int, heads: int, buckets: Tensor) -> Tensor:
         """[local heads, distances], from a stored [buckets, heads] and each distance's bucket."""
 
@@ -160,59 +214,24 @@ class LayerBuilder:
         local_tokens = Axis(count).local_units(self.group)
         return TokenEmbedding(ShardedEmbedding(local_lookup, local_tokens, self.group))
 
-    def _fused_linear(
-        self,
-        outputs: Mapping[str, Axis | Fused],
-        inputs: int,
-        *,
-        bias: bool = False,
-        transposed: bool = False,
-    ) -> Linear:
-        """This rank's rows of each named projection, end to end."""
-        width = 0
-        for name, axis in outputs.items():
-            self._declare_matrix(name, axis.length, inputs, bias, transposed)
-            width += _total_length(axis.shards(self.group))
-        linear = self._allocate_linear(outputs.keys(), width, inputs, bias)
+    def _products(
+        self, quantization: Encoding | None = None, transposed: bool = False
+    ) -> ProductBuilder:
+        return ProductBuilder(
+            self.table,
+            self.checkpoint,
+            self.kernels,
+            self.dtype,
+            self.device,
+            quantization,
+            transposed,
+        )
 
-        start = 0
-        for name, axis in outputs.items():
-            for rows in axis.shards(self.group):
-                stop = start + rows.stop - rows.start
-                self._bind_matrix(name, linear, slice(start, stop), rows, ALL, transposed)
-                start = stop
-        return linear
+    def _rows(self, name: str, outputs: Axis | Fused, inputs: int) -> Part:
+        return Part(name, outputs.length, inputs, outputs.shards(self.group), slice(0, inputs))
 
-    def _allocate_linear(
-        self, names: Iterable[str], outputs: int, inputs: int, has_bias: bool
-    ) -> Linear:
-        stored_dtype = self.dtype
-        if self.checkpoint:
-            dtypes = {self.checkpoint[f"{name}.weight"].dtype for name in names}
-            stored_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        spec = LinearSpec(outputs, inputs, has_bias, self.dtype, stored_dtype, self.device)
-        return self.kernels.allocate_linear(spec)
-
-    def _declare_matrix(
-        self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool
-    ) -> Weight:
-        shape = (inputs, outputs) if transposed else (outputs, inputs)
-        weight = self._declare(f"{name}.weight", *shape)
-        if bias:
-            self._declare(f"{name}.bias", outputs)
-        return weight
-
-    def _bind_matrix(
-        self, name: str, linear: Linear, at: slice, rows: slice, columns: slice, transposed: bool
-    ) -> None:
-        """`rows` and `columns` index [out, in], however the weight is stored."""
-        if transposed:
-            binding = Binding(linear.weight, at, (columns, rows), torch.t)
-        else:
-            binding = Binding(linear.weight, at, (rows, columns))
-        self.table.weights[f"{name}.weight"].bindings.append(binding)
-        if linear.bias is not None:
-            self.table.weights[f"{name}.bias"].bindings.append(Binding(linear.bias, at, (rows,)))
+    def _columns(self, name: str, outputs: int, inputs: Axis) -> Part:
+        return Part(name, outputs, inputs.length, [slice(0, outputs)], inputs.shard(self.group))
 
     def _vector(self, name: str, size: int) -> Tensor:
         weight = self._declare(name, size)
@@ -221,17 +240,10 @@ class LayerBuilder:
         return vector
 
     def _declare(self, name: str, *shape: int) -> Weight:
-        # Checked before its storage is allocated, or a wrong config could look like lack of memory.
-        if self.checkpoint:
-            check_stored(name, shape, self.checkpoint)
-        return self.table.weights.setdefault(name, Weight(shape))
+        return self.table.declare(name, shape, self.checkpoint)
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-
-
-def _total_length(shards: list[slice]) -> int:
-    return sum(shard.stop - shard.start for shard in shards)
 
 
 def _plus_one(weight: Tensor) -> Tensor:

@@ -15,7 +15,15 @@ from octavo.engine.errors import ConfigError
 Shard = tuple[slice, ...]
 
 ALL = slice(None)
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_COMMON_TYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 
 
 class StoredTensor(Protocol):
@@ -64,7 +72,7 @@ def _open_safetensors(path: Path) -> dict[str, FileTensor]:
             for name in file.keys():  # noqa: SIM118 (the file is not iterable)
                 header = file.get_slice(name)
                 # A header has only the format's code for a type. Rare ones are asked of the tensor.
-                dtype = _FLOAT_TYPES.get(header.get_dtype()) or file.get_tensor(name).dtype
+                dtype = _COMMON_TYPES.get(header.get_dtype()) or file.get_tensor(name).dtype
                 tensors[name] = FileTensor(path, name, tuple(header.get_shape()), dtype)
     except SafetensorError as error:
         raise ConfigError(f"{path} is damaged or not a safetensors file: {error}") from None

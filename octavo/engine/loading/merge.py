@@ -15,7 +15,7 @@ from torch import Tensor
 from octavo.engine.errors import ConfigError
 from octavo.engine.loading import adapter_format
 from octavo.engine.loading.checkpoint import ALL, Shard, StoredTensor
-from octavo.engine.loading.names import Naming, is_other_head
+from octavo.engine.loading.names import Naming, is_other_head, is_vision
 from octavo.engine.loading.ties import with_ties
 
 # A module's name, and a part of the update to it. Any other tensor replaces one of the base's.
@@ -52,7 +52,7 @@ def merge_adapter(
     updates: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)  # by module, then by part
     for stored_name, tensor in adapter.items():
         name = adapter_format.tensor_name(stored_name)
-        if is_other_head(name):
+        if is_other_head(name) or is_vision(name):
             continue
         if 0 in tensor.shape:
             raise ConfigError(f"the adapter's {name} is empty: its shards were never gathered")

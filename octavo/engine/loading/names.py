@@ -14,6 +14,9 @@ HEAD = "lm_head.weight"
 # torch.compile, FSDP and activation checkpointing wrap any module. DDP and TRL wrap the whole.
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = re.compile(r"^(module\.|pretrained_model\.)+")
+# A multimodal checkpoint holds its text model under one of these, beside what only images need.
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 # Trained beside the language model's head, which never sees their output.
 VALUE_HEADS = ("v_head.", "value_head.")
 _OTHER_HEADS = (*VALUE_HEADS, "score.", "classifier.", "multiple_choice_head.")
@@ -29,6 +32,7 @@ class Naming:
     tied: tuple[str, ...] = ()  # weights that are the embedding, unless they are stored and differ
     transposed: str | None = None  # a pattern for matrices that are stored as [in, out]
     other_head_name: str | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # patterns in stored names, and their replacements
 
     def with_tied_head(self) -> Self:
         return self if HEAD in self.tied else replace(self, tied=(*self.tied, HEAD))
@@ -40,7 +44,7 @@ class Naming:
         renamed: dict[str, T] = {}
         for stored_name, bare_name in bare_names.items():
             name = self.standard(bare_name, has_root)
-            if is_other_head(bare_name) or re.search(self.unneeded, name):
+            if is_other_head(bare_name) or is_vision(bare_name) or re.search(self.unneeded, name):
                 continue
             if name in renamed:
                 raise ConfigError(f"the checkpoint has the weight {name} twice: see {stored_name}")
@@ -48,17 +52,32 @@ class Naming:
         return renamed
 
     def has_root(self, names: Collection[str]) -> bool:
-        return any(name.startswith(self.root) for name in names)
+        return any(in_text_model(name).startswith(self.root) for name in names)
 
     def standard(self, name: str, has_root: bool) -> str:
-        if name in (HEAD, self.other_head_name):
+        name = in_text_model(name)
+        if name == self.other_head_name:
             return HEAD
+        if name.startswith("lm_head."):
+            return name
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
         return name if has_root else self.root + name
 
 
 def unwrapped(name: str) -> str:
     """Without the names of the wrappers that held the module in training."""
     return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
+
+
+def in_text_model(name: str) -> str:
+    """As the text model of a multimodal checkpoint would name it, if it were saved alone."""
+    inner = _TEXT_MODEL.sub("", name)
+    return inner if inner == name or inner.startswith("lm_head") else f"model.{inner}"
+
+
+def is_vision(name: str) -> bool:
+    return _VISION.match(name) is not None
 
 
 def is_other_head(name: str) -> bool:

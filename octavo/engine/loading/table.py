@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.projection import LoraSite
 from octavo.engine.loading.checkpoint import ALL, Shard, StoredTensor
+from octavo.engine.loading.formats.quantized import QuantizedTensor, StoredPacking
+from octavo.engine.loading.formats.schemes import Scheme
 from octavo.engine.loading.names import Naming
+from octavo.engine.loading.standard import standard_tensors
 from octavo.engine.loading.ties import without_copies
+from octavo.engine.loading.views import read_whole
+from octavo.kernels.packing import Encoding, PackedParameter
 from octavo.kernels.parameter import Parameter
 
-Transform = Callable[[Tensor], Tensor]
+Transform = Callable[[Any], Any]  # of a tensor, or of `Packed` rows
 
 _NAMES_SHOWN = 3
 
@@ -25,12 +29,13 @@ class Header(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    packing: StoredPacking | None = None
 
 
 class Binding(NamedTuple):
     """Loading runs `parameter.write(at, transform(stored[shard]))`."""
 
-    parameter: Parameter
+    parameter: Parameter[Any]
     at: slice = ALL  # for example, one projection's rows in a fused product
     shard: Shard = (ALL,)  # this rank's part of the stored tensor
     transform: Transform | None = None
@@ -43,6 +48,7 @@ class Weight:
     shape: tuple[int, ...]  # whole, as stored
     bindings: list[Binding] = field(default_factory=list)
     lora_site: LoraSite | None = None
+    packing: StoredPacking | None = None  # if set, its bindings take `Packed` rows of this kind
 
 
 @dataclass
@@ -50,7 +56,23 @@ class WeightTable:
     """One rank's weights by standard name, in the order that the model declared them."""
 
     naming: Naming
+    schemes: tuple[Scheme, ...] = ()  # by which its checkpoints are quantized
     weights: dict[str, Weight] = field(default_factory=dict)
+
+    def declare(
+        self, name: str, shape: tuple[int, ...], checkpoint: Mapping[str, Header]
+    ) -> Weight:
+        """`checkpoint` is empty for dummy weights."""
+        if checkpoint:
+            _check_stored(name, shape, checkpoint)
+        return self.weights.setdefault(name, Weight(shape))
+
+    def encodings(self) -> set[Encoding]:
+        """Of the weights that are held packed."""
+        parameters = (
+            each.parameter for weight in self.weights.values() for each in weight.bindings
+        )
+        return {each.packing.encoding for each in parameters if isinstance(each, PackedParameter)}
 
     def lora_sites(self) -> dict[str, LoraSite]:
         """By the names that adapters use."""
@@ -65,36 +87,51 @@ class WeightTable:
 def load(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
     """Overwrite every weight in place, reading only this rank's shards, one at a time.
 
-    The names may be any that a trainer saves. If `check` refuses the tensors, nothing has been
+    The names may be any that a trainer saves. If `checked` refuses the tensors, nothing has been
     written. KV that was computed with the old weights is the caller's to drop.
     """
-    tensors = without_copies(table.naming.renamed(tensors), table.naming, keep=table.weights)
-    check(table, read_headers(tensors))
+    tensors = checked(table, tensors)
     for name, weight in table.weights.items():
         for binding in weight.bindings:
-            _write(binding, tensors[name])
+            _write(binding, weight, tensors[name])
+
+
+def checked(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """In standard form. Raises `ConfigError` unless they are the table's weights, and no others."""
+    standard = standard_tensors(tensors, table.naming, table.schemes)
+    standard = without_copies(standard, table.naming, keep=table.weights)
+    headers = read_headers(standard)
+    for name, weight in table.weights.items():
+        _check_stored(name, weight.shape, headers)
+        _check_packing(name, weight, headers[name])
+        _check_precision(name, weight, headers[name].dtype)
+    _check_no_extras(table, standard)
+    return standard
 
 
 def read_headers(tensors: Mapping[str, StoredTensor]) -> dict[str, Header]:
-    return {name: Header(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    headers = {}
+    for name, tensor in tensors.items():
+        packing = tensor.packing if isinstance(tensor, QuantizedTensor) else None
+        headers[name] = Header(tuple(tensor.shape), tensor.dtype, packing)
+    return headers
 
 
-def check(table: WeightTable, headers: Mapping[str, Header]) -> None:
-    """Raise `ConfigError` unless these are all of the table's weights, and nothing else."""
-    for name, weight in table.weights.items():
-        check_stored(name, weight.shape, headers)
-        _check_precision(name, weight, headers[name].dtype)
-    _check_no_extras(table, headers)
-
-
-def check_stored(name: str, shape: tuple[int, ...], headers: Mapping[str, Header]) -> None:
+def _check_stored(name: str, shape: tuple[int, ...], headers: Mapping[str, Header]) -> None:
     if name not in headers:
         raise ConfigError(f"the checkpoint lacks the weight {name}")
     found = headers[name]
     if found.shape != shape:
         raise ConfigError(f"the weight {name} has shape {found.shape}, but the config says {shape}")
     if not found.dtype.is_floating_point or found.dtype.itemsize < 2:
-        raise ConfigError(f"the weight {name} is {found.dtype}; quantization is not supported")
+        raise ConfigError(f"the weight {name} is {found.dtype}, but has no quantization scales")
+
+
+def _check_packing(name: str, weight: Weight, header: Header) -> None:
+    if weight.packing not in (None, header.packing):
+        raise ConfigError(
+            f"the weight {name} is not quantized like the one that the engine started with"
+        )
 
 
 def _check_precision(name: str, weight: Weight, dtype: torch.dtype) -> None:
@@ -108,8 +145,15 @@ def _check_precision(name: str, weight: Weight, dtype: torch.dtype) -> None:
             )
 
 
-def _check_no_extras(table: WeightTable, headers: Mapping[str, Header]) -> None:
-    extras = sorted(headers.keys() - table.weights.keys())
+def _check_no_extras(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
+    def is_placeholder(name: str) -> bool:
+        """AutoGPTQ gives every quantized module a bias, of zeros if the model has none."""
+        weight = tensors.get(name.removesuffix("bias") + "weight")
+        return isinstance(weight, QuantizedTensor) and not read_whole(tensors[name]).any()
+
+    extras = sorted(
+        name for name in tensors.keys() - table.weights.keys() if not is_placeholder(name)
+    )
     if not extras:
         return
     shown = ", ".join(extras[:_NAMES_SHOWN])
@@ -118,8 +162,13 @@ def _check_no_extras(table: WeightTable, headers: Mapping[str, Header]) -> None:
     raise ConfigError(f"the checkpoint has unexpected weights: {shown}")
 
 
-def _write(binding: Binding, stored: StoredTensor) -> None:
-    values = stored[binding.shard]
+def _write(binding: Binding, weight: Weight, stored: StoredTensor) -> None:
+    values: Any
+    if weight.packing is None:
+        values = stored[binding.shard]
+    else:
+        assert isinstance(stored, QuantizedTensor)
+        values = stored.packed(binding.shard)
     if binding.transform is not None:
         values = binding.transform(values)
     binding.parameter.write(binding.at, values)

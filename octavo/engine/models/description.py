@@ -6,13 +6,15 @@ then never import transformers, which would take longer than importing torch.
 
 import json
 import logging
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from octavo.engine.config import EngineConfig
+from octavo.engine.config import AT_LOAD, QUANTIZATIONS, EngineConfig
 from octavo.engine.errors import ConfigError
+from octavo.engine.loading.formats.schemes import Scheme, quantization_method, read_schemes
 from octavo.engine.loading.source import ModelSource
 from octavo.engine.models.generation_config import (
     GenerationConfig,
@@ -21,11 +23,12 @@ from octavo.engine.models.generation_config import (
     read_generation_config,
     settings_in_config,
 )
-from octavo.engine.models.registry import ARCHITECTURES, find_architecture
+from octavo.engine.models.registry import ARCHITECTURES, find_architecture, multimodal_type
 
 logger = logging.getLogger("octavo")
 
-_UNSUPPORTED_KEYS = ("quantization_config", "num_local_experts", "num_experts")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")
+_SETTINGS_OF_THE_WHOLE = ("quantization_config", "eos_token_id")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class ModelDescription:
         return ModelSource(model, self.commit, self.base_commit)
 
     @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        return read_schemes(getattr(self.config, "quantization_config", None))
+
+    @property
     def embedding_size(self) -> int:
         return int(getattr(self.config, "word_embed_proj_dim", self.config.hidden_size))
 
@@ -55,10 +62,11 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
     """Reads no full weights, so a model that cannot run is refused before they are downloaded."""
     source = ModelSource(options.model, options.revision)
     base = source.base
-    stored = base.config()
-    _check_supported(base.model, stored)
+    stored = _text_config(base.model, base.config())
+    _check_quantization(options, stored.get("quantization_config"))
     architecture = find_architecture(stored)
-    config = _with_defaults(base.model, stored, architecture)
+    config = _with_defaults(base.model, stored, ARCHITECTURES[architecture].model_type)
+    _check_supported(options, config, architecture)
     _check_divisible(config, options.tensor_parallel_size)
     if source.warning:
         logger.warning("warning: %s", source.warning)
@@ -81,23 +89,55 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
     )
 
 
-def _check_supported(model: str, stored: dict[str, Any]) -> None:
-    for key in _UNSUPPORTED_KEYS:
-        if stored.get(key):
-            raise ConfigError(f"model {model!r} has {key}, which is not supported")
-    if stored.get("is_causal") is False:
-        raise ConfigError(f"model {model!r} has is_causal=false, which is not supported")
+def _text_config(model: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal checkpoint, its text model's. Some settings are those of the whole."""
+    model_type = multimodal_type(stored)
+    if model_type is None:
+        return stored
+    whole = _with_defaults(model, stored, model_type)
+    text: dict[str, Any] = whole.text_config.to_dict()
+    shared = {name: stored[name] for name in _SETTINGS_OF_THE_WHOLE if stored.get(name)}
+    ties = {"tie_word_embeddings": whole.tie_word_embeddings}
+    dtype = {"dtype": whole.to_dict()["dtype"] or text.get("dtype")}
+    return text | shared | ties | dtype | {"architectures": None}
 
 
-def _with_defaults(model: str, stored: dict[str, Any], architecture: str) -> Any:
+def _with_defaults(model: str, stored: dict[str, Any], model_type: str) -> Any:
     """Returns transformers' config."""
     from transformers import AutoConfig
 
-    model_type = ARCHITECTURES[architecture].model_type
     try:
-        return AutoConfig.for_model(**stored | {"model_type": model_type})
+        return AutoConfig.for_model(**deepcopy(stored) | {"model_type": model_type})
     except Exception as error:  # its validators raise classes of their own
         raise ConfigError(f"the config.json of {model!r} is not valid: {error}") from error
+
+
+def _check_supported(options: EngineConfig, config: Any, architecture: str) -> None:
+    model = options.model
+    if getattr(config, "is_causal", None) is False:
+        raise ConfigError(f"model {model!r} has is_causal=false, which is not supported")
+    for key in _EXPERT_COUNTS:
+        if getattr(config, key, None) and not ARCHITECTURES[architecture].has_experts:
+            raise ConfigError(f"model {model!r} has {key}, but {architecture} has no experts")
+    if options.enable_expert_parallel and not ARCHITECTURES[architecture].has_experts:
+        raise ConfigError(f"enable_expert_parallel is set, but {architecture} has no experts")
+
+
+def _check_quantization(options: EngineConfig, settings: Any) -> None:
+    is_quantized = bool(read_schemes(settings))
+    if is_quantized and options.load_format == "dummy":
+        raise ConfigError(
+            "load_format 'dummy' is not supported with a quantization_config; use a plain config"
+            " and the option quantization"
+        )
+    method = quantization_method(settings)
+    wanted = options.quantization
+    if wanted is not None and wanted not in AT_LOAD and QUANTIZATIONS[wanted] != method:
+        found = f"is quantized by {method}" if method else "is not quantized"
+        raise ConfigError(
+            f"quantization is {wanted!r}, but {options.model!r} {found}. Weights can be quantized"
+            f" at load only to {' or '.join(AT_LOAD)}"
+        )
 
 
 def _check_divisible(config: Any, size: int) -> None:

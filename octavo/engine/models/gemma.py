@@ -9,7 +9,7 @@ from torch import Tensor
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block
-from octavo.engine.layers.embedding import Layer, TokenEmbedding
+from octavo.engine.layers.embedding import Layer, TokenEmbedding, scaled
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama
@@ -42,17 +42,17 @@ class Gemma2(Llama):
         super().__init__(config, build, max_length)
         # Rounded to the dtype, as it was in training.
         scale = torch.tensor(config.hidden_size**0.5).to(build.dtype).item()
-        self._embed = TokenEmbedding(_scaled(self._embed.rows, scale))
+        self._embed = TokenEmbedding(scaled(self._embed.rows, scale))
         if config.final_logit_softcapping:
             self.head = _soft_capped(self.head, config.final_logit_softcapping)
 
-    def _block(self, name: str, layer_type: str) -> Block:
+    def _block(self, name: str, layer: int, layer_type: str) -> Block:
         return SandwichBlock(
             attention_norm=self._norm(f"{name}.input_layernorm"),
             attention=self._attention(f"{name}.self_attn", layer_type),
             post_attention_norm=self._norm(f"{name}.post_attention_layernorm"),
             feed_forward_norm=self._norm(f"{name}.pre_feedforward_layernorm"),
-            feed_forward=self._feed_forward(f"{name}.mlp"),
+            feed_forward=self._feed_forward(f"{name}.mlp", layer),
             post_feed_forward_norm=self._norm(f"{name}.post_feedforward_layernorm"),
         )
 
@@ -69,10 +69,6 @@ class Gemma3(Gemma2):
 
     def _spec(self, window: int) -> AttentionSpec:
         return replace(super()._spec(window), soft_cap=0.0)  # transformers never applies it here
-
-
-def _scaled(layer: Layer, scale: float) -> Layer:
-    return lambda x: layer(x) * scale
 
 
 def _soft_capped(layer: Layer, cap: float) -> Layer:

@@ -1,5 +1,7 @@
 """Llama and its relatives: RMSNorm, rotary positions, grouped heads and a gated feed-forward."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -7,11 +9,11 @@ from torch import Tensor
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import Rotary, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.blocks import Block, Stack, Sublayer
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import Projection
-from octavo.engine.layers.rotary import max_positions, rotary_table
+from octavo.engine.layers.rotary import max_positions, query_scales, rotary_table
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.names import Naming
 from octavo.engine.loading.sharding import Axis, Fused
@@ -26,7 +28,6 @@ class Llama:
     """A relative changes these attributes, or overrides the method that builds one part."""
 
     naming = Naming("model.", "model.embed_tokens.weight", unneeded=r"rotary_emb\.inv_freq$")
-    always_biases_qkv = False
     has_head_norms = False
     has_windows = False
     has_zero_centered_norms = False
@@ -46,7 +47,7 @@ class Llama:
         self._embed, self.head = build.vocabulary(
             "model.embed_tokens", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
-        blocks = [self._block(f"model.layers.{i}", kind) for i, kind in enumerate(layer_types)]
+        blocks = [self._block(f"model.layers.{i}", i, kind) for i, kind in enumerate(layer_types)]
         self.decoder = Stack(blocks, final_norm=self._norm("model.norm"))
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
@@ -70,12 +71,12 @@ class Llama:
             raise ConfigError("partial_rotary_factor is not supported for this architecture")
         return cos_sin.to(self._build.device)
 
-    def _block(self, name: str, layer_type: str) -> Block:
+    def _block(self, name: str, layer: int, layer_type: str) -> Block:
         return Block(
             attention_norm=self._norm(f"{name}.input_layernorm"),
             attention=self._attention(f"{name}.self_attn", layer_type),
             feed_forward_norm=self._norm(f"{name}.post_attention_layernorm"),
-            feed_forward=self._feed_forward(f"{name}.mlp"),
+            feed_forward=self._feed_forward(f"{name}.mlp", layer),
         )
 
     def _norm(self, name: str) -> AddNorm:
@@ -90,9 +91,7 @@ class Llama:
         build = self._build
         heads = Axis(config.num_attention_heads, self.head_dim)
         kv_heads = Axis(config.num_key_value_heads, self.head_dim)
-        bias = getattr(config, "attention_bias", False)
-        qkv_bias = bias or self.always_biases_qkv
-        out_bias = bias and not self.always_biases_qkv
+        qkv_bias, out_bias = self._biases()
         window = config.sliding_window if layer_type == _SLIDING else None
         head_norm = self._head_norm(name) if self.has_head_norms else None
         return SelfAttention(
@@ -102,6 +101,11 @@ class Llama:
             spec=self._spec(window or 0),
             rotary=Rotary(self._cos_sin[layer_type], head_norm),
         )
+
+    def _biases(self) -> tuple[bool, bool]:
+        """Whether attention's first projections have them, and whether its last has."""
+        bias = getattr(self._config, "attention_bias", False)
+        return bias, bias
 
     def _head_norm(self, name: str) -> HeadNorm:
         config = self._config
@@ -120,10 +124,13 @@ class Llama:
     def _spec(self, window: int) -> AttentionSpec:
         return AttentionSpec(scale=self.head_dim**-0.5, window=window)
 
-    def _feed_forward(self, name: str) -> FeedForward:
+    def _feed_forward(self, name: str, layer: int) -> Sublayer:
+        return self._gated(name, self._config.intermediate_size)
+
+    def _gated(self, name: str, width: int) -> FeedForward:
         config = self._config
         build = self._build
-        inner = Axis(config.intermediate_size)
+        inner = Axis(width)
         bias = getattr(config, "mlp_bias", False)
         return FeedForward(
             build.kernels,
@@ -142,9 +149,21 @@ class Mistral(Llama):
     has_windows = True
 
 
+class Ministral3(Mistral):
+    def _attention(self, name: str, layer_type: str) -> SelfAttention:
+        rotary = Rotary(self._cos_sin[layer_type], query_scales=self._query_scales)
+        return replace(super()._attention(name, layer_type), rotary=rotary)
+
+    @cached_property
+    def _query_scales(self) -> Tensor:
+        return query_scales(self._config, self.max_length).to(self._build.device)
+
+
 class Qwen2(Llama):
     has_windows = True
-    always_biases_qkv = True
+
+    def _biases(self) -> tuple[bool, bool]:
+        return True, False
 
 
 class Qwen3(Llama):

@@ -13,6 +13,7 @@ class Family(NamedTuple):
     model_type: str  # transformers' name for its config
     implementation: str  # module:class, in this package
     other_names: tuple[str, ...]  # old ones, and those of its body alone or with a second head
+    has_experts: bool = False
 
 
 ARCHITECTURES = {
@@ -20,14 +21,41 @@ ARCHITECTURES = {
     "GPTNeoXForCausalLM": Family("gpt_neox", "neox:GPTNeoX", ("GPTNeoXModel",)),
     "Gemma2ForCausalLM": Family("gemma2", "gemma:Gemma2", ("Gemma2Model",)),
     "Gemma3ForCausalLM": Family("gemma3_text", "gemma:Gemma3", ("Gemma3TextModel",)),
+    "GraniteForCausalLM": Family("granite", "granite:Granite", ("GraniteModel",)),
+    "GraniteMoeForCausalLM": Family(
+        "granitemoe", "granite:GraniteMoe", ("GraniteMoeModel",), has_experts=True
+    ),
     "LlamaForCausalLM": Family("llama", "llama:Llama", ("LlamaModel", "LLaMAForCausalLM")),
+    "Ministral3ForCausalLM": Family("ministral3", "llama:Ministral3", ("Ministral3Model",)),
     "MistralForCausalLM": Family("mistral", "llama:Mistral", ("MistralModel",)),
+    "MixtralForCausalLM": Family("mixtral", "moe:Mixtral", ("MixtralModel",), has_experts=True),
     "OPTForCausalLM": Family("opt", "opt:OPT", ("OPTModel",)),
+    "OlmoeForCausalLM": Family("olmoe", "moe:Olmoe", ("OlmoeModel",), has_experts=True),
     "Phi3ForCausalLM": Family("phi3", "llama:Phi3", ("Phi3Model",)),
     "Qwen2ForCausalLM": Family("qwen2", "llama:Qwen2", ("Qwen2Model",)),
+    "Qwen2MoeForCausalLM": Family(
+        "qwen2_moe", "moe:Qwen2Moe", ("Qwen2MoeModel",), has_experts=True
+    ),
     "Qwen3ForCausalLM": Family("qwen3", "llama:Qwen3", ("Qwen3Model",)),
+    "Qwen3MoeForCausalLM": Family(
+        "qwen3_moe", "moe:Qwen3Moe", ("Qwen3MoeModel",), has_experts=True
+    ),
     "T5ForConditionalGeneration": Family("t5", "t5:T5", ("T5Model", "T5WithLMHeadModel")),
 }
+# Only their text model runs. By transformers' name for their config.
+MULTIMODAL = {
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
+}
+
+
+def multimodal_type(stored: dict[str, Any]) -> str | None:
+    """`stored` is the content of config.json."""
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in MULTIMODAL:
+        return None
+    names = stored.get("architectures") or [MULTIMODAL[model_type]]
+    return model_type if names[0].removeprefix("FSDP") == MULTIMODAL[model_type] else None
 
 
 def find_architecture(stored: dict[str, Any]) -> str:
@@ -42,9 +70,8 @@ def find_architecture(stored: dict[str, Any]) -> str:
             if bare_name in (architecture, *family.other_names):
                 return architecture
     unknown = names[0] if names else model_type
-    raise ConfigError(
-        f"architecture {unknown!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
-    )
+    supported = ", ".join(sorted([*ARCHITECTURES, *MULTIMODAL.values()]))
+    raise ConfigError(f"architecture {unknown!r} is not supported; these are: {supported}")
 
 
 def model_class(architecture: str) -> type["Model"]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from octavo.engine.config import EngineConfig
+from octavo.engine.config import AT_LOAD, EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.warmup import run_largest_steps
@@ -50,10 +50,12 @@ def count_kv_blocks(
     return min(affordable, rows.count * blocks_per_row + _CACHED_TOKENS // config.block_size)
 
 
-def weight_bytes(paths: list[Path], dtype: str) -> int:
+def weight_bytes(paths: list[Path], config: EngineConfig) -> int:
     """The least that a checkpoint takes on a CPU. It may be stored wider than it is kept."""
     stored = sum(path.stat().st_size for path in paths)
-    return stored // 2 if dtype in ("float16", "bfloat16") else stored
+    if config.quantization in AT_LOAD:
+        return stored // 4
+    return stored // 2 if config.dtype in ("float16", "bfloat16") else stored
 
 
 def check_weights_fit(needed: int, group: Group) -> None:

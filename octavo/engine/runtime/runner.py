@@ -13,6 +13,7 @@ from torch import Tensor
 from octavo.engine.cache_groups import CacheGroup, split_groups
 from octavo.engine.layers.batch import LayerCache
 from octavo.engine.layers.blocks import declare_cache_groups
+from octavo.engine.layers.experts import Experts
 from octavo.engine.loading.table import WeightTable
 from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
@@ -61,6 +62,7 @@ class Runner:
         token_budget: int,
         block_size: int,
         dtype: torch.dtype,
+        cache_dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         self.model = model
@@ -71,6 +73,7 @@ class Runner:
         self.vocab_size = vocab_size
         self.token_budget = token_budget
         self.dtype = dtype
+        self.cache_dtype = cache_dtype
         self.device = device
         self.cache_shape = CacheShape(block_size, model.kv_heads, model.head_dim)
         self.cache_groups: list[CacheGroup] = []
@@ -84,24 +87,30 @@ class Runner:
         self._returns_logits = np.zeros(num_rows, np.bool_)
         self.slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
 
+    @property
+    def expert_layers(self) -> list[Experts]:
+        sublayers = (block.feed_forward for block in self.model.decoder.blocks)
+        return [sublayer for sublayer in sublayers if isinstance(sublayer, Experts)]
+
     def allocate_cache(self, num_kv_blocks: int) -> None:
         """Take the memory of that many blocks of every layer, for all cache groups to share."""
         declared = declare_cache_groups(self.model.decoder.blocks, self.model.max_length)
         groups = split_groups(declared, num_kv_blocks, self.rows.block_size, self.token_budget)
         self.cache_groups = groups
         self.caches = allocate_tensors(
-            self.kernels, groups, num_kv_blocks, self.cache_shape, self.dtype, self.device
+            self.kernels, groups, num_kv_blocks, self.cache_shape, self.cache_dtype, self.device
         )
         self.layer_caches = assign_layers(groups, self.caches)
         self.rows.make_tables(groups)
 
     def capture_graphs(self) -> None:
         """They hold the addresses of the cache and of the LoRA banks, so those come first."""
-        sites = self.weights.lora_sites().values()  # every projection in the blocks
+        sites = self.weights.lora_sites().values()  # the blocks' projections, but for experts
         num_shares = len(self.model.decoder.blocks) * self.group.size
-        weights_per_layer = sum(site.inputs * site.outputs for site in sites) // num_shares
+        num_weights = sum(site.inputs * site.outputs for site in sites)
+        num_weights += sum(experts.weights_per_token for experts in self.expert_layers)
         largest_step = min(self.token_budget, self.rows.count * self.rows.max_length)
-        most_tokens = most_graphed_tokens(weights_per_layer, largest_step)
+        most_tokens = most_graphed_tokens(num_weights // num_shares, largest_step)
         # Not a method of the runner: a reference cycle would keep its memory after it is dropped.
         forward = partial(self.model.forward, caches=self.layer_caches)
         self.graphs = StepGraphs(forward, self.rows, most_tokens, self.adapters.enabled)

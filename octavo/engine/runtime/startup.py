@@ -24,6 +24,7 @@ from octavo.engine.runtime.runner import Runner, running_on
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Kernels
+from octavo.kernels.packing import FP8, Encoding
 
 _TOKEN_BUDGETS = {"cpu": 512, "cuda": 8192}
 
@@ -102,12 +103,23 @@ def _load(
         if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
             raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
         if device.type == "cpu":
-            check_weights_fit(weight_bytes(paths, config.dtype), group)
-        tensors = open_weights(source, naming)
+            check_weights_fit(weight_bytes(paths, config), group)
+        tensors = open_weights(source, naming, description.schemes)
         if source.adapter_config is not None and naming.embedding in tensors:
             model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
     build = partial(family, model_config, max_length=config.max_model_len)
-    model, weights = load_model(build, tensors, naming, kernels, dtype, device, group)
+    model, weights = load_model(
+        build,
+        tensors,
+        naming,
+        kernels,
+        dtype,
+        device,
+        group,
+        schemes=description.schemes,
+        quantization=_encoding_at_load(config, description),
+        expert_parallel=config.enable_expert_parallel,
+    )
     lora_sites = weights.lora_sites() if config.enable_lora else {}
     return Runner(
         model,
@@ -120,8 +132,17 @@ def _load(
         token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],
         block_size=config.block_size,
         dtype=dtype,
+        cache_dtype=FP8 if config.kv_cache_dtype == "fp8" else dtype,
         device=device,
     )
+
+
+def _encoding_at_load(config: EngineConfig, description: ModelDescription) -> Encoding | None:
+    """Given an FP8 checkpoint, `fp8` only names it, as in vLLM: what it left plain stays so."""
+    if config.quantization == "fp8":
+        is_stored_so = any(scheme.encoding == "fp8" for scheme in description.schemes)
+        return None if is_stored_so else "fp8"
+    return "int8" if config.quantization == "int8" else None
 
 
 def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:

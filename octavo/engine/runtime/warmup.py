@@ -29,20 +29,13 @@ def compile_kernels(runner: Runner) -> None:
         setup = _setup(runner, 0, end, _EVERY_KERNEL, encoder_length=length)
         plan = StepPlan(Spans.of([_span(0, end - length, end, samples=1)]), [setup])
         _run(runner, _with_adapter(runner, plan, rank=1))
+    if tuned_gpu and (runner.expert_layers or runner.weights.encodings()):
+        _run(runner, _largest_plan(runner, max_logprobs=1))  # for the tiles of many rows
 
 
 def run_largest_steps(runner: Runner, max_logprobs: int) -> None:
     """As many rows and tokens as a step can have, with every option that takes memory."""
-    most = min(max_logprobs, runner.vocab_size)
-    params = replace(
-        _EVERY_KERNEL,
-        logprobs=most,
-        prompt_logprobs=most,
-        logprobs_mode="processed_logprobs",
-        return_logits=True,
-        structured_outputs=StructuredOutputsParams(json_object=True),
-    )
-    plan = _largest_plan(runner, params)
+    plan = _largest_plan(runner, max_logprobs)
     _run(runner, plan)
     beams = [replace(setup, num_candidates=1) for setup in plan.setups]
     _run(runner, replace(plan, setups=beams))
@@ -50,8 +43,7 @@ def run_largest_steps(runner: Runner, max_logprobs: int) -> None:
 
 def check_kernels(runner: Runner, batch_invariant: bool) -> None:
     setup = conformance.Setup(runner.model.heads, runner.cache_shape, runner.dtype, runner.device)
-    more_cases = conformance.INVARIANT_CASES if batch_invariant else []
-    for case in conformance.ESSENTIAL_CASES + more_cases:
+    for case in _cases_of(runner, batch_invariant):
         try:
             conformance.check(case, runner.kernels, setup)
         except torch.OutOfMemoryError:
@@ -61,6 +53,19 @@ def check_kernels(runner: Runner, batch_invariant: bool) -> None:
                 f"the {case!r} kernel does not match the reference on {runner.device}. Use"
                 f" kernel_backend='reference' (--kernel-backend reference).\n{error}"
             ) from error
+
+
+def _cases_of(runner: Runner, batch_invariant: bool) -> list[str]:
+    cases = list(conformance.ESSENTIAL_CASES)
+    if batch_invariant:
+        cases += conformance.INVARIANT_CASES
+    if runner.expert_layers:
+        cases += conformance.EXPERT_CASES
+    if runner.cache_dtype != runner.dtype:
+        cases += conformance.FP8_CACHE_CASES
+    for encoding in sorted(runner.weights.encodings()):
+        cases += conformance.PACKED_CASES[encoding]
+    return cases
 
 
 def check_graphs(runner: Runner) -> None:
@@ -76,8 +81,8 @@ def check_graphs(runner: Runner) -> None:
     used = slice(1, 1 + tables.size)
     generator = torch.Generator(runner.device).manual_seed(0)
     for cache in runner.caches:
-        cache.keys[used].normal_(generator=generator)
-        cache.values[used].normal_(generator=generator)
+        for blocks in (cache.keys[used], cache.values[used]):
+            blocks.copy_(torch.randn(blocks.shape, generator=generator, device=runner.device))
     setups = []
     for row in range(count):
         setup = _setup(runner, row, length, _PLAIN, encoder_length=length)
@@ -106,7 +111,16 @@ def _run(runner: Runner, plan: StepPlan) -> None:
     wait()
 
 
-def _largest_plan(runner: Runner, params: SamplingParams) -> StepPlan:
+def _largest_plan(runner: Runner, max_logprobs: int) -> StepPlan:
+    most = min(max_logprobs, runner.vocab_size)
+    params = replace(
+        _EVERY_KERNEL,
+        logprobs=most,
+        prompt_logprobs=most,
+        logprobs_mode="processed_logprobs",
+        return_logits=True,
+        structured_outputs=StructuredOutputsParams(json_object=True),
+    )
     rows = runner.rows
     count = min(rows.count, runner.token_budget)
     # Where one row differs, the sampler copies the logits of all the others. So the last is plain.

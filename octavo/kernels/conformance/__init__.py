@@ -5,12 +5,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from octavo.kernels.conformance.cases import CASES, ESSENTIAL_CASES, INVARIANT_CASES
+from octavo.kernels.conformance.cases import (
+    CASES,
+    ESSENTIAL_CASES,
+    EXPERT_CASES,
+    FP8_CACHE_CASES,
+    INVARIANT_CASES,
+    PACKED_CASES,
+)
 from octavo.kernels.conformance.inputs import Inputs, Setup
 from octavo.kernels.interface import Kernels
-from octavo.kernels.reference import ReferenceKernels
+from octavo.kernels.reference.backend import ReferenceKernels
 
-__all__ = ["CASES", "ESSENTIAL_CASES", "INVARIANT_CASES", "Setup", "check", "run"]
+__all__ = [
+    "CASES",
+    "ESSENTIAL_CASES",
+    "EXPERT_CASES",
+    "FP8_CACHE_CASES",
+    "INVARIANT_CASES",
+    "PACKED_CASES",
+    "Setup",
+    "check",
+    "run",
+]
 
 # By the dtype of the result, and not of the model. Token ids, counts and masks must be equal.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

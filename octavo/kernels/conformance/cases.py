@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.conformance.inputs import Inputs
+from octavo.kernels.conformance.products import PRODUCT_CASES
 from octavo.kernels.interface import (
     Activation,
     AttentionSpec,
     HeadNorm,
     Kernels,
-    LinearSpec,
     LoraSpec,
     PagedLayout,
 )
+from octavo.kernels.packing import FP8
 
 _WIDTH = 200  # neither a power of two nor a whole number of vectors
 _VOCAB_SIZE = 5003
@@ -41,6 +42,7 @@ def _attention(
     inputs: Inputs,
     bias: bool = False,
     overflow: bool = False,
+    fp8: bool = False,
     **options: Any,
 ) -> list[Tensor]:
     setup = inputs.setup
@@ -50,7 +52,7 @@ def _attention(
     table_width = longest // shape.block_size + 1
     tables = inputs.shuffled(len(spans) * table_width).view(len(spans), table_width)
     # NaN shows if a kernel reads a slot that was never stored.
-    cache = kernels.allocate_cache(tables.numel(), shape, setup.dtype, setup.device)
+    cache = kernels.allocate_cache(tables.numel(), shape, FP8 if fp8 else setup.dtype, setup.device)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
 
@@ -65,6 +67,8 @@ def _attention(
     keys, values = inputs.normal(slots.numel(), 2 * shape.kv_heads, shape.head_dim).chunk(2, dim=1)
     if overflow:  # at the second span's last position
         values[longest + kv_lengths[1] - 1, 0, 3] = torch.inf
+    if fp8:  # beyond its range, in the first span, which has one key
+        values[0, 0, :2] = inputs.tensor([1000, -460], values.dtype)
     kernels.store_kv(keys, values, cache, slots.flatten())
 
     queries = inputs.normal(sum(query_lengths), setup.heads + 1, shape.head_dim)[:, 1:]
@@ -74,27 +78,6 @@ def _attention(
     spec = AttentionSpec(shape.head_dim**-0.5, distance_bias=distance_bias, **options)
     attended = kernels.attention(queries, cache, layout, spec)
     return [attended.isnan() if overflow else attended]
-
-
-def _linear(rows: int, depth: int, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
-    weight = inputs.normal(_WIDTH, depth, dtype=torch.bfloat16) * depth**-0.5
-    bias = inputs.normal(_WIDTH)
-    spec = LinearSpec(
-        outputs=_WIDTH,
-        inputs=depth,
-        has_bias=True,
-        dtype=inputs.setup.dtype,
-        stored_dtype=weight.dtype,
-        device=inputs.setup.device,
-    )
-    linear = kernels.allocate_linear(spec)
-    assert linear.bias is not None
-    for at in (slice(75, _WIDTH), slice(0, 70), slice(70, 75)):  # as a fused product is loaded
-        linear.weight.write(at, weight[at])
-        linear.bias.write(at, bias[at])
-
-    x = inputs.normal(rows, depth + 3)[:, 3:]
-    return [linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_WIDTH))]
 
 
 def _add_lora(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
@@ -209,8 +192,10 @@ CASES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     "attention cross": partial(_attention, _CROSS, causal=False),
     "attention overflowed": partial(_attention, _RAGGED, overflow=True),
     "attention windowed": partial(_attention, _RAGGED, window=19, soft_cap=2.0),
-    **{f"linear {rows} rows": partial(_linear, rows, 40) for rows in (1, 2, 3, 4, 5)},
-    "linear deep": partial(_linear, 19, 1100),
+    "attention fp8 ragged": partial(_attention, _RAGGED, fp8=True),
+    "attention fp8 long": partial(_attention, _LONG, fp8=True),
+    "attention fp8 overflowed": partial(_attention, _DECODING, fp8=True, overflow=True),
+    **PRODUCT_CASES,
     "lora": _add_lora,
     "rms norm": partial(_add_norm, False),
     "layer norm": partial(_add_norm, True),
@@ -246,3 +231,12 @@ ESSENTIAL_CASES = [
 ]
 # The kernels that a GPU has only with `batch_invariant`.
 INVARIANT_CASES = ["linear 3 rows", "top tokens"]
+# Those that only some models run.
+EXPERT_CASES = ["route renormalized", "experts", "experts prefill"]
+FP8_CACHE_CASES = ["attention fp8 ragged", "attention fp8 long"]
+PACKED_CASES = {
+    "int4": ["packed int4 with zeros", "packed prefill"],
+    "int8": ["packed int8", "packed prefill"],
+    "fp4": ["packed fp4", "packed prefill"],
+    "fp8": ["packed fp8 blocks", "packed prefill"],
+}

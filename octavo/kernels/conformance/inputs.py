@@ -28,6 +28,10 @@ class Inputs:
         values = torch.randn(size, generator=self._generator)
         return values.to(self.setup.device, dtype or self.setup.dtype)
 
+    def bytes(self, levels: int, *size: int) -> Tensor:
+        values = torch.randint(levels, size, generator=self._generator, dtype=torch.uint8)
+        return values.to(self.setup.device)
+
     def shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator).to(self.setup.device, torch.int32)
 

@@ -18,7 +18,8 @@ from octavo.kernels.cpu.jit import (
     prange,
 )
 from octavo.kernels.cpu.kv_cache import Cache, cache_arguments, head_of_block, padded
-from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply, vector_sum
+from octavo.kernels.cpu.tile import TILE_ROWS, multiply, vector_sum
+from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import AttentionSpec, KVCache, PagedLayout
 
 # (token, head) pairs that pass over a block together, while it is in the L1 cache.

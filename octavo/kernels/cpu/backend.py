@@ -6,23 +6,26 @@ import numba
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu import attention, kv_cache, lora, pointwise, sampling, scoring
-from octavo.kernels.cpu.linear import PanelLinear
+from octavo.kernels.cpu import attention, experts, kv_cache, lora, pointwise, sampling, scoring
+from octavo.kernels.cpu.linear import PanelGroupedLinear, PanelLinear
 from octavo.kernels.interface import (
     Activation,
     CacheShape,
+    GroupedLinear,
     KVCache,
     Linear,
     LinearSpec,
     LoraBank,
     LoraSpec,
 )
-from octavo.kernels.reference import ReferenceKernels
+from octavo.kernels.reference.backend import ReferenceKernels
 
 
 class CpuKernels(ReferenceKernels):
     store_kv = staticmethod(kv_cache.store_kv)
     attention = staticmethod(attention.attention)
+    route = staticmethod(experts.route)
+    combine = staticmethod(experts.combine)
     survey = staticmethod(scoring.survey)
     top_tokens = staticmethod(scoring.top_tokens)
 
@@ -35,6 +38,9 @@ class CpuKernels(ReferenceKernels):
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
         return PanelLinear(spec, self._batch_invariant)
+
+    def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
+        return PanelGroupedLinear(spec)
 
     def allocate_lora(self, spec: LoraSpec) -> LoraBank:
         return super().allocate_lora(replace(spec, dtype=torch.float32))

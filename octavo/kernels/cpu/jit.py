@@ -18,14 +18,16 @@ Pointer: TypeAlias = Any  # supports `p[i]` and `p + n`; exists only inside comp
 
 prange: Callable[[int], range] = numba.prange
 
-# Numba has no 16-bit floats, so each one travels as an integer type of its own.
+# Numba has no narrow floats, so each one travels as an integer type of its own.
 ELEMENTS: dict[torch.dtype, np.generic] = {
     torch.float32: np.float32(0),
     torch.bfloat16: np.uint16(0),
     torch.float16: np.int16(0),
+    torch.float8_e4m3fn: np.int8(0),
 }
 
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "noise.py"]
+_HERE = Path(__file__).parent
+_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "noise.py", _HERE.parent / "packing.py"]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
 
 # No reordering of sums: freshly compiled code would then round differently from cached code.

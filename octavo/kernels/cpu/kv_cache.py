@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, helper, integers, kernel, pointer, prange
-from octavo.kernels.cpu.tile import LANES
+from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import CacheShape, KVCache
+from octavo.kernels.packing import FP8, to_fp8
 
 # Storing only moves bits, so it sees each type as integers. These are all set in NaN and infinity.
 _EXPONENT_BITS = {
     torch.float32: np.int32(0x7F800000),
     torch.bfloat16: np.int16(0x7F80),
     torch.float16: np.int16(0x7C00),
+    FP8: np.int8(0x7F),  # with its mantissa, since it has no infinity
 }
 _NAN_BITS = -1  # all ones are a NaN in every float type
 
@@ -37,6 +39,9 @@ def allocate_cache(num_blocks: int, shape: CacheShape, dtype: torch.dtype) -> KV
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
+    if cache.keys.dtype == FP8:
+        keys = to_fp8(keys)
+        values = to_fp8(values)
     assert keys.dtype == values.dtype == cache.keys.dtype
     _store(
         (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0)),

@@ -1,144 +1,109 @@
-"""Matrix products over weights that are packed into panels."""
+"""Linear layers over weights that are laid out in panels."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import fetch_add, floats, helper, kernel, pointer, prange
 from octavo.kernels.cpu.panels import Panels
-from octavo.kernels.cpu.tile import CPU_FEATURES, LANES, TILE_ROWS, multiply
+from octavo.kernels.cpu.product import product
+from octavo.kernels.cpu.tile import CPU_FEATURES
+from octavo.kernels.cpu.unpack import NOT_QUANTIZED, quantization_arguments
+from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import LinearSpec
+from octavo.kernels.packing import PackedParameter
 from octavo.kernels.parameter import DenseParameter
-
-# A thread keeps this much of the weight in its L2 cache while all rows pass over it.
-_GROUP_PANELS = 4
-_GROUP_DEPTH = 1024
 
 HAS_BFLOAT16 = any(f"+{name}" in CPU_FEATURES for name in ("amx-bf16", "avx512bf16", "bf16"))
 _BFLOAT16_ROWS = 128  # from here on, oneDNN's bfloat16 instructions beat the float32 tile
 
 
-class PanelLinear:
+class _PanelProduct:
+    """A weight, and what the kernel needs to know of it. Each expert starts a new panel."""
+
+    def __init__(self, spec: LinearSpec) -> None:
+        self._spec = spec
+        panels = math.ceil(spec.outputs / LANES)
+        self.stride = panels * LANES
+        self.weight = _allocate_weight(spec, self.stride)
+        if isinstance(self.weight, PackedParameter):
+            values = self.weight.codes.tensor
+            self._element: np.generic = np.float32(0)
+            self._quantization = quantization_arguments(self.weight)
+        else:
+            values = self.weight.tensor
+            self._element = self.weight.element
+            self._quantization = NOT_QUANTIZED
+        self._arguments = (values.data_ptr(), spec.num_experts, panels, spec.inputs)
+
+    def _multiply(self, x: Tensor, starts: int = 0) -> Tensor:
+        """In float32. `starts` is an address."""
+        num_rows, depth = x.shape
+        assert depth == self._spec.inputs
+        x = x.float()
+        out = x.new_empty((num_rows, self.stride))
+        rows = (out.data_ptr(), x.data_ptr(), x.stride(0), num_rows, starts)
+        product(torch.get_num_threads(), rows, self._arguments, self._element, self._quantization)
+        return out if self.stride == self._spec.outputs else out[:, : self._spec.outputs]
+
+
+class PanelLinear(_PanelProduct):
     """Implements `Linear`."""
 
     def __init__(self, spec: LinearSpec, batch_invariant: bool) -> None:
+        super().__init__(spec)
         self._may_use_onednn = HAS_BFLOAT16 and spec.dtype == torch.bfloat16 and not batch_invariant
-        self._dtype = spec.dtype
-        self._outputs = spec.outputs
-        self._inputs = spec.inputs
-        self.weight = Panels(spec)
         self.bias: DenseParameter | None = None
         if spec.has_bias:
             bias = torch.empty(spec.outputs, dtype=torch.float32)
             self.bias = DenseParameter(bias, rounded_to=spec.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._may_use_onednn and len(x) >= _BFLOAT16_ROWS:
-            return self._by_onednn(x)
+        if self._may_use_onednn and len(x) >= _BFLOAT16_ROWS and isinstance(self.weight, Panels):
+            return self._by_onednn(x, self.weight)
         out = self.unrounded(x)
-        return out if self._dtype == torch.float32 else out.to(self._dtype)
+        return out if self._spec.dtype == torch.float32 else out.to(self._spec.dtype)
 
     def unrounded(self, x: Tensor) -> Tensor:
-        rows, depth = x.shape
-        assert depth == self._inputs
-        panels = self.weight
-        x = x.float()
-        out = x.new_empty((rows, panels.count * LANES))
-        _product(
-            torch.get_num_threads(),
-            out.data_ptr(),
-            x.data_ptr(),
-            x.stride(0),
-            panels.tensor.data_ptr(),
-            panels.element,
-            rows,
-            panels.count,
-            depth,
-        )
-        if self._outputs % LANES:
-            out = out[:, : self._outputs]
+        out = self._multiply(x)
         if self.bias is not None:
             out += self.bias.tensor
         return out
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self.weight.rows(ids).to(self._dtype)
+        return self.weight.rows(ids).to(self._spec.dtype)
 
-    def _by_onednn(self, x: Tensor) -> Tensor:
-        """With this many rows, unpacking costs little beside the product, so no copy is kept."""
-        weight = self.weight.unpacked()
+    def _by_onednn(self, x: Tensor, panels: Panels) -> Tensor:
+        """With this many rows, a transposed copy costs little beside the product."""
+        weight = panels.transposed()[:, : self._spec.outputs]
         if self.bias is None:
             return x @ weight
         return torch.addmm(self.bias.tensor.to(x.dtype), x, weight)
 
 
-@kernel
-def _product(
-    threads: int,
-    out: int,
-    x: int,
-    x_stride: int,
-    weight: int,
-    element: np.generic,
-    rows: int,
-    panels: int,
-    depth: int,
-) -> None:
-    # Threads take panels as they go, so one that loses its core for a moment holds nobody up.
-    taken = np.zeros(1, np.intp)
-    for _ in prange(threads):
-        _take_panels(taken, threads, out, x, x_stride, weight, element, rows, panels, depth)
+class PanelGroupedLinear(_PanelProduct):
+    """Implements `GroupedLinear`."""
+
+    def __call__(self, x: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
+        if tokens is not None:
+            x = x.index_select(0, tokens)
+        return self._multiply(x, starts.data_ptr()).to(x.dtype)
 
 
-@helper
-def _take_panels(
-    taken: np.ndarray,
-    threads: int,
-    out: int,
-    x: int,
-    x_stride: int,
-    weight: int,
-    element: np.generic,
-    rows: int,
-    panels: int,
-    depth: int,
-) -> None:
-    smallest_share = _GROUP_PANELS if rows < TILE_ROWS else 1
-    first = 0
-    while first < panels:
-        # Shares shrink as the work runs out, so that the threads finish together.
-        remaining = panels - fetch_add(taken, 0)
-        share = remaining // (2 * threads)
-        share = max(share - share % _GROUP_PANELS, smallest_share)
-        first = fetch_add(taken, share)
-        last = min(first + share, panels)
-        _partial_product(first, last, out, x, x_stride, weight, element, rows, panels, depth)
+def _allocate_weight(spec: LinearSpec, stride: int) -> Panels | PackedParameter:
+    def allocate(columns: int, dtype: torch.dtype, **options: bool) -> Panels:
+        panels = Panels(spec.num_experts * stride, columns, dtype, **options)
+        if stride > spec.outputs:  # no write reaches the padding in each expert's last panel
+            panels.tensor.unflatten(0, (spec.num_experts, -1))[:, -1] = 0
+        return panels
 
-
-@helper
-def _partial_product(
-    first: int,
-    last: int,
-    out: int,
-    x: int,
-    x_stride: int,
-    weight: int,
-    element: np.generic,
-    rows: int,
-    panels: int,
-    depth: int,
-) -> None:
-    per_word = 2 if isinstance(element, np.uint32) else 1
-    panel_stride = depth // per_word * LANES
-    for panel in range(first, last, _GROUP_PANELS):
-        group_panels = min(_GROUP_PANELS, last - panel)
-        for k in range(0, depth, _GROUP_DEPTH):
-            group_depth = min(_GROUP_DEPTH, depth - k)
-            group = pointer(weight, element) + (panel * depth + k) // per_word * LANES
-            multiply(
-                (floats(out) + panel * LANES, panels * LANES),
-                (floats(x) + k, x_stride),
-                (group, LANES, panel_stride),
-                (rows, group_panels, group_depth),
-                k > 0,
-            )
+    if spec.packing is not None:
+        experts = spec.num_experts
+        return PackedParameter(spec.packing, spec.inputs, experts, stride, allocate, allocate)
+    # A 16-bit checkpoint stays 16-bit even for float32 arithmetic, which halves the memory traffic.
+    is_16_bit = spec.stored_dtype in (torch.float16, torch.bfloat16)
+    stays_narrow = is_16_bit and spec.dtype == torch.float32
+    dtype = spec.stored_dtype if stays_narrow else spec.dtype
+    paired = dtype == torch.bfloat16 and spec.inputs % 2 == 0
+    return allocate(spec.inputs, dtype, is_narrowed=stays_narrow, paired=paired)

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, floats, helper, integers, kernel, prange
-from octavo.kernels.cpu.tile import LANES, TILE_ROWS, multiply
+from octavo.kernels.cpu.tile import TILE_ROWS, multiply
+from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import LoraBank
 
 _TOKENS_PER_TURN = 2 * TILE_ROWS

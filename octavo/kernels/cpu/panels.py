@@ -1,37 +1,37 @@
-"""A weight matrix packed into panels, the layout that `tile.multiply` reads."""
+"""A matrix cut into panels, the layout that `tile.multiply` reads."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import ELEMENTS
-from octavo.kernels.cpu.tile import LANES
-from octavo.kernels.interface import LinearSpec
+from octavo.kernels.cpu.vectors import LANES
 
 
 class Panels:
-    """Implements `Parameter`. A panel holds `LANES` rows of the [out, in] weight, transposed.
+    """Implements `Matrix`. A panel holds `LANES` rows, transposed."""
 
-    A 16-bit checkpoint stays 16-bit even for float32 arithmetic, which halves the memory traffic.
-    """
-
-    def __init__(self, spec: LinearSpec) -> None:
-        is_16_bit = spec.stored_dtype in (torch.float16, torch.bfloat16)
-        stays_narrow = is_16_bit and spec.dtype == torch.float32
-        self.narrowed_to = spec.stored_dtype if stays_narrow else None
-        dtype = self.narrowed_to or spec.dtype
-
-        # Two bfloat16 in one 32-bit word widen in one instruction each.
-        paired = dtype == torch.bfloat16 and spec.inputs % 2 == 0
+    def __init__(
+        self,
+        rows: int,
+        columns: int,
+        dtype: torch.dtype,
+        is_narrowed: bool = False,
+        paired: bool = False,
+    ) -> None:
+        """If `paired`, two bfloat16 share a 32-bit word, and widen in one instruction each."""
+        self.narrowed_to = dtype if is_narrowed else None
         per_word = 2 if paired else 1
-        self.element = np.uint32(0) if paired else ELEMENTS[dtype]
-        self.count = (spec.outputs + LANES - 1) // LANES
-        self.tensor = torch.empty(self.count, spec.inputs // per_word, LANES, per_word, dtype=dtype)
-        self.tensor[-1] = 0  # no write reaches the last panel's padding
-        self._outputs = spec.outputs
+        self.tensor = torch.empty(rows // LANES, columns // per_word, LANES, per_word, dtype=dtype)
+
+    @property
+    def element(self) -> np.generic:
+        paired = self.tensor.shape[-1] == 2
+        return np.uint32(0) if paired else ELEMENTS[self.tensor.dtype]
 
     def write(self, at: slice, values: Tensor) -> None:
-        start, stop, _ = at.indices(self._outputs)
+        start = at.start or 0
+        stop = start + len(values)
         by_row = self.tensor.transpose(1, 2)  # [panels, LANES, words, per_word]
         values = values.to(self.tensor.device, self.tensor.dtype)
         # At most three copies: the rest of one panel, whole panels, and the start of another.
@@ -49,10 +49,9 @@ class Panels:
             row += num_rows
 
     def rows(self, ids: Tensor) -> Tensor:
-        """[count] -> [count, in]."""
+        """[count] -> [count, columns]."""
         return self.tensor[ids // LANES, :, ids % LANES].flatten(1)
 
-    def unpacked(self) -> Tensor:
-        """A copy, as [in, out]."""
-        padded = self.tensor.permute(1, 3, 0, 2).reshape(-1, self.count * LANES)
-        return padded[:, : self._outputs]
+    def transposed(self) -> Tensor:
+        """A copy, as [columns, rows]."""
+        return self.tensor.permute(1, 3, 0, 2).reshape(-1, len(self.tensor) * LANES)

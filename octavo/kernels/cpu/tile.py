@@ -14,19 +14,15 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
+from octavo.kernels.cpu import vectors
 from octavo.kernels.cpu.jit import Pointer, helper
+from octavo.kernels.cpu.vectors import FLOATS, INT32, INT64, LANES
 
-LANES = 16
 TILE_ROWS = 6
 CPU_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 
 # How many LANES-wide sums a tile of several panels can keep in registers, beside its operands.
 _MAX_ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
-_PREFETCH_BYTES = 1024
-
-_INT32 = ir.IntType(32)
-_INT64 = ir.IntType(64)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
 @helper
@@ -70,16 +66,16 @@ def vector_sum(values: Pointer, count: int) -> float:
 @intrinsic
 def _sum_of_vectors(_: Any, values: Any, count: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        vectors = builder.bitcast(args[0], _FLOATS.as_pointer())
-        sums = cgutils.alloca_once_value(builder, _FLOATS(None))
+        start = builder.bitcast(args[0], FLOATS.as_pointer())
+        sums = cgutils.alloca_once_value(builder, FLOATS(None))
         with cgutils.for_range(builder, args[1]) as loop:
-            vector = builder.load(builder.gep(vectors, [loop.index]), align=4)
+            vector = builder.load(builder.gep(start, [loop.index]), align=4)
             builder.store(builder.fadd(builder.load(sums), vector), sums)
         result = builder.load(sums)
         for distance in (8, 4, 2, 1):  # a butterfly over the lanes
-            partners = ir.VectorType(_INT32, LANES)([lane ^ distance for lane in range(LANES)])
+            partners = ir.VectorType(INT32, LANES)([lane ^ distance for lane in range(LANES)])
             result = builder.fadd(result, builder.shuffle_vector(result, result, partners))
-        return builder.extract_element(result, _INT32(0))
+        return builder.extract_element(result, INT32(0))
 
     return types.float32(values, types.intp), build
 
@@ -93,16 +89,16 @@ def _largest_tile(_: Any, out: Any, left: Any, right: Any, size: Any, accumulate
         rows, panels, depth = cgutils.unpack_tuple(builder, args[3])
         done = builder.append_basic_block()
         with builder.goto_block(done):
-            covered = builder.phi(_INT64)
+            covered = builder.phi(INT64)
         for height in range(TILE_ROWS, 0, -1):
             for width in _tile_widths(height):
                 fits = builder.and_(
-                    builder.icmp_signed("==", rows, _INT64(height)),
-                    builder.icmp_signed(">=", panels, _INT64(width)),
+                    builder.icmp_signed("==", rows, INT64(height)),
+                    builder.icmp_signed(">=", panels, INT64(width)),
                 )
                 with builder.if_then(fits):
                     _emit_tile(builder, height, width, right[0].dtype, operands, depth, args[4])
-                    covered.add_incoming(_INT64(width), builder.block)
+                    covered.add_incoming(INT64(width), builder.block)
                     builder.branch(done)
         builder.unreachable()
         builder.position_at_end(done)
@@ -128,36 +124,36 @@ def _emit_tile(
     right, right_stride, panel_stride = operands[2]
 
     def offset(base: Any, index: int, stride: Any) -> Any:
-        return builder.gep(base, [builder.mul(_INT64(index), stride)])
+        return builder.gep(base, [builder.mul(INT64(index), stride)])
 
     def output_vector(row: int, panel: int) -> Any:
         out_row = offset(out, row, out_stride)
-        return builder.bitcast(offset(out_row, panel, _INT64(LANES)), _FLOATS.as_pointer())
+        return builder.bitcast(offset(out_row, panel, INT64(LANES)), FLOATS.as_pointer())
 
     cells = list(product(range(height), range(width)))
     targets = {cell: output_vector(*cell) for cell in cells}
-    sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
+    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
     with builder.if_then(accumulate):
         for cell in cells:
             builder.store(builder.load(targets[cell], align=4), sums[cell])
 
-    fma_type = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-    fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fmuladd.v{LANES}f32")
     per_word = 2 if element == types.uint32 else 1
-    with cgutils.for_range(builder, builder.udiv(depth, _INT64(per_word))) as loop:
+    with cgutils.for_range(builder, builder.udiv(depth, INT64(per_word))) as loop:
         right_row = builder.gep(right, [builder.mul(loop.index, right_stride)])
         for half in range(per_word):
-            column = builder.add(builder.mul(loop.index, _INT64(per_word)), _INT64(half))
+            column = builder.add(builder.mul(loop.index, INT64(per_word)), INT64(half))
             left_column = builder.gep(left, [column])
-            vectors = [
+            loaded = [
                 _load_widened(builder, offset(right_row, panel, panel_stride), element, half)
                 for panel in range(width)
             ]
             for row in range(height):
-                factor = _broadcast(builder, builder.load(offset(left_column, row, left_stride)))
-                for panel, vector in enumerate(vectors):
+                scalar = builder.load(offset(left_column, row, left_stride))
+                factor = vectors.broadcast(builder, scalar)
+                for panel, vector in enumerate(loaded):
                     old = builder.load(sums[row, panel])
-                    builder.store(builder.call(fma, [factor, vector, old]), sums[row, panel])
+                    new = vectors.multiply_add(builder, factor, vector, old)
+                    builder.store(new, sums[row, panel])
 
     for cell in cells:
         builder.store(builder.load(sums[cell]), targets[cell], align=4)
@@ -165,37 +161,8 @@ def _emit_tile(
 
 def _load_widened(builder: Any, address: Any, element: Any, half: int) -> Any:
     """`LANES` values as float32. Of paired bfloat16, `half` picks the first or the second."""
-
-    def load(scalar: Any) -> Any:
-        vector = ir.VectorType(scalar, LANES)
-        return builder.load(builder.bitcast(address, vector.as_pointer()), align=2)
-
-    words = ir.VectorType(_INT32, LANES)  # bfloat16 is the top half of a float32
-    if half:
-        # Without this, LLVM would keep the words of the first half, and run out of registers.
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        return builder.bitcast(builder.and_(load(_INT32), words([-(2**16)] * LANES)), _FLOATS)
-    _prefetch(builder, address)
-    if element == types.uint32:  # two bfloat16, which widen in one instruction each
-        return builder.bitcast(builder.shl(load(_INT32), words([16] * LANES)), _FLOATS)
-    if element == types.float32:
-        return load(ir.FloatType())
-    if element == types.int16:  # float16
-        return builder.fpext(load(ir.HalfType()), _FLOATS)
-    widened = builder.zext(load(ir.IntType(16)), words)  # one bfloat16
-    return builder.bitcast(builder.shl(widened, words([16] * LANES)), _FLOATS)
-
-
-def _prefetch(builder: Any, address: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [_INT64(_PREFETCH_BYTES)])
-    for_reading = _INT32(0)
-    highest_locality = _INT32(3)
-    data_cache = _INT32(1)
-    builder.call(function, [ahead, for_reading, highest_locality, data_cache])
-
-
-def _broadcast(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)(None))
+    if half == 0:
+        vectors.prefetch(builder, address)
+    if element == types.uint32:
+        return vectors.load_paired_bfloat16(builder, address, half)
+    return vectors.load_floats(builder, address, element)

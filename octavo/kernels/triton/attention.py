@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo.kernels.interface import AttentionSpec, KVCache, PagedLayout
 from octavo.kernels.triton.attention_kernel import attend, merge_splits
+from octavo.kernels.triton.small_floats import as_bits
 from octavo.kernels.triton.tiles import Tile, Tiles, attention_tile
 
 SHORT_SPAN = 8  # the most tokens
@@ -123,8 +124,8 @@ def _launch(
         parts,
         log_totals,
         queries,
-        cache.keys,
-        cache.values,
+        as_bits(cache.keys),
+        as_bits(cache.values),
         layout.query_starts,
         layout.kv_lengths,
         layout.block_tables,

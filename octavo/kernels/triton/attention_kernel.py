@@ -7,6 +7,8 @@ tile of (token, head) rows from one span, so grouped heads read each key once.
 import triton
 import triton.language as tl
 
+from octavo.kernels.triton.small_floats import from_fp8
+
 
 @triton.jit
 def _span_of_tile(query_starts, spans, tile, TILE_TOKENS: tl.constexpr):
@@ -110,8 +112,11 @@ def attend(
         blocks = tl.load(table + key_positions // BLOCK_SIZE, mask=stored, other=0).to(tl.int64)
         slots = (blocks * KV_HEADS + kv_head) * BLOCK_SIZE + key_positions % BLOCK_SIZE
         cells = slots[:, None] * HEAD_DIM + dims[None, :]  # [keys, dim]
-        keys = tl.load(key_cache + cells, mask=stored[:, None] & in_head, other=0.0)
-        values = tl.load(value_cache + cells, mask=stored[:, None] & in_head, other=0.0)
+        keys = tl.load(key_cache + cells, mask=stored[:, None] & in_head, other=0)
+        values = tl.load(value_cache + cells, mask=stored[:, None] & in_head, other=0)
+        if keys.dtype == tl.uint8:
+            keys = from_fp8(keys).to(query.dtype)
+            values = from_fp8(values).to(query.dtype)
 
         # "ieee" keeps float32 from being rounded to TF32; 16-bit inputs are not affected.
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale  # [rows, keys]

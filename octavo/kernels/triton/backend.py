@@ -3,24 +3,42 @@
 import torch
 from torch import Tensor
 
-from octavo.kernels.interface import AttentionSpec, KVCache, Linear, LinearSpec, PagedLayout
-from octavo.kernels.reference import ReferenceKernels, allocate_dense
-from octavo.kernels.triton import attention, cutoffs, kv_cache, lora, pointwise, sampling, scoring
+from octavo.kernels.interface import (
+    AttentionSpec,
+    GroupedLinear,
+    KVCache,
+    Linear,
+    LinearSpec,
+    PagedLayout,
+)
+from octavo.kernels.reference.backend import ReferenceKernels
+from octavo.kernels.triton import (
+    attention,
+    cutoffs,
+    experts,
+    kv_cache,
+    lora,
+    pointwise,
+    sampling,
+    scoring,
+)
 from octavo.kernels.triton.interpreter import mend_interpreter
-from octavo.kernels.triton.linear import InvariantLinear
-from octavo.kernels.triton.tiles import Tiles, matmul_tile
+from octavo.kernels.triton.linear import TritonGroupedLinear, TritonLinear
+from octavo.kernels.triton.tiles import Tile, Tiles, matmul_tile
 
 mend_interpreter()
 
 
 class TritonKernels(ReferenceKernels):
-    """Matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
+    """Plain matrix products stay with cuBLAS, and `top_tokens` with torch's selection."""
 
     capturable = True
     span_lengths: tuple[int, ...] = (1, attention.SHORT_SPAN + 1, attention.LONG_SPAN)
 
     store_kv = staticmethod(kv_cache.store_kv)
     add_lora = staticmethod(lora.add_lora)
+    route = staticmethod(experts.route)
+    combine = staticmethod(experts.combine)
     add_norm = staticmethod(pointwise.add_norm)
     norm_heads = staticmethod(pointwise.norm_heads)
     rotate = staticmethod(pointwise.rotate)
@@ -32,18 +50,30 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, tiles: Tiles) -> None:
         self.tiles = tiles
 
+    def allocate_linear(self, spec: LinearSpec) -> Linear:
+        if spec.packing is None:
+            return super().allocate_linear(spec)
+        return TritonLinear(spec, *self._product_tiles("packed", spec.dtype))
+
+    def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
+        return TritonGroupedLinear(spec, *self._product_tiles("experts", spec.dtype))
+
     def attention(
         self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
     ) -> Tensor:
         return attention.attention(queries, cache, layout, spec, self.tiles)
 
+    def _product_tiles(self, kind: str, dtype: torch.dtype) -> tuple[Tile, Tile]:
+        """For few rows, and for many."""
+        decode = matmul_tile(self.tiles, f"{kind} decode", dtype)
+        return decode, matmul_tile(self.tiles, f"{kind} prefill", dtype)
+
 
 class InvariantTritonKernels(TritonKernels):
-    """Replaces the three kernels whose results depend on the batch. The others work row by row."""
+    """Replaces the kernels whose results depend on the batch. The others work row by row."""
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
-        weight, bias = allocate_dense(spec)
-        return InvariantLinear(weight, bias, matmul_tile(self.tiles, spec.dtype))
+        return TritonLinear(spec, *self._product_tiles("plain", spec.dtype))
 
     def attention(
         self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
@@ -56,3 +86,7 @@ class InvariantTritonKernels(TritonKernels):
         ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # sorts as the floats do
         keys = ordered.long().mul_(2**32).sub_(torch.arange(logits.shape[1], device=logits.device))
         return keys.topk(count, dim=1).indices
+
+    def _product_tiles(self, kind: str, dtype: torch.dtype) -> tuple[Tile, Tile]:
+        tile = matmul_tile(self.tiles, "matmul", dtype)
+        return tile, tile

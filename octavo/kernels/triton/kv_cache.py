@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.kernels.interface import KVCache
+from octavo.kernels.triton.small_floats import as_bits, to_fp8
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
@@ -12,8 +13,8 @@ def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> Non
     _store_kv[(tokens,)](
         keys,
         values,
-        cache.keys,
-        cache.values,
+        as_bits(cache.keys),
+        as_bits(cache.values),
         slots,
         keys.stride(0),
         values.stride(0),
@@ -49,6 +50,10 @@ def _store_kv(
         key = tl.load(keys + token * key_stride + columns, mask=inside)
         value = tl.load(values + token * value_stride + columns, mask=inside)
         finite = tl.abs(value.to(tl.float32)) < float("inf")
-        key = tl.where(finite, key.to(tl.float32), float("nan")).to(key.dtype)
-        tl.store(key_cache + targets, key, mask=inside)
-        tl.store(value_cache + targets, tl.where(finite, value, tl.zeros_like(value)), mask=inside)
+        key = tl.where(finite, key.to(tl.float32), float("nan"))
+        value = tl.where(finite, value.to(tl.float32), 0.0)
+        if key_cache.dtype.element_ty == tl.uint8:
+            key = to_fp8(key)
+            value = to_fp8(value)
+        tl.store(key_cache + targets, key.to(key_cache.dtype.element_ty), mask=inside)
+        tl.store(value_cache + targets, value.to(key_cache.dtype.element_ty), mask=inside)

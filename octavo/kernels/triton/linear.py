@@ -1,87 +1,104 @@
-"""A matrix product in which a row's result does not depend on the other rows.
+"""The products that cuBLAS cannot do: packed weights, experts, and batch invariance.
 
-cuBLAS picks its algorithm by the number of rows, and with it the order of its sums. Here the tile
-is fixed, and one program adds up all of an output's inputs, first to last.
+cuBLAS picks its algorithm by the number of rows, and with it the order of its sums.
 """
 
-from dataclasses import dataclass
+import math
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from octavo.kernels.reference import TorchLinear
+from octavo.kernels.interface import LinearSpec
+from octavo.kernels.packing import MIDDLES, PackedParameter
+from octavo.kernels.reference.linear import allocate_bias, allocate_weight
+from octavo.kernels.triton.matmul_kernel import matmul
+from octavo.kernels.triton.small_floats import as_bits
 from octavo.kernels.triton.tiles import Tile
 
 _BAND = 16  # row tiles that pass over the weight together, and stay in the L2 cache meanwhile
+_DECODE_ROWS = 48  # up to this many for each expert, reading the weight is most of the work
 
 
-@dataclass(frozen=True, slots=True)
-class InvariantLinear(TorchLinear):
-    tile: Tile
+class _TritonProduct:
+    def __init__(self, spec: LinearSpec, decode_tile: Tile, prefill_tile: Tile) -> None:
+        self._spec = spec
+        self._decode_tile = decode_tile
+        self._prefill_tile = prefill_tile
+        self.weight = allocate_weight(spec)
+        self.bias = allocate_bias(spec)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(x, x.dtype)
-
-    def unrounded(self, x: Tensor) -> Tensor:
-        return self._multiply(x, torch.float32)
-
-    def _multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        tile = self.tile
-        outputs, inputs = self.weight.tensor.shape
-        out = x.new_empty((len(x), outputs), dtype=dtype)
-        row_tiles = triton.cdiv(len(x), tile.rows)
-        column_tiles = triton.cdiv(outputs, tile.columns)
+    def _launch(
+        self, out: Tensor, x: Tensor, starts: Tensor | None = None, tokens: Tensor | None = None
+    ) -> Tensor:
+        spec = self._spec
+        num_rows = len(out)
+        is_decode = num_rows <= _DECODE_ROWS * spec.num_experts
+        tile = self._decode_tile if is_decode else self._prefill_tile
+        # Each expert with rows may leave its last tile all but empty.
+        most_routed = min(spec.num_experts, num_rows)
+        row_tiles = most_routed + (num_rows - most_routed) // tile.rows
+        column_tiles = triton.cdiv(spec.outputs, tile.columns)
         grid = (min(row_tiles, _BAND), column_tiles, triton.cdiv(row_tiles, _BAND))
-        _matmul[grid](
-            x,
-            self.weight.tensor,
-            None if self.bias is None else self.bias.tensor,
+        matmul[grid](
             out,
-            len(x),
-            x.stride(0),
-            INPUTS=inputs,
-            OUTPUTS=outputs,
+            x,
+            bias=None if self.bias is None else self.bias.tensor,
+            starts=starts,
+            tokens=tokens,
+            num_rows=num_rows,
+            x_stride=x.stride(0),
+            INPUTS=spec.inputs,
+            OUTPUTS=spec.outputs,
+            EXPERTS=spec.num_experts,
             TILE_ROWS=tile.rows,
             TILE_COLUMNS=tile.columns,
             TILE_DEPTH=tile.depth,
+            TILE_EXPERTS=triton.next_power_of_2(spec.num_experts),
+            **self._weight_arguments(tile),
             **tile.options,
         )
         return out
 
+    def _weight_arguments(self, tile: Tile) -> dict[str, Any]:
+        weight = self.weight
+        if not isinstance(weight, PackedParameter):
+            unused = ("groups", "scales", "zeros", "row_scales", "ENCODING", "MIDDLE", "RUN")
+            return {"weight": weight.tensor} | dict.fromkeys(unused)
+        packing = weight.packing
+        return {
+            "weight": weight.codes.tensor,
+            "groups": weight.groups if packing.num_groups > 1 else None,
+            "scales": as_bits(weight.scales.tensor),
+            "zeros": None if weight.zeros is None else weight.zeros.tensor,
+            "row_scales": weight.row_scales.tensor,
+            "ENCODING": packing.encoding,
+            "MIDDLE": MIDDLES[packing.encoding],
+            "RUN": math.gcd(packing.run, tile.depth),
+        }
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _matmul(
-    x,
-    weight,
-    bias,
-    out,
-    num_rows,
-    x_stride,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
-):
-    """out = x @ weight.T + bias"""
-    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * TILE_ROWS
-    if first_row >= num_rows:
-        return
-    rows = first_row.to(tl.int64) + tl.arange(0, TILE_ROWS)[:, None]
-    columns = tl.program_id(1).to(tl.int64) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-    is_row = rows < num_rows
-    is_column = columns < OUTPUTS
-    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    for start in range(0, INPUTS, TILE_DEPTH):
-        k = start + tl.arange(0, TILE_DEPTH)
-        inside = k < INPUTS
-        left = tl.load(x + rows * x_stride + k[None, :], mask=is_row & inside[None, :], other=0.0)
-        cells = weight + columns * INPUTS + k[:, None]
-        right = tl.load(cells, mask=is_column & inside[:, None], other=0.0)
-        total = tl.dot(left, right, total, input_precision="ieee")
-    if bias is not None:
-        total += tl.load(bias + columns, mask=is_column, other=0.0).to(tl.float32)
-    targets = out + rows * OUTPUTS + columns
-    tl.store(targets, total.to(out.dtype.element_ty), mask=is_row & is_column)
+
+class TritonLinear(_TritonProduct):
+    """Implements `Linear`."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._launch(x.new_empty((len(x), self._spec.outputs)), x)
+
+    def unrounded(self, x: Tensor) -> Tensor:
+        return self._launch(x.new_empty((len(x), self._spec.outputs), dtype=torch.float32), x)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.weight.rows(ids).to(self._spec.dtype)
+
+
+class TritonGroupedLinear(_TritonProduct):
+    """Implements `GroupedLinear`."""
+
+    @property
+    def stride(self) -> int:
+        return self._spec.outputs
+
+    def __call__(self, x: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
+        num_rows = len(x if tokens is None else tokens)
+        return self._launch(x.new_empty((num_rows, self._spec.outputs)), x, starts, tokens)

@@ -50,6 +50,10 @@ DEFAULT_TILES: Tiles = {
     "long prefill 256": Tile(32, 32, num_warps=8, num_stages=2),
     "attention float32": Tile(16, 16, num_warps=8, num_stages=1, programs=512),  # no tensor cores
     "matmul": Tile(64, 64, num_warps=4, num_stages=4, columns=64),
+    "packed decode": Tile(16, 128, num_warps=4, num_stages=4, columns=32),
+    "packed prefill": Tile(128, 64, num_warps=8, num_stages=3, columns=128),
+    "experts decode": Tile(16, 128, num_warps=4, num_stages=3, columns=64),
+    "experts prefill": Tile(64, 64, num_warps=8, num_stages=3, columns=128),
     "matmul float32": Tile(32, 16, num_warps=8, num_stages=1, columns=64),
 }
 
@@ -61,8 +65,8 @@ def attention_tile(tiles: Tiles, role: str, head_dim: int, dtype: torch.dtype) -
     return tiles[f"{role} {size}"]
 
 
-def matmul_tile(tiles: Tiles, dtype: torch.dtype) -> Tile:
-    return tiles["matmul float32" if dtype == torch.float32 else "matmul"]
+def matmul_tile(tiles: Tiles, name: str, dtype: torch.dtype) -> Tile:
+    return tiles["matmul float32" if dtype == torch.float32 else name]
 
 
 def table_path(device: torch.device) -> Path:

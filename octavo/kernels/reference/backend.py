@@ -1,7 +1,6 @@
-"""The plain-torch backend: slow and obvious. The tuned backends are tested against it."""
+"""Every kernel in plain torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,6 +11,7 @@ from octavo.kernels.interface import (
     Activation,
     AttentionSpec,
     CacheShape,
+    GroupedLinear,
     HeadNorm,
     KVCache,
     Linear,
@@ -19,10 +19,19 @@ from octavo.kernels.interface import (
     LoraBank,
     LoraSpec,
     PagedLayout,
+    Routing,
+    RoutingSpec,
     Survey,
 )
 from octavo.kernels.noise import gumbel_noise
-from octavo.kernels.parameter import DenseParameter
+from octavo.kernels.packing import FP8, to_fp8
+from octavo.kernels.reference.linear import (
+    TorchGroupedLinear,
+    TorchLinear,
+    UnpackingLinear,
+    allocate_bias,
+    allocate_dense,
+)
 
 _SCORES_PER_SLICE = 2**24  # a long prompt's scores would not fit in memory at once
 
@@ -34,38 +43,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class TorchLinear:
-    """Implements `Linear`."""
-
-    weight: DenseParameter
-    bias: DenseParameter | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.tensor
-        return F.linear(x, self.weight.tensor, bias)
-
-    def unrounded(self, x: Tensor) -> Tensor:
-        weight = self.weight.tensor
-        if x.is_cuda and x.dtype != torch.float32:
-            product = torch.mm(x, weight.T, out_dtype=torch.float32)
-        else:
-            product = F.linear(x.float(), weight.float())
-        if self.bias is not None:
-            product += self.bias.tensor
-        return product
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight.tensor)
-
-
-def allocate_dense(spec: LinearSpec) -> tuple[DenseParameter, DenseParameter | None]:
-    """A weight and its bias."""
-    weight = torch.empty(spec.outputs, spec.inputs, dtype=spec.dtype, device=spec.device)
-    bias = DenseParameter(weight.new_empty(spec.outputs)) if spec.has_bias else None
-    return DenseParameter(weight), bias
-
-
 class ReferenceKernels:
     """Implements `Kernels`. The tuned backends inherit whatever torch already does well."""
 
@@ -73,7 +50,31 @@ class ReferenceKernels:
     span_lengths: tuple[int, ...] = (1,)
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
-        return TorchLinear(*allocate_dense(spec))
+        if spec.packing is not None:
+            return UnpackingLinear(spec)
+        return TorchLinear(allocate_dense(spec), allocate_bias(spec))
+
+    def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
+        return TorchGroupedLinear(spec)
+
+    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
+        weights = logits.softmax(dim=1).gather(1, chosen)
+        if spec.renormalize:
+            weights /= weights.sum(dim=1, keepdim=True)
+
+        num_local = len(spec.local_experts)
+        experts = chosen - spec.local_experts.start
+        is_local = (experts >= 0) & (experts < num_local)
+        sorted_experts, pairs = experts.where(is_local, num_local).flatten().sort(stable=True)
+        places = pairs.argsort().view_as(chosen).where(is_local, -1)
+        bounds = torch.arange(num_local + 1, device=logits.device)
+        starts = torch.searchsorted(sorted_experts, bounds)
+        return Routing(weights, places.int(), (pairs // spec.top_k).int(), starts.int())
+
+    def combine(self, rows: Tensor, routing: Routing) -> Tensor:
+        weighted = rows[routing.places] * routing.weights[..., None]  # [tokens, top_k, width]
+        return weighted.where(routing.places[..., None] >= 0, 0).sum(dim=1).to(rows.dtype)
 
     def allocate_lora(self, spec: LoraSpec) -> LoraBank:
         a = torch.empty(spec.slots, spec.inputs, spec.rank, dtype=spec.dtype, device=spec.device)
@@ -103,8 +104,13 @@ class ReferenceKernels:
         blocks = slots[stored] // cache.shape.block_size
         offsets = slots[stored] % cache.shape.block_size
         finite = values.isfinite()
-        cache.keys[blocks, :, offsets] = keys.where(finite, torch.nan)[stored]
-        cache.values[blocks, :, offsets] = values.where(finite, 0)[stored]
+        keys = keys.where(finite, torch.nan)[stored]
+        values = values.where(finite, 0)[stored]
+        if cache.keys.dtype == FP8:
+            keys = to_fp8(keys)
+            values = to_fp8(values)
+        cache.keys[blocks, :, offsets] = keys
+        cache.values[blocks, :, offsets] = values
 
     def attention(
         self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
@@ -116,8 +122,8 @@ class ReferenceKernels:
             positions = torch.arange(kv_length, device=queries.device)
             blocks = layout.block_tables[span, positions // cache.shape.block_size]
             offsets = positions % cache.shape.block_size
-            keys = cache.keys[blocks, :, offsets].repeat_interleave(group, dim=1).float()
-            values = cache.values[blocks, :, offsets].repeat_interleave(group, dim=1).float()
+            keys = cache.keys[blocks, :, offsets].float().repeat_interleave(group, dim=1)
+            values = cache.values[blocks, :, offsets].float().repeat_interleave(group, dim=1)
             end = starts[span + 1]
             if spec.window:
                 # Blocks before the window may hold anything, and a weight of 0 times NaN is NaN.

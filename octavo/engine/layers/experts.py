@@ -1,0 +1,47 @@
+"""A mixture of experts, in place of the feed-forward sublayer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.feed_forward import FeedForward
+from octavo.kernels.collectives import Group
+from octavo.kernels.interface import Activation, GroupedLinear, Kernels, Linear, RoutingSpec
+
+
+@dataclass(frozen=True, slots=True)
+class SharedExpert:
+    """Every token passes it, weighted by a gate of its own."""
+
+    feed_forward: FeedForward  # it returns only this rank's share of the sum
+    gate: Linear
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        # torch's sigmoid rounds the last elements of a tensor differently, and its exp does not.
+        inverse_sigmoid = self.gate.unrounded(x).neg().exp_().add_(1)  # [tokens, 1]
+        return self.feed_forward(x, batch) / inverse_sigmoid
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A rank holds a slice of every expert, or some experts whole. Either way, the ranks sum."""
+
+    kernels: Kernels
+    router: Linear
+    spec: RoutingSpec
+    gate_up: GroupedLinear
+    down: GroupedLinear
+    activation: Activation
+    group: Group
+    weights_per_token: int  # in its chosen experts, on all ranks together
+    shared: SharedExpert | None = None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        routing = self.kernels.route(self.router.unrounded(x), self.spec)
+        inner = self.gate_up(x, routing.starts, routing.tokens)  # [tokens * top_k, 2 * width]
+        activated = self.kernels.activate(inner, self.activation, gated=True)
+        out = self.kernels.combine(self.down(activated, routing.starts), routing)
+        if self.shared is not None:
+            out += self.shared(x, batch)
+        return self.group.sum(out)

@@ -1,0 +1,149 @@
+"""Makes matrix products, and binds stored matrices to their rows: plain, packed or rounded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.engine.errors import ConfigError
+from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.projection import side_by_side
+from octavo.engine.loading.checkpoint import ALL
+from octavo.engine.loading.formats.quantized import StoredPacking
+from octavo.engine.loading.formats.rounding import quantize
+from octavo.engine.loading.table import Binding, Header, WeightTable
+from octavo.kernels.interface import GroupedLinear, Kernels, Linear, LinearSpec
+from octavo.kernels.packing import Encoding, Packed, Packing
+from octavo.kernels.parameter import Parameter
+
+
+class Part(NamedTuple):
+    """A stored matrix, as [out, in], and what a product takes of it."""
+
+    name: str
+    outputs: int
+    inputs: int
+    rows: list[slice]
+    columns: slice  # the same for all parts of a product
+
+    @property
+    def width(self) -> int:
+        return sum(rows.stop - rows.start for rows in self.rows)
+
+
+@dataclass(frozen=True)
+class ProductBuilder:
+    """A product has the rows of its parts, end to end."""
+
+    table: WeightTable
+    checkpoint: Mapping[str, Header]  # empty for dummy weights
+    kernels: Kernels
+    dtype: torch.dtype
+    device: torch.device
+    quantization: Encoding | None = None  # for the matrices that are stored plain
+    transposed: bool = False  # they are stored as [in, out]
+
+    def linear(self, parts: Sequence[Part], *, bias: bool = False, packed: bool = True) -> Linear:
+        """Unless `packed`, quantized weights are held as floats."""
+        self.declare(parts)
+        stored = self._stored_packing(parts[0]) if packed else None
+        linear = self.kernels.allocate_linear(replace(self._spec(parts, stored), has_bias=bias))
+        self._bind(parts, stored, linear.weight, first_row=0, bias=linear.bias)
+        return linear
+
+    def fused(self, parts: Sequence[Part], *, bias: bool = False) -> Layer:
+        """One product, or several if the parts are quantized in different ways."""
+        self.declare(parts)
+        runs = [list(run) for _, run in groupby(parts, key=self._stored_packing)]
+        return side_by_side([self.linear(run, bias=bias) for run in runs])
+
+    def grouped(self, experts: Sequence[Sequence[Part]]) -> GroupedLinear:
+        """Each expert may have its own activation order. In all else, they must be alike."""
+        every_part = [part for parts in experts for part in parts]
+        self.declare(every_part)
+        first = every_part[0]
+        packing = self._packing(first, self._stored_packing(first))
+        for parts in experts:
+            stored = self._stored_packing(parts[0])
+            for part in parts:
+                if self._stored_packing(part) != stored or self._packing(part, stored) != packing:
+                    raise ConfigError(
+                        f"{part.name} is not quantized like the experts' matrices before it,"
+                        " which share one product with it"
+                    )
+        spec = replace(
+            self._spec(experts[0], self._stored_packing(first)),
+            stored_dtype=self._stored_dtype(every_part),
+            num_experts=len(experts),
+        )
+        linear = self.kernels.allocate_grouped_linear(spec)
+        for index, parts in enumerate(experts):
+            stored = self._stored_packing(parts[0])
+            self._bind(parts, stored, linear.weight, first_row=index * linear.stride)
+        return linear
+
+    def declare(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            shape = (part.inputs, part.outputs) if self.transposed else (part.outputs, part.inputs)
+            self.table.declare(f"{part.name}.weight", shape, self.checkpoint)
+
+    def _stored_packing(self, part: Part) -> StoredPacking | None:
+        return self.checkpoint[f"{part.name}.weight"].packing if self.checkpoint else None
+
+    def _packing(self, part: Part, stored: StoredPacking | None) -> Packing | None:
+        if stored is not None:
+            return stored.packing_of(part.columns)
+        return None if self.quantization is None else Packing(self.quantization)
+
+    def _stored_dtype(self, parts: Sequence[Part]) -> torch.dtype:
+        if not self.checkpoint:
+            return self.dtype
+        dtypes = {self.checkpoint[f"{part.name}.weight"].dtype for part in parts}
+        return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+    def _spec(self, parts: Sequence[Part], stored: StoredPacking | None) -> LinearSpec:
+        columns = parts[0].columns
+        return LinearSpec(
+            outputs=sum(part.width for part in parts),
+            inputs=columns.stop - columns.start,
+            has_bias=False,
+            dtype=self.dtype,
+            stored_dtype=self._stored_dtype(parts),
+            device=self.device,
+            packing=self._packing(parts[0], stored),
+        )
+
+    def _bind(
+        self,
+        parts: Sequence[Part],
+        stored: StoredPacking | None,
+        parameter: Parameter[Any],
+        first_row: int,
+        bias: Parameter[Tensor] | None = None,
+    ) -> None:
+        is_rounded = stored is None and self.quantization is not None
+        for part in parts:
+            weight = self.table.weights[f"{part.name}.weight"]
+            weight.packing = stored
+            columns = ALL if is_rounded else part.columns
+            transform = partial(self._rounded, part.columns) if is_rounded else self._upright
+            for rows in part.rows:
+                at = slice(first_row, first_row + rows.stop - rows.start)
+                first_row = at.stop
+                shard = (columns, rows) if self.transposed else (rows, columns)
+                weight.bindings.append(Binding(parameter, at, shard, transform))
+                if bias is not None:
+                    name = f"{part.name}.bias"
+                    stored_bias = self.table.declare(name, (part.outputs,), self.checkpoint)
+                    stored_bias.bindings.append(Binding(bias, at, (rows,)))
+
+    def _upright(self, stored: Tensor) -> Tensor:
+        return stored.T if self.transposed else stored
+
+    def _rounded(self, columns: slice, stored: Tensor) -> Packed:
+        assert self.quantization is not None
+        return quantize(self._upright(stored), self.quantization, columns, self.device)

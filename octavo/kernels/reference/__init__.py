@@ -1,0 +1,1 @@
+"""The plain-torch backend: slow and obvious. The tuned backends are tested against it."""

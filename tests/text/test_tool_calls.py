@@ -35,6 +35,8 @@ def parse(pieces):
         ),
         (f"<|python_tag|>{LLAMA}; {LLAMA}", "", [G, G]),
         (f" {LLAMA}", "", [G]),
+        (f"<|tool_call|>[\n  {CALL},\n  {CALL}\n]", "", [F, F]),
+        (f"[{CALL}]<tool_call>[{CALL}] [1] is my source", "[1] is my source", [F, F]),
         ('<tool_call>{"arguments": {"a": 1}, "name": "f"}', "", [("f", '{"a": 1}')]),
         ('{"name": "f", "arguments": {"a": ', "", [("f", '{"a": ')]),
     ],
@@ -51,6 +53,9 @@ def test_calls(text, content, calls):
         '{"name": "h", "arguments": {}}',
         "<tool_call>{oops}",
         '{"a',
+        '[ {"name": "h"}, 1]',
+        f"For example [{CALL}]",
+        "[[ ",
     ],
 )
 def test_anything_else_is_content_to_the_letter(text):
@@ -59,7 +64,7 @@ def test_anything_else_is_content_to_the_letter(text):
 
 @given(
     st.lists(
-        st.sampled_from([CALL, LLAMA, "<tool_call>", "</tool_call>", *'<{}" ;a\\']), min_size=1
+        st.sampled_from([CALL, LLAMA, "<tool_call>", "</tool_call>", *'<{}[]" ;a\\']), min_size=1
     )
 )
 def test_pieces_never_matter(pieces):

@@ -1,7 +1,8 @@
 """Finds tool calls in a reply as it is written. How the text is cut into pieces never matters.
 
 Hermes and Qwen write `<tool_call>{"name": ..., "arguments": {...}}</tool_call>` anywhere. Llama
-starts with `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`.
+starts with `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`. Granite writes a
+JSON list of calls, after `<|tool_call|>`.
 """
 
 import json
@@ -9,12 +10,13 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-OPENERS = ("<tool_call>", "<|python_tag|>")
+OPENERS = ("<tool_call>", "<|python_tag|>", "<|tool_call|>")
 _TAGS = (*OPENERS, "</tool_call>")
 _ANY_TAG = "|".join(map(re.escape, _TAGS))
 # What may stand before a call: whitespace and tags, and between two calls also separators.
 _PREFIX = re.compile(rf"(?:\s|{_ANY_TAG})*")
-_PREFIX_AFTER_CALL = re.compile(rf"(?:[\s;,]|{_ANY_TAG})*")
+_PREFIX_AFTER_CALL = re.compile(rf"(?:[\s;,\]]|{_ANY_TAG})*")
+_OPENING = re.compile(r"\[\s*\{?|\{")  # of a call, or of a list of them
 # A call up to the opening brace of its arguments. From there on it can be streamed.
 _CALL_HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,'
@@ -83,11 +85,12 @@ class ToolCallParser:
 
     def _in_text(self, character: str) -> None:
         rest = self._without_prefix(self._prefix + character)
-        if rest == "{" and self._may_start_call():
+        is_opening = _OPENING.fullmatch(rest) and self._may_start_call()
+        if is_opening and character == "{":
             self._state = self._in_object
             self._nesting = _Nesting()
             self._object = character
-        elif any(tag.startswith(rest) for tag in _TAGS):
+        elif is_opening or any(tag.startswith(rest) for tag in _TAGS):
             self._prefix += character
         elif character == "<":  # what was held is no tag, but one may start here
             self._release()

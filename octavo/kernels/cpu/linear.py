@@ -2,14 +2,13 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from octavo.kernels.cpu.packed_tile import quantized_arguments
 from octavo.kernels.cpu.panels import Panels
 from octavo.kernels.cpu.product import product
 from octavo.kernels.cpu.tile import CPU_FEATURES
-from octavo.kernels.cpu.unpack import NOT_QUANTIZED, quantization_arguments
 from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import LinearSpec
 from octavo.kernels.packing import PackedParameter
@@ -27,15 +26,13 @@ class _PanelProduct:
         panels = math.ceil(spec.outputs / LANES)
         self.stride = panels * LANES
         self.weight = _allocate_weight(spec, self.stride)
+        self._size = (spec.num_experts, panels, spec.inputs)
+        self._plain = None
+        self._quantized = None
         if isinstance(self.weight, PackedParameter):
-            values = self.weight.codes.tensor
-            self._element: np.generic = np.float32(0)
-            self._quantization = quantization_arguments(self.weight)
+            self._quantized = quantized_arguments(self.weight)
         else:
-            values = self.weight.tensor
-            self._element = self.weight.element
-            self._quantization = NOT_QUANTIZED
-        self._arguments = (values.data_ptr(), spec.num_experts, panels, spec.inputs)
+            self._plain = (self.weight.tensor.data_ptr(), self.weight.element)
 
     def _multiply(self, x: Tensor, starts: int = 0) -> Tensor:
         """In float32. `starts` is an address."""
@@ -44,7 +41,7 @@ class _PanelProduct:
         x = x.float()
         out = x.new_empty((num_rows, self.stride))
         rows = (out.data_ptr(), x.data_ptr(), x.stride(0), num_rows, starts)
-        product(torch.get_num_threads(), rows, self._arguments, self._element, self._quantization)
+        product(torch.get_num_threads(), rows, self._size, self._plain, self._quantized)
         return out if self.stride == self._spec.outputs else out[:, : self._spec.outputs]
 
 

@@ -6,6 +6,7 @@ float32 results from half the memory traffic. Each output is summed in order of 
 tile's shape, which makes results independent of the batch, to the last bit.
 """
 
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -87,24 +88,40 @@ def _largest_tile(_: Any, out: Any, left: Any, right: Any, size: Any, accumulate
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
         operands = [cgutils.unpack_tuple(builder, matrix) for matrix in args[:3]]
         rows, panels, depth = cgutils.unpack_tuple(builder, args[3])
-        done = builder.append_basic_block()
-        with builder.goto_block(done):
-            covered = builder.phi(INT64)
-        for height in range(TILE_ROWS, 0, -1):
-            for width in _tile_widths(height):
-                fits = builder.and_(
-                    builder.icmp_signed("==", rows, INT64(height)),
-                    builder.icmp_signed(">=", panels, INT64(width)),
-                )
-                with builder.if_then(fits):
-                    _emit_tile(builder, height, width, right[0].dtype, operands, depth, args[4])
-                    covered.add_incoming(INT64(width), builder.block)
-                    builder.branch(done)
-        builder.unreachable()
-        builder.position_at_end(done)
-        return covered
+        heights = range(TILE_ROWS, 0, -1)
+        shapes = [(height, width) for height in heights for width in _tile_widths(height)]
+
+        def emit(height: int, width: int) -> None:
+            _emit_tile(builder, height, width, right[0].dtype, operands, depth, args[4])
+
+        return first_that_fits(builder, shapes, rows, panels, emit)
 
     return types.intp(out, left, right, size, types.boolean), build
+
+
+def first_that_fits(
+    builder: Any,
+    shapes: list[tuple[int, int]],
+    rows: Any,
+    panels: Any,
+    emit: Callable[[int, int], None],
+) -> Any:
+    """Emit every tile, and run the first of `rows` and at most `panels`. Gives its width."""
+    done = builder.append_basic_block()
+    with builder.goto_block(done):
+        covered = builder.phi(INT64)
+    for height, width in shapes:
+        fits = builder.and_(
+            builder.icmp_signed("==", rows, INT64(height)),
+            builder.icmp_signed(">=", panels, INT64(width)),
+        )
+        with builder.if_then(fits):
+            emit(height, width)
+            covered.add_incoming(INT64(width), builder.block)
+            builder.branch(done)
+    builder.unreachable()
+    builder.position_at_end(done)
+    return covered
 
 
 def _tile_widths(height: int) -> tuple[int, ...]:
@@ -119,19 +136,10 @@ def _emit_tile(
     builder: Any, height: int, width: int, element: Any, operands: Any, depth: Any, accumulate: Any
 ) -> None:
     """Emit the loop over `depth` for `height` rows and `width` panels, unrolled over both."""
-    out, out_stride = operands[0]
     left, left_stride = operands[1]
     right, right_stride, panel_stride = operands[2]
-
-    def offset(base: Any, index: int, stride: Any) -> Any:
-        return builder.gep(base, [builder.mul(INT64(index), stride)])
-
-    def output_vector(row: int, panel: int) -> Any:
-        out_row = offset(out, row, out_stride)
-        return builder.bitcast(offset(out_row, panel, INT64(LANES)), FLOATS.as_pointer())
-
     cells = list(product(range(height), range(width)))
-    targets = {cell: output_vector(*cell) for cell in cells}
+    targets = {cell: output_vector(builder, operands[0], *cell) for cell in cells}
     sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
     with builder.if_then(accumulate):
         for cell in cells:
@@ -140,23 +148,35 @@ def _emit_tile(
     per_word = 2 if element == types.uint32 else 1
     with cgutils.for_range(builder, builder.udiv(depth, INT64(per_word))) as loop:
         right_row = builder.gep(right, [builder.mul(loop.index, right_stride)])
+        addresses = [_offset(builder, right_row, panel, panel_stride) for panel in range(width)]
         for half in range(per_word):
             column = builder.add(builder.mul(loop.index, INT64(per_word)), INT64(half))
-            left_column = builder.gep(left, [column])
-            loaded = [
-                _load_widened(builder, offset(right_row, panel, panel_stride), element, half)
-                for panel in range(width)
-            ]
-            for row in range(height):
-                scalar = builder.load(offset(left_column, row, left_stride))
-                factor = vectors.broadcast(builder, scalar)
-                for panel, vector in enumerate(loaded):
-                    old = builder.load(sums[row, panel])
-                    new = vectors.multiply_add(builder, factor, vector, old)
-                    builder.store(new, sums[row, panel])
+            weights = [_load_widened(builder, address, element, half) for address in addresses]
+            add_products(builder, sums, builder.gep(left, [column]), left_stride, weights)
 
     for cell in cells:
         builder.store(builder.load(sums[cell]), targets[cell], align=4)
+
+
+def add_products(
+    builder: Any, sums: dict[tuple[int, int], Any], column: Any, stride: Any, weights: list[Any]
+) -> None:
+    """sums[row, panel] += column[row * stride] * weights[panel]"""
+    for row in range(len(sums) // len(weights)):
+        factor = vectors.broadcast(builder, builder.load(_offset(builder, column, row, stride)))
+        for panel, vector in enumerate(weights):
+            total = vectors.multiply_add(builder, factor, vector, builder.load(sums[row, panel]))
+            builder.store(total, sums[row, panel])
+
+
+def output_vector(builder: Any, out: Any, row: int, panel: int) -> Any:
+    start, stride = out
+    out_row = _offset(builder, start, row, stride)
+    return builder.bitcast(_offset(builder, out_row, panel, INT64(LANES)), FLOATS.as_pointer())
+
+
+def _offset(builder: Any, base: Any, index: int, stride: Any) -> Any:
+    return builder.gep(base, [builder.mul(INT64(index), stride)])
 
 
 def _load_widened(builder: Any, address: Any, element: Any, half: int) -> Any:

@@ -59,7 +59,9 @@ def _weights_per_token(config: Any) -> tuple[int, int]:
     prompt_only = 0
     for name, parameter in model.named_parameters():
         is_in_a_layer = any(character.isdigit() for character in name)
-        if parameter.ndim == 2 and is_in_a_layer:
+        if parameter.ndim == 3:  # [experts, outputs, inputs]
+            total += config.num_experts_per_tok * parameter[0].numel()
+        elif parameter.ndim == 2 and is_in_a_layer:
             total += parameter.numel()
             if any(part in name for part in _PROMPT_WEIGHTS):
                 prompt_only += parameter.numel()

@@ -52,15 +52,15 @@ def bench(
     only: Annotated[str | None, _suite("For stalls: the calls whose name contains this.")] = None,
 ) -> None:
     """Time Octavo beside other engines on this CPU, put load on a server, or run a suite."""
+    for name in workload or ():
+        if name not in WORKLOADS:
+            known = ", ".join(WORKLOADS)
+            raise typer.BadParameter(f"no workload is called {name!r}; there are {known}")
     if suite is not None:
         _run_suite(suite, context)
         return
     if only is not None:
         raise typer.BadParameter("--only needs --suite")
-    for name in workload or ():
-        if name not in WORKLOADS:
-            known = ", ".join(WORKLOADS)
-            raise typer.BadParameter(f"no workload is called {name!r}; there are {known}")
 
     if url is not None:
         from octavo.bench.load import Target

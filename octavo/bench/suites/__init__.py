@@ -16,6 +16,8 @@ SUITES = {
     "growth": "engine:growth",
     "startup": "engine:startup",
     "features": "features:features",
+    "experts": "experts:experts",
+    "quantization": "quantization:quantization",
     "serving": "serving:overhead",
     "soak": "soak:soak",
     "stalls": "stalls:stalls",

@@ -24,8 +24,7 @@ BITS: dict[Encoding, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 MIDDLES: dict[Encoding, int] = {"int4": 8, "int8": 128, "fp4": 0, "fp8": 0}
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-
-_FP4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+FP4_VALUES = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 Allocate = Callable[[int, torch.dtype], Matrix]  # takes the number of columns
 
@@ -131,6 +130,5 @@ def _decode(codes: Tensor, encoding: Encoding) -> Tensor:
     if encoding == "fp8":
         return codes.view(FP8).float()
     if encoding == "fp4":
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=codes.device)
-        return torch.cat([magnitudes, -magnitudes])[codes.int()]
+        return torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
     return codes.float()

@@ -8,8 +8,7 @@ from torch import Tensor
 from octavo.kernels.cpu.packed_tile import quantized_arguments
 from octavo.kernels.cpu.panels import Panels
 from octavo.kernels.cpu.product import product
-from octavo.kernels.cpu.tile import CPU_FEATURES
-from octavo.kernels.cpu.vectors import LANES
+from octavo.kernels.cpu.vectors import CPU_FEATURES, LANES
 from octavo.kernels.interface import LinearSpec
 from octavo.kernels.packing import PackedParameter
 from octavo.kernels.parameter import DenseParameter
@@ -21,7 +20,7 @@ _BFLOAT16_ROWS = 128  # from here on, oneDNN's bfloat16 instructions beat the fl
 class _PanelProduct:
     """A weight, and what the kernel needs to know of it. Each expert starts a new panel."""
 
-    def __init__(self, spec: LinearSpec) -> None:
+    def __init__(self, spec: LinearSpec, batch_invariant: bool) -> None:
         self._spec = spec
         panels = math.ceil(spec.outputs / LANES)
         self.stride = panels * LANES
@@ -30,7 +29,7 @@ class _PanelProduct:
         self._plain = None
         self._quantized = None
         if isinstance(self.weight, PackedParameter):
-            self._quantized = quantized_arguments(self.weight)
+            self._quantized = quantized_arguments(self.weight, spec.inputs, batch_invariant)
         else:
             self._plain = (self.weight.tensor.data_ptr(), self.weight.element)
 
@@ -49,7 +48,7 @@ class PanelLinear(_PanelProduct):
     """Implements `Linear`."""
 
     def __init__(self, spec: LinearSpec, batch_invariant: bool) -> None:
-        super().__init__(spec)
+        super().__init__(spec, batch_invariant)
         self._may_use_onednn = HAS_BFLOAT16 and spec.dtype == torch.bfloat16 and not batch_invariant
         self.bias: DenseParameter | None = None
         if spec.has_bias:

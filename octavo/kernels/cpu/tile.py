@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from octavo.kernels.cpu import vectors
@@ -20,10 +20,9 @@ from octavo.kernels.cpu.jit import Pointer, helper
 from octavo.kernels.cpu.vectors import FLOATS, INT32, INT64, LANES
 
 TILE_ROWS = 6
-CPU_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 
 # How many LANES-wide sums a tile of several panels can keep in registers, beside its operands.
-_MAX_ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
+_MAX_ACCUMULATORS = 24 if vectors.HAS_AVX512 else 4
 
 
 @helper

@@ -1,10 +1,14 @@
 """LLVM code that loads `LANES` narrow values as float32. It becomes AVX2, AVX-512 or NEON."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
+
+CPU_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+HAS_AVX512 = "+avx512f" in CPU_FEATURES
 
 LANES = 16
 INT32 = ir.IntType(32)
@@ -67,6 +71,15 @@ def from_unsigned(builder: Any, codes: Any, shift: int = 0, bits: int = 8) -> An
     """The integer in `bits` bits of each byte, from bit `shift` on."""
     words = builder.lshr(builder.zext(codes, _WORDS), splat(_WORDS, shift))
     return builder.sitofp(builder.and_(words, splat(_WORDS, 2**bits - 1)), FLOATS)
+
+
+def look_up(builder: Any, table: Sequence[float], codes: Any, shift: int) -> Any:
+    """`table` at four bits of each byte, from bit `shift` on. It needs AVX-512."""
+    signature = ir.FunctionType(FLOATS, [FLOATS, _WORDS])
+    name = "llvm.x86.avx512.permvar.sf.512"  # reads only the low four bits of an index
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    indices = builder.lshr(builder.zext(codes, _WORDS), splat(_WORDS, shift))
+    return builder.call(function, [FLOATS(list(map(float, table))), indices])
 
 
 # A small float becomes a float16 with the same sign, exponent and mantissa bits, which leaves it

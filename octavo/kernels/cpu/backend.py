@@ -40,7 +40,7 @@ class CpuKernels(ReferenceKernels):
         return PanelLinear(spec, self._batch_invariant)
 
     def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
-        return PanelGroupedLinear(spec, self._batch_invariant)
+        return PanelGroupedLinear(spec)
 
     def allocate_lora(self, spec: LoraSpec) -> LoraBank:
         return super().allocate_lora(replace(spec, dtype=torch.float32))

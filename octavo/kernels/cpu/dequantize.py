@@ -1,4 +1,4 @@
-"""LLVM code that reads quantized panels: run by run, and in each run input by input."""
+"""LLVM code that reads quantized panels: the values of their codes, and their groups' scales."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
@@ -10,104 +10,95 @@ from numba.core import cgutils
 from octavo.kernels.cpu import vectors
 from octavo.kernels.cpu.jit import ELEMENTS
 from octavo.kernels.cpu.vectors import BYTE, FLOATS, INT32, INT64, LANES
-from octavo.kernels.packing import BITS, FP4_VALUES, MIDDLES, Encoding
+from octavo.kernels.packing import BITS, FP4_VALUES, Encoding
 
 # Kernels get these by their index, and branch: that costs less than to compile each on demand.
-ENCODINGS: tuple[Encoding, ...] = get_args(Encoding)
+ENCODINGS: tuple[str, ...] = (*get_args(Encoding), "decoded")
 SCALE_DTYPES = list(ELEMENTS)
+DECODED = ENCODINGS.index("decoded")
+
+_BITS = {**BITS, "decoded": 32}
 
 
-class Source(NamedTuple):
-    """Some inputs of a panel, and of those after it. Each field is an integer in a register."""
+class Codes(NamedTuple):
+    """Of a panel and of those after it, from some input on. Each field is in a register."""
 
     encoding: Any
-    scale_type: Any
-    codes: Any  # the address of the first input's
-    panel_bytes: Any  # from there to the next panel's
-    num_bytes: Any  # to read, for each output
-    run_bytes: Any  # inputs change their group only at multiples of this, or inside a lone byte
-    groups: Any  # the address of the first input's group
-    num_groups: Any
+    address: Any
+    panel_bytes: Any  # from one panel to the next
+
+
+class Groups(NamedTuple):
+    """Likewise."""
+
+    run: Any  # inputs change their group only at multiples of this
+    table: Any  # the address of the first input's group
+    count: Any
     panel: Any  # its index, in the tables at these addresses:
     scales: Any
-    zeros: Any  # or 0
+    zeros: Any  # or 0, and then every zero is `middle`
     row_scales: Any
-
-
-class Run(NamedTuple):
-    encoding: Encoding
-    start: Any  # in bytes
-    end: Any
-
-    @property
-    def per_byte(self) -> int:
-        return 8 // BITS[self.encoding]
-
-
-def each_run(builder: Any, source: Source) -> Iterator[Run]:
-    """Emits a loop for each encoding, whose body is what the caller emits."""
-    total = source.num_bytes
-    for encoding in _cases(builder, source.encoding, ENCODINGS):
-        with cgutils.for_range_slice(builder, INT64(0), total, source.run_bytes) as (start, _):
-            end = builder.add(start, source.run_bytes)
-            end = builder.select(builder.icmp_signed("<", end, total), end, total)
-            yield Run(encoding, start, end)
+    scale_type: Any
+    middle: Any
 
 
 def each_input(
-    builder: Any, source: Source, run: Run, width: int
-) -> Iterator[tuple[Any, int, list[Any]]]:
-    """Likewise for an input's index, its part of the byte, and each panel's unscaled values."""
-    next_panels = _at(builder, source.codes, source.panel_bytes, width)
-    with cgutils.for_range(builder, run.end, start=run.start) as loop:
-        # As one stream, which takes a quarter of the instructions that four panels' would.
-        upcoming = builder.gep(next_panels, [builder.mul(loop.index, INT64(width * LANES))])
-        vectors.prefetch(builder, upcoming)
-        first = builder.add(source.codes, builder.mul(loop.index, INT64(LANES)))
-        addresses = [_at(builder, first, source.panel_bytes, i) for i in range(width)]
-        for part in range(run.per_byte):
-            values = [_decode(builder, address, run.encoding, 4 * part) for address in addresses]
-            yield _index(builder, run, loop.index, part), part, values
+    builder: Any, codes: Codes, start: Any, end: Any, width: int
+) -> Iterator[tuple[Any, list[Any]]]:
+    """Emits a loop, whose body is what the caller emits for an input's index and its values."""
+    next_panels = _at(builder, codes.address, codes.panel_bytes, width)
+    for encoding in _cases(builder, codes.encoding, ENCODINGS):
+        per_step = 2 if _BITS[encoding] == 4 else 1
+        step_bytes = LANES * per_step * _BITS[encoding] // 8
+        first = builder.udiv(start, INT64(per_step))
+        last = builder.udiv(builder.add(end, INT64(per_step - 1)), INT64(per_step))
+        with cgutils.for_range(builder, last, start=first) as loop:
+            offset = builder.mul(loop.index, INT64(step_bytes))
+            if encoding != "decoded":  # as one stream, in one instruction for all panels
+                upcoming = builder.gep(next_panels, [builder.mul(offset, INT64(width))])
+                vectors.prefetch(builder, upcoming)
+            own = builder.add(codes.address, offset)
+            addresses = [_at(builder, own, codes.panel_bytes, i) for i in range(width)]
+            for part in range(per_step):
+                index = builder.add(builder.mul(loop.index, INT64(per_step)), INT64(part))
+                yield index, [_decode(builder, each, encoding, 4 * part) for each in addresses]
 
 
-def scales_and_zeros(
-    builder: Any, source: Source, run: Run, panel: int, part: int = 0
-) -> tuple[Any, Any]:
-    """Of the group that this part of the run's bytes belongs to. The scales include the rows'."""
-    address = _at(builder, source.groups, _index(builder, run, run.start, part), 4)
-    group = builder.sext(builder.load(builder.bitcast(address, INT32.as_pointer())), INT64)
-    own_panel = builder.add(source.panel, INT64(panel))
-    place = builder.add(builder.mul(own_panel, source.num_groups), group)
+def scales_and_zeros(builder: Any, groups: Groups, panel: int, index: Any) -> tuple[Any, Any]:
+    """Of the group of the input at `index`. The scales include the rows' own."""
+    address = builder.bitcast(_at(builder, groups.table, index, 4), INT32.as_pointer())
+    group = builder.sext(builder.load(address), INT64)
+    own_panel = builder.add(groups.panel, INT64(panel))
+    place = builder.add(builder.mul(own_panel, groups.count), group)
 
     scales = cgutils.alloca_once(builder, FLOATS)
-    for dtype in _cases(builder, source.scale_type, SCALE_DTYPES):
-        address = _at(builder, source.scales, place, LANES * dtype.itemsize)
+    for dtype in _cases(builder, groups.scale_type, SCALE_DTYPES):
+        address = _at(builder, groups.scales, place, LANES * dtype.itemsize)
         vectors.prefetch(builder, address)
         builder.store(vectors.load_floats(builder, address, numba.typeof(ELEMENTS[dtype])), scales)
-    address = _at(builder, source.row_scales, own_panel, LANES * 4)
+    address = _at(builder, groups.row_scales, own_panel, LANES * 4)
     row_scales = vectors.load_floats(builder, address, types.float32)
 
-    zeros = cgutils.alloca_once_value(builder, vectors.splat(FLOATS, MIDDLES[run.encoding]))
-    with builder.if_then(cgutils.is_not_null(builder, source.zeros)):
-        stored = vectors.load(builder, _at(builder, source.zeros, place, LANES), BYTE)
+    middle = builder.sitofp(groups.middle, FLOATS.element)
+    zeros = cgutils.alloca_once_value(builder, vectors.broadcast(builder, middle))
+    with builder.if_then(cgutils.is_not_null(builder, groups.zeros)):
+        stored = vectors.load(builder, _at(builder, groups.zeros, place, LANES), BYTE)
         builder.store(vectors.from_unsigned(builder, stored), zeros)
     return builder.fmul(builder.load(scales), row_scales), builder.load(zeros)
 
 
-def _index(builder: Any, run: Run, byte: Any, part: int) -> Any:
-    return builder.add(builder.mul(byte, INT64(run.per_byte)), INT64(part))
-
-
-def _decode(builder: Any, address: Any, encoding: Encoding, shift: int) -> Any:
+def _decode(builder: Any, address: Any, encoding: str, shift: int) -> Any:
+    if encoding == "decoded":
+        return vectors.load_floats(builder, address, types.float32)
     codes = vectors.load(builder, address, BYTE)
     if encoding == "fp8":
         return vectors.from_fp8(builder, codes)
-    if BITS[encoding] == 4 and vectors.HAS_AVX512:
+    if _BITS[encoding] == 4 and vectors.HAS_AVX512:
         table = FP4_VALUES if encoding == "fp4" else range(16)
         return vectors.look_up(builder, table, codes, shift)
     if encoding == "fp4":
         return vectors.from_fp4(builder, codes, shift)
-    return vectors.from_unsigned(builder, codes, shift, BITS[encoding])
+    return vectors.from_unsigned(builder, codes, shift, _BITS[encoding])
 
 
 def _at(builder: Any, address: Any, count: Any, size: int) -> Any:

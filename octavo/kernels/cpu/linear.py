@@ -20,7 +20,7 @@ _BFLOAT16_ROWS = 128  # from here on, oneDNN's bfloat16 instructions beat the fl
 class _PanelProduct:
     """A weight, and what the kernel needs to know of it. Each expert starts a new panel."""
 
-    def __init__(self, spec: LinearSpec, batch_invariant: bool) -> None:
+    def __init__(self, spec: LinearSpec) -> None:
         self._spec = spec
         panels = math.ceil(spec.outputs / LANES)
         self.stride = panels * LANES
@@ -29,7 +29,7 @@ class _PanelProduct:
         self._plain = None
         self._quantized = None
         if isinstance(self.weight, PackedParameter):
-            self._quantized = quantized_arguments(self.weight, spec.inputs, batch_invariant)
+            self._quantized = quantized_arguments(self.weight)
         else:
             self._plain = (self.weight.tensor.data_ptr(), self.weight.element)
 
@@ -48,7 +48,7 @@ class PanelLinear(_PanelProduct):
     """Implements `Linear`."""
 
     def __init__(self, spec: LinearSpec, batch_invariant: bool) -> None:
-        super().__init__(spec, batch_invariant)
+        super().__init__(spec)
         self._may_use_onednn = HAS_BFLOAT16 and spec.dtype == torch.bfloat16 and not batch_invariant
         self.bias: DenseParameter | None = None
         if spec.has_bias:

@@ -12,7 +12,7 @@ from octavo.kernels.cpu.jit import (
     pointer,
     prange,
 )
-from octavo.kernels.cpu.packed_tile import UNPACKED_DEPTH, Quantized, multiply_packed
+from octavo.kernels.cpu.packed_tile import PIECE_DEPTH, Quantized, multiply_packed
 from octavo.kernels.cpu.tile import TILE_ROWS, multiply
 from octavo.kernels.cpu.vectors import LANES
 
@@ -51,7 +51,7 @@ def _take_panels(
     num_experts, panels, depth = size
     routed = _routed_experts(num_experts, rows)
     if quantized is not None:
-        scratch = np.empty(_GROUP_PANELS * UNPACKED_DEPTH * LANES, np.float32)
+        scratch = np.empty(_GROUP_PANELS * PIECE_DEPTH * LANES, np.float32)
 
     total = len(routed) * panels
     smallest_share = _GROUP_PANELS if num_rows < TILE_ROWS * len(routed) else 1
@@ -75,7 +75,7 @@ def _take_panels(
                 _multiply_plain(target, left, plain, expert * panels + panel, group)
             if quantized is not None:
                 right = (quantized, expert, expert * panels + panel)
-                multiply_packed(target, left, right, group, floats(scratch.ctypes.data))
+                multiply_packed(target, left, right, group, np.intp(scratch.ctypes.data))
             first += count
 
 

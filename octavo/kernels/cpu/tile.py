@@ -10,7 +10,6 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -66,16 +65,7 @@ def vector_sum(values: Pointer, count: int) -> float:
 @intrinsic
 def _sum_of_vectors(_: Any, values: Any, count: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        start = builder.bitcast(args[0], FLOATS.as_pointer())
-        sums = cgutils.alloca_once_value(builder, FLOATS(None))
-        with cgutils.for_range(builder, args[1]) as loop:
-            vector = builder.load(builder.gep(start, [loop.index]), align=4)
-            builder.store(builder.fadd(builder.load(sums), vector), sums)
-        result = builder.load(sums)
-        for distance in (8, 4, 2, 1):  # a butterfly over the lanes
-            partners = ir.VectorType(INT32, LANES)([lane ^ distance for lane in range(LANES)])
-            result = builder.fadd(result, builder.shuffle_vector(result, result, partners))
-        return builder.extract_element(result, INT32(0))
+        return builder.extract_element(vectors.total(builder, *args), INT32(0))
 
     return types.float32(values, types.intp), build
 
@@ -87,25 +77,21 @@ def _largest_tile(_: Any, out: Any, left: Any, right: Any, size: Any, accumulate
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
         operands = [cgutils.unpack_tuple(builder, matrix) for matrix in args[:3]]
         rows, panels, depth = cgutils.unpack_tuple(builder, args[3])
-        heights = range(TILE_ROWS, 0, -1)
-        shapes = [(height, width) for height in heights for width in _tile_widths(height)]
 
         def emit(height: int, width: int) -> None:
             _emit_tile(builder, height, width, right[0].dtype, operands, depth, args[4])
 
-        return first_that_fits(builder, shapes, rows, panels, emit)
+        return largest_that_fits(builder, rows, panels, emit)
 
     return types.intp(out, left, right, size, types.boolean), build
 
 
-def first_that_fits(
-    builder: Any,
-    shapes: list[tuple[int, int]],
-    rows: Any,
-    panels: Any,
-    emit: Callable[[int, int], None],
+def largest_that_fits(
+    builder: Any, rows: Any, panels: Any, emit: Callable[[int, int], None]
 ) -> Any:
-    """Emit every tile, and run the first of `rows` and at most `panels`. Gives its width."""
+    """Emit every tile, and run the widest of `rows` and at most `panels`. Gives its width."""
+    heights = range(TILE_ROWS, 0, -1)
+    shapes = [(height, width) for height in heights for width in _tile_widths(height)]
     done = builder.append_basic_block()
     with builder.goto_block(done):
         covered = builder.phi(INT64)

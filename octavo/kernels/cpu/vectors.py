@@ -38,6 +38,20 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.call(function, [a, b, c])
 
 
+def total(builder: Any, address: Any, num_vectors: Any) -> Any:
+    """The sum of the float32 there, in every lane. Its order is the same on every machine."""
+    start = builder.bitcast(address, FLOATS.as_pointer())
+    sums = cgutils.alloca_once_value(builder, FLOATS(None))
+    with cgutils.for_range(builder, num_vectors) as loop:
+        vector = builder.load(builder.gep(start, [loop.index]), align=4)
+        builder.store(builder.fadd(builder.load(sums), vector), sums)
+    result = builder.load(sums)
+    for distance in (8, 4, 2, 1):  # a butterfly over the lanes
+        partners = _WORDS([lane ^ distance for lane in range(LANES)])
+        result = builder.fadd(result, builder.shuffle_vector(result, result, partners))
+    return result
+
+
 def load(builder: Any, address: Any, scalar: Any) -> Any:
     vector = ir.VectorType(scalar, LANES)
     return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)

@@ -1,7 +1,9 @@
 """Sizes the KV cache from the memory that is really free."""
 
+import ctypes
 import gc
 import logging
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +23,8 @@ _MOST_FOR_GRAPH_DRIVER = 2**30  # a larger change in free memory is another proc
 _LORA_SHARE = 0.25  # of what the slots and the KV cache have between them
 _CACHED_TOKENS = 2**18  # room for prefixes, even if few and short sequences run at once
 _CGROUP = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD = -1  # mallopt's parameters
+_M_MMAP_THRESHOLD = -3
 
 
 def count_kv_blocks(
@@ -69,6 +73,14 @@ def check_weights_fit(needed: int, group: Group) -> None:
             f"the weights need at least {needed / 1e9:.1f} GB of memory,"
             f" but {free / 1e9:.1f} GB are free"
         )
+
+
+def keep_freed_host_memory() -> None:
+    """Or glibc would give a large step's activations back, and each layer would fault them in."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # its largest; the other stops it from growing so
 
 
 def release_memory() -> None:

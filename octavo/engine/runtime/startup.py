@@ -17,6 +17,7 @@ from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.memory import (
     check_weights_fit,
     count_kv_blocks,
+    keep_freed_host_memory,
     reserved_in_use,
     weight_bytes,
 )
@@ -165,6 +166,8 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     if with_graphs:
         runner.capture_graphs()
         warmup.check_graphs(runner)
+    if not on_gpu:
+        keep_freed_host_memory()
     return num_blocks
 
 

@@ -1,5 +1,7 @@
 """The tensors in a checkpoint's files, by name."""
 
+import json
+import math
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -46,11 +48,24 @@ class FileTensor:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    offset: int  # in the file
 
     def __getitem__(self, shard: Shard) -> Tensor:
-        # Each read maps the file anew, so that its pages do not stay resident.
-        with safe_open(self.path, "pt") as file:
-            values: Tensor = file.get_slice(self.name)[shard]
+        """`safe_open` would parse the header for every read, and with experts it has megabytes."""
+        if not shard:
+            return self._read(0, self.shape)
+        rows = range(self.shape[0])[shard[0]]
+        row_shape = self.shape[1:]
+        values = self._read(rows.start * math.prod(row_shape), (len(rows), *row_shape))
+        return values[ALL, *shard[1:]]
+
+    def _read(self, start: int, shape: tuple[int, ...]) -> Tensor:
+        values = torch.empty(shape, dtype=self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            num_bytes = file.readinto(values.view(-1).view(torch.uint8).numpy().data)
+        if num_bytes < values.nbytes:
+            raise ConfigError(f"{self.path} was cut short while it was being read")
         return values
 
 
@@ -68,12 +83,14 @@ def open_checkpoint(paths: Iterable[Path]) -> dict[str, StoredTensor]:
 def _open_safetensors(path: Path) -> dict[str, FileTensor]:
     tensors = {}
     try:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                header = file.get_slice(name)
+        with safe_open(path, "pt") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            for name in checked.keys():  # noqa: SIM118 (the file is not iterable)
+                entry = header[name]
                 # A header has only the format's code for a type. Rare ones are asked of the tensor.
-                dtype = _COMMON_TYPES.get(header.get_dtype()) or file.get_tensor(name).dtype
-                tensors[name] = FileTensor(path, name, tuple(header.get_shape()), dtype)
+                dtype = _COMMON_TYPES.get(entry["dtype"]) or checked.get_tensor(name).dtype
+                offset = file.tell() + entry["data_offsets"][0]
+                tensors[name] = FileTensor(path, name, tuple(entry["shape"]), dtype, offset)
     except SafetensorError as error:
         raise ConfigError(f"{path} is damaged or not a safetensors file: {error}") from None
     return tensors

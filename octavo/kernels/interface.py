@@ -174,10 +174,11 @@ class Kernels(Protocol):
     def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
         """Uninitialised too. It has no bias."""
 
-    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
+    def route(self, logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
         """Softmax and top-k of [tokens, experts] float32. Of equal logits, the lower id wins.
 
-        A row with NaN still gets distinct experts, and its weights are NaN.
+        A row with NaN still gets distinct experts, and its weights are NaN. The rows from
+        `num_unpadded` on, which is [1] int32, get no places, so that no expert is read for them.
         """
 
     def combine(self, rows: Tensor, routing: Routing) -> Tensor:

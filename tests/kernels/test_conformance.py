@@ -1,15 +1,18 @@
 import pytest
 import torch
 
+from octavo.engine.loading.formats.rounding import quantize
 from octavo.kernels import load_kernels
 from octavo.kernels.conformance import CASES, Setup, check
-from octavo.kernels.interface import CacheShape
+from octavo.kernels.interface import CacheShape, LinearSpec
+from octavo.kernels.packing import Packing
 from octavo.kernels.reference.backend import ReferenceKernels
 from tests.support.devices import CPU, TRITON_DEVICE
 
 GROUPED = (6, CacheShape(block_size=16, kv_heads=2, head_dim=64))
 ODD = (2, CacheShape(block_size=5, kv_heads=2, head_dim=24))
 ONE_KV_HEAD = (32, CacheShape(block_size=32, kv_heads=1, head_dim=8))
+INVARIANT_KINDS = ("attention", "linear", "top", "packed deep and odd", "experts packed")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -31,9 +34,7 @@ def test_triton_matches_reference(case, geometry, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if case.startswith(("attention", "linear", "top"))]
-)
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(INVARIANT_KINDS)])
 def test_batch_invariant_triton_matches_reference(case):
     pytest.importorskip("triton")
     kernels = load_kernels("triton", TRITON_DEVICE, batch_invariant=True)
@@ -62,6 +63,17 @@ def test_a_wrong_kernel_is_noticed():
 
     with pytest.raises(AssertionError, match="rotary"):
         check("rotary", Unrotated(), Setup(*ODD, torch.float32, CPU))
+
+
+def test_a_deep_packed_product_gives_a_row_the_same_bits_alone():
+    """Alone it is decoded in registers, and among others in several pieces."""
+    linear = load_kernels("cpu", CPU).allocate_linear(
+        LinearSpec(70, 1152, False, torch.float32, torch.float32, CPU, Packing("int8"))
+    )
+    torch.manual_seed(0)
+    linear.weight.write(slice(0, 70), quantize(torch.randn(70, 1152), "int8", slice(None), CPU))
+    x = torch.randn(9, 1152)
+    assert torch.equal(linear(x), torch.cat([linear(row) for row in x.split(1)]))
 
 
 def test_the_product_for_cpus_with_bfloat16_instructions(monkeypatch):

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from octavo.bench.gpu import measuring
 from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
 
@@ -22,11 +23,12 @@ CAPABILITY = int(sys.argv[1])
 CPU = torch.device("cpu")
 ESSENTIAL = conformance.ESSENTIAL_CASES
 DECODING = "attention decoding"
-PRODUCTS = [case for case in conformance.CASES if case.startswith(("packed", "experts"))]
+INVARIANT = [DECODING, "linear deep", "experts packed"]
+NARROW = ["packed int4 with zeros", "attention fp8 long"]
 SETUPS = [  # heads, cache, dtype, cases, and the cases with batch_invariant
-    (32, CacheShape(16, 8, 128), torch.bfloat16, conformance.CASES, [DECODING, "linear deep"]),
-    (9, CacheShape(16, 3, 64), torch.float16, ESSENTIAL, ["linear 3 rows"]),
-    (12, CacheShape(16, 12, 64), torch.float32, ESSENTIAL, ["linear deep"]),
+    (32, CacheShape(16, 8, 128), torch.bfloat16, conformance.CASES, INVARIANT),
+    (9, CacheShape(16, 3, 64), torch.float16, ESSENTIAL + NARROW, ["linear 3 rows"]),
+    (12, CacheShape(16, 12, 64), torch.float32, ESSENTIAL + NARROW, ["linear deep"]),
     (8, CacheShape(16, 2, 128), torch.float32, ["attention ragged", DECODING], []),
     (8, CacheShape(16, 4, 256), torch.bfloat16, ["attention windowed", DECODING], []),
 ]
@@ -48,6 +50,8 @@ def compile_launch(kernel, *args, grid, warmup, **keywords):
         if name in keywords
     }
     values = dict(zip(kernel.arg_names, args, strict=False)) | keywords
+    if values.get("ENCODING") and values["out"].dtype != values["x"].dtype:
+        return  # a packed product's float32 output differs only in its store
     signature, constants, hints = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         value = values[parameter.name]
@@ -62,7 +66,7 @@ def compile_launch(kernel, *args, grid, warmup, **keywords):
     compiled = triton.compile(source, target=GPUTarget("cuda", CAPABILITY, 32), options=options)
     report = {
         "kernel": kernel.__name__,
-        "dtype": str(args[0].dtype),
+        "dtype": str(values.get("x", args[0]).dtype),
         "shared_bytes": compiled.metadata.shared,
         "tensor_cores": "mma" in compiled.asm["ptx"],
         "warp_groups": "wgmma" in compiled.asm["ptx"],
@@ -82,3 +86,10 @@ for heads, shape, dtype, cases, invariant_cases in SETUPS:
         conformance.run(case, load_kernels("triton", CPU), setup)
     for case in invariant_cases:
         conformance.run(case, load_kernels("triton", CPU, batch_invariant=True), setup)
+
+# Deep loops and many experts take more registers. Meta tensors take no memory.
+kernels = load_kernels("triton", CPU)
+meta = torch.device("meta")
+for rows in (1, 2048):
+    measuring.matmul_launch(kernels, meta, (rows, 14336, 4096), measuring.four_bit(14336))()
+    measuring.experts_launch(kernels, meta, (rows, 2048, 1536))()

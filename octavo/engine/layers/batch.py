@@ -35,6 +35,11 @@ class Batch:
     virtual: tuple[Tensor, Tensor] | None = None  # where token ids are -1, and their embeddings
 
     @cached_property
+    def num_unpadded(self) -> Tensor:
+        """[1]. The tokens after these belong to no span."""
+        return self.query_starts[-1:]
+
+    @cached_property
     def group_slots(self) -> tuple[Tensor, ...]:
         return self.slots.unbind()
 

@@ -38,7 +38,7 @@ class Experts:
     shared: SharedExpert | None = None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        routing = self.kernels.route(self.router.unrounded(x), self.spec)
+        routing = self.kernels.route(self.router.unrounded(x), self.spec, batch.num_unpadded)
         inner = self.gate_up(x, routing.starts, routing.tokens)  # [tokens * top_k, 2 * width]
         activated = self.kernels.activate(inner, self.activation, gated=True)
         out = self.kernels.combine(self.down(activated, routing.starts), routing)

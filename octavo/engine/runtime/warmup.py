@@ -94,9 +94,14 @@ def check_graphs(runner: Runner) -> None:
 
 
 def _compare_with_eager(runner: Runner, plan: StepPlan) -> None:
-    replayed = runner.forward(plan)[: plan.spans.lengths.sum()].float().clone()
-    eager = runner.model.forward(runner.rows.batch(plan.spans), runner.layer_caches).float()
-    # Padding changes which matrix product runs, so rounding differs a little.
+    assert runner.graphs is not None
+    num_tokens = plan.spans.lengths.sum()
+    replayed = runner.forward(plan)[:num_tokens].float().clone()
+    # Padding changes which matrix product runs, so rounding differs a little. That may flip a near
+    # tie between experts, which differs a lot, so with them both passes are padded.
+    shape = runner.graphs.shape_for(plan.spans) if runner.expert_layers else None
+    batch = runner.rows.batch(plan.spans, shape)
+    eager = runner.model.forward(batch, runner.layer_caches)[:num_tokens].float()
     tolerance = 1e-3 if runner.dtype == torch.float32 else 0.1
     is_close = (replayed - eager).norm() <= tolerance * eager.norm()  # false for NaN too
     if not is_close:

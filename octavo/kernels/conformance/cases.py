@@ -235,8 +235,8 @@ INVARIANT_CASES = ["linear 3 rows", "top tokens"]
 EXPERT_CASES = ["route renormalized", "experts", "experts prefill"]
 FP8_CACHE_CASES = ["attention fp8 ragged", "attention fp8 long"]
 PACKED_CASES = {
-    "int4": ["packed int4 with zeros", "packed prefill"],
-    "int8": ["packed int8", "packed prefill"],
-    "fp4": ["packed fp4", "packed prefill"],
-    "fp8": ["packed fp8 blocks", "packed prefill"],
+    "int4": ["packed int4 with zeros", "packed int4 with zeros prefill"],
+    "int8": ["packed int8", "packed int8 prefill"],
+    "fp4": ["packed fp4", "packed fp4 prefill"],
+    "fp8": ["packed fp8", "packed fp8 blocks prefill"],
 }

@@ -26,6 +26,7 @@ PACKINGS = {
     "fp8 blocks": Packing("fp8", 2, 128),
     "fp4": Packing("fp4", 10, 16, FP8),
 }
+_COMMON = ("int8", "int4 with zeros", "int4 reordered", "fp8 blocks", "fp4")
 
 
 def _spec(
@@ -77,12 +78,16 @@ def _linear(
     return [linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_OUTPUTS))]
 
 
+def _count(num_tokens: int, inputs: Inputs) -> Tensor:
+    return torch.tensor([num_tokens], dtype=torch.int32, device=inputs.setup.device)
+
+
 def _route(renormalize: bool, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
-    """Some logits tie, one token's are NaN, and the pairs outnumber a GPU's tile."""
+    """Some logits tie, one token's are NaN, two are padding, and the pairs fill several tiles."""
     logits = inputs.normal(90, 23, dtype=torch.float32)[:, 3:] * 3
     logits[:9] = logits[:9].round()
     logits[9] = torch.nan
-    routing = kernels.route(logits, RoutingSpec(12, renormalize, range(3, 17)))
+    routing = kernels.route(logits, RoutingSpec(12, renormalize, range(3, 17)), _count(88, inputs))
     is_used = torch.arange(len(routing.tokens), device=logits.device) < routing.starts[-1]
     tokens = routing.tokens.where(is_used, -1)
     return [routing.weights.nan_to_num(nan=-1), routing.places, tokens, routing.starts]
@@ -101,7 +106,9 @@ def _experts(
         linear.weight.write(slice(start, start + _EXPERT_OUTPUTS), weight(slice(None)))
     logits = inputs.normal(num_tokens, 6, dtype=torch.float32)
     logits[:, _LOCAL_EXPERTS[1]] = -100
-    routing = kernels.route(logits, RoutingSpec(4, True, _LOCAL_EXPERTS))
+    routing = kernels.route(
+        logits, RoutingSpec(4, True, _LOCAL_EXPERTS), _count(num_tokens, inputs)
+    )
 
     by_token = linear(inputs.normal(num_tokens, _DEPTH), routing.starts, routing.tokens)
     by_row = linear(inputs.normal(4 * num_tokens, _DEPTH), routing.starts)
@@ -112,7 +119,8 @@ PRODUCT_CASES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     **{f"linear {rows} rows": partial(_linear, rows, 40, None) for rows in (1, 2, 3, 4, 5)},
     "linear deep": partial(_linear, 19, 1100, None),
     **{f"packed {name}": partial(_linear, 2, _DEPTH, each) for name, each in PACKINGS.items()},
-    "packed prefill": partial(_linear, 50, _DEPTH, PACKINGS["int4 with zeros"]),
+    **{f"packed {name} prefill": partial(_linear, 50, _DEPTH, PACKINGS[name]) for name in _COMMON},
+    "packed deep": partial(_linear, 7, 640, Packing("int4", 5, 128, has_zeros=True)),
     "packed deep and odd": partial(_linear, 13, 1031, Packing("int4", 9, 128)),
     "route": partial(_route, False),
     "route renormalized": partial(_route, True),

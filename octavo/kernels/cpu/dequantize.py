@@ -1,7 +1,7 @@
 """LLVM code that reads quantized panels: the values of their codes, and their groups' scales."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numba
 from numba import types
@@ -10,14 +10,14 @@ from numba.core import cgutils
 from octavo.kernels.cpu import vectors
 from octavo.kernels.cpu.jit import ELEMENTS
 from octavo.kernels.cpu.vectors import BYTE, FLOATS, INT32, INT64, LANES
-from octavo.kernels.packing import BITS, FP4_VALUES, Encoding
+from octavo.kernels.packing import BITS, FP4_VALUES
 
 # Kernels get these by their index, and branch: that costs less than to compile each on demand.
-ENCODINGS: tuple[str, ...] = (*get_args(Encoding), "decoded")
+ENCODINGS: tuple[str, ...] = (*BITS, "decoded")
 SCALE_DTYPES = list(ELEMENTS)
 DECODED = ENCODINGS.index("decoded")
 
-_BITS = {**BITS, "decoded": 32}
+_BITS = dict(zip(ENCODINGS, [*BITS.values(), 32], strict=True))
 
 
 class Codes(NamedTuple):

@@ -11,7 +11,7 @@ Logits = tuple[int, int, int, int]  # their address, its stride, tokens, experts
 Choice = tuple[int, bool, int, int]  # top k, renormalize, the first local expert, how many
 
 
-def route(logits: Tensor, spec: RoutingSpec) -> Routing:
+def route(logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
     num_tokens, num_experts = logits.shape
     weights = logits.new_empty((num_tokens, spec.top_k))
     places = torch.empty_like(weights, dtype=torch.int32)
@@ -21,6 +21,7 @@ def route(logits: Tensor, spec: RoutingSpec) -> Routing:
         (weights.data_ptr(), places.data_ptr(), tokens.data_ptr(), starts.data_ptr()),
         (logits.data_ptr(), logits.stride(0), num_tokens, num_experts),
         (spec.top_k, spec.renormalize, spec.local_experts.start, len(spec.local_experts)),
+        num_unpadded.data_ptr(),
     )
     return Routing(weights, places, tokens, starts)
 
@@ -39,12 +40,14 @@ def combine(rows: Tensor, routing: Routing) -> Tensor:
 
 
 @kernel
-def _route(routing: tuple[int, int, int, int], logits: Logits, choice: Choice) -> None:
+def _route(
+    routing: tuple[int, int, int, int], logits: Logits, choice: Choice, unpadded: int
+) -> None:
     weights, places, tokens, starts = routing
     _, _, num_tokens, _ = logits
     for token in prange(num_tokens):
         _choose(np.intp(token), weights, places, logits, choice)
-    _sort(places, tokens, starts, num_tokens, choice)
+    _sort(places, tokens, starts, num_tokens, integers(unpadded)[0], choice)
 
 
 @helper
@@ -74,14 +77,17 @@ def _choose(token: int, weights: int, chosen: int, logits: Logits, choice: Choic
 
 
 @helper
-def _sort(places: int, tokens: int, starts: int, num_tokens: int, choice: Choice) -> None:
+def _sort(
+    places: int, tokens: int, starts: int, num_tokens: int, num_unpadded: int, choice: Choice
+) -> None:
     """A counting sort. `places` holds each pair's expert before, and its row after."""
     top_k, _, first_local, num_local = choice
     pairs = integers(places)
     firsts = integers(starts)
     for pair in range(num_tokens * top_k):
         expert = pairs[pair] - first_local
-        pairs[pair] = expert if 0 <= expert < num_local else -1
+        has_place = 0 <= expert < num_local and pair < num_unpadded * top_k
+        pairs[pair] = expert if has_place else -1
         if pairs[pair] >= 0:
             firsts[expert + 1] += 1
     next_rows = np.empty(num_local, np.int32)

@@ -7,7 +7,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
 
-CPU_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+CPU_FEATURES = _FEATURES.split(",")
 HAS_AVX512 = "+avx512f" in CPU_FEATURES
 
 LANES = 16

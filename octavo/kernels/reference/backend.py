@@ -57,7 +57,7 @@ class ReferenceKernels:
     def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
         return TorchGroupedLinear(spec)
 
-    def route(self, logits: Tensor, spec: RoutingSpec) -> Routing:
+    def route(self, logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
         weights = logits.softmax(dim=1).gather(1, chosen)
         if spec.renormalize:
@@ -66,6 +66,7 @@ class ReferenceKernels:
         num_local = len(spec.local_experts)
         experts = chosen - spec.local_experts.start
         is_local = (experts >= 0) & (experts < num_local)
+        is_local &= torch.arange(len(logits), device=logits.device)[:, None] < num_unpadded
         sorted_experts, pairs = experts.where(is_local, num_local).flatten().sort(stable=True)
         places = pairs.argsort().view_as(chosen).where(is_local, -1)
         bounds = torch.arange(num_local + 1, device=logits.device)

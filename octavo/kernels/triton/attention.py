@@ -51,8 +51,9 @@ def attention(
     operands = _Operands(queries.new_empty(queries.shape), queries, cache, layout, spec)
     _attend_short(operands, operands.tile(tiles, "decode"))
     if layout.max_query_length > SHORT_SPAN:
-        # A bias takes the registers that the larger tile would need.
-        is_long = layout.max_query_length >= LONG_SPAN and spec.distance_bias is None
+        # A bias, or decoding FP8, takes the registers that the larger tile would need.
+        is_plain = spec.distance_bias is None and cache.keys.dtype == queries.dtype
+        is_long = layout.max_query_length >= LONG_SPAN and is_plain
         tile = operands.tile(tiles, "long prefill" if is_long else "prefill")
         _attend_longer_than(SHORT_SPAN, operands, tile)
     return operands.out

@@ -14,7 +14,7 @@ _PAIR_TILE = 1024
 _WIDTH_TILE = 512
 
 
-def route(logits: Tensor, spec: RoutingSpec) -> Routing:
+def route(logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
     num_tokens, num_experts = logits.shape
     num_local = len(spec.local_experts)
     weights = logits.new_empty((num_tokens, spec.top_k))
@@ -27,6 +27,7 @@ def route(logits: Tensor, spec: RoutingSpec) -> Routing:
         chosen,
         places,
         logits,
+        num_unpadded,
         logits.stride(0),
         EXPERTS=num_experts,
         TOP_K=spec.top_k,
@@ -59,12 +60,13 @@ def combine(rows: Tensor, routing: Routing) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_unpadded"])  # it is aligned only by chance
 def _choose(
     weights,
     chosen,
     places,
     logits,
+    num_unpadded,
     stride,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -90,7 +92,8 @@ def _choose(
     total = tl.sum(masses * is_chosen.to(tl.float32)) if RENORMALIZE else tl.sum(masses)
     pairs = token * TOP_K + ranks
     tl.store(weights + pairs, masses / total, mask=is_chosen)
-    tl.store(chosen + pairs, experts - FIRST_LOCAL, mask=is_chosen)
+    local = tl.where(token < tl.load(num_unpadded), experts - FIRST_LOCAL, -1)
+    tl.store(chosen + pairs, local, mask=is_chosen)
     tl.store(places + pairs, tl.full([TILE], -1, tl.int32), mask=is_chosen)  # if no expert sorts it
 
 

@@ -52,6 +52,7 @@ def test_it_passes_without_ray_pydantic_numba_or_the_hub(tmp_path):
     assert statuses.pop("memory") == "n/a"
     assert set(statuses.values()) == {"ok"}
     wanted = {"graphs t5 float32", "batch invariance float32", "ranks: one is frozen"}
+    wanted |= {"graphs int8 experts float32", "speed: experts", "speed: packed products"}
     assert wanted | {"kernels float16", "speed: throughput"} <= statuses.keys()
 
 
@@ -85,10 +86,17 @@ def test_tuning_writes_the_fastest_tile_that_fits_and_is_correct(tmp_path, monke
 
 @pytest.mark.slow
 def test_tuning_times_real_kernels_and_reports_its_table(tmp_path):
-    report = run_check(tmp_path, "--tune", "--only", "tune matmul")
+    report = run_check(tmp_path, "--tune", "--only", "tune packed decode")
     table = json.loads((tmp_path / "interpreter.json").read_text())
-    assert list(table["tiles"]) == ["matmul"]
+    assert list(table["tiles"]) == ["packed decode"]
     assert report["tiles"] == {"interpreter.json": table}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["matmul", "experts prefill", "long prefill 64"])
+def test_each_kind_of_tile_can_be_timed(name):
+    assert tuning._AXES.keys() == tuning._SIZES.keys() == {*map(tuning.role_of, tuning.TUNED)}
+    assert tuning._time(CPU, name, tuning.role_of(name), DEFAULT_TILES[name]) > 0
 
 
 def test_a_sampler_that_always_draws_token_0_is_no_near_tie(monkeypatch):

@@ -2,18 +2,25 @@
 
 import inspect
 import re
+from pathlib import Path
 from random import Random
 
 import pytest
 import typer
+from compressed_tensors.compressors import unpack_from_int32
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from octavo.bench import server
-from octavo.bench.suites import SUITES, batch, engine, load_suite, soak
-from octavo.bench.workloads import WORKLOADS
+from octavo.bench.suites import SUITES, batch, engine, experts, load_suite, quantization, soak
+from octavo.bench.workloads import WORKLOADS, Job
 from octavo.cli.main import app
 from octavo.engine.errors import EngineError
 from tests.support.local_server import local_server
+
+
+def short_jobs(rng):
+    return [Job([5, 6, 7], 3)]
 
 
 def bench(*arguments):
@@ -57,6 +64,24 @@ def test_more_jobs_than_a_workload_has_are_new_ones():
     jobs = mixed.take(100, seed=3)
     assert jobs[:48] == mixed.jobs(Random(3))
     assert len({tuple(job.prompt) for job in jobs}) == len(jobs) == 100
+
+
+@pytest.mark.slow
+def test_the_experts_suite_compares_with_every_baseline(tiny, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "single", WORKLOADS["single"]._replace(jobs=short_jobs))
+    lines = list(experts.experts(tiny("mixtral-wide"), workload=["single"]))
+    assert [line.endswith("1 of 1 outputs agree") for line in lines] == [0, *[1] * 6, 0]
+
+
+def test_the_4_bit_copy_is_the_model_rounded_to_16_levels(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantization, "_GROUP_SIZE", 32)
+    copy = Path(quantization._save_4_bit(tiny("phi3-wide"), tmp_path), "model.safetensors")
+    name = "model.layers.0.mlp.down_proj.weight"
+    weight = load_file(Path(tiny("phi3-wide"), copy.name))[name]
+    stored = load_file(copy)
+    codes = unpack_from_int32(stored[f"{name}_packed"], 4, weight.shape)
+    steps = stored[f"{name}_scale"].repeat_interleave(32, dim=1)
+    assert ((codes * steps - weight).abs() <= 0.501 * steps).all()
 
 
 @pytest.mark.slow

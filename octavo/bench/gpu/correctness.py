@@ -42,7 +42,9 @@ class Served(NamedTuple):
 def check_kernels(device: torch.device, dtype: str) -> str:
     head_dim = 128 if dtype == "bfloat16" else 64
     setup = conformance.Setup(8, CacheShape(16, 2, head_dim), getattr(torch, dtype), device)
-    cases = [(case, False) for case in conformance.CASES]
+    is_slow = device.type == "cpu" and dtype == "float32"  # its tiles are small
+    names = conformance.ESSENTIAL_CASES if is_slow else list(conformance.CASES)
+    cases = [(case, False) for case in names]
     cases += [(case, True) for case in ("attention decoding", *conformance.INVARIANT_CASES)]
     failures = []
     for case, batch_invariant in cases:

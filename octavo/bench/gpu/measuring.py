@@ -1,5 +1,6 @@
 """Clocks, and the kernel launches that are timed. On a CPU all is tiny, and times mean nothing."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,22 @@ import torch
 import triton.testing
 
 from octavo.bench.timing import seconds_of
-from octavo.kernels.interface import AttentionSpec, CacheShape, Kernels, LinearSpec, PagedLayout
+from octavo.kernels.interface import (
+    AttentionSpec,
+    CacheShape,
+    Kernels,
+    LinearSpec,
+    PagedLayout,
+    RoutingSpec,
+)
+from octavo.kernels.packing import PackedParameter, Packing
+from octavo.kernels.parameter import DenseParameter, Parameter
 
 # Llama-3.1-8B's
 HEADS = 32
 KV_HEADS = 8
+
+ROUTING = RoutingSpec(top_k=8, renormalize=True, local_experts=range(128))  # Qwen3-30B-A3B's
 
 _BLOCK_SIZE = 16
 
@@ -40,20 +52,33 @@ def wall_time(device: torch.device, work: Launch) -> float:
     return seconds_of(work) + seconds_of(torch.cuda.synchronize)
 
 
+def share_of_bandwidth(device: torch.device, num_bytes: float, seconds: float) -> str:
+    """Of that of a copy, which reads and writes."""
+    source = normal(device, 2**29 if device.type == "cuda" else 2**10)
+    target = torch.empty_like(source)
+    bandwidth = 2 * source.nbytes / kernel_time(device, lambda: target.copy_(source))
+    return f"{num_bytes / seconds / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+
+
 def normal(device: torch.device, *size: int) -> torch.Tensor:
     return torch.randn(size, dtype=half_precision(device), device=device)
 
 
 def attention_launch(
-    kernels: Kernels, device: torch.device, head_dim: int, size: tuple[int, int, int]
+    kernels: Kernels,
+    device: torch.device,
+    head_dim: int,
+    size: tuple[int, int, int],
+    cache_dtype: torch.dtype | None = None,
 ) -> Launch:
     """`size` is the number of spans, and each one's queries and keys."""
     spans, query_length, kv_length = size
     width = kv_length // _BLOCK_SIZE
     shape = CacheShape(_BLOCK_SIZE, KV_HEADS, head_dim)
-    cache = kernels.allocate_cache(spans * width, shape, half_precision(device), device)
-    cache.keys.normal_()
-    cache.values.normal_()
+    dtype = cache_dtype or half_precision(device)
+    cache = kernels.allocate_cache(spans * width, shape, dtype, device)
+    for tensor in (cache.keys, cache.values):
+        tensor.copy_(normal(device, *tensor.shape))
     indices: dict[str, Any] = {"dtype": torch.int32, "device": device}
     layout = PagedLayout(
         torch.arange(spans + 1, **indices) * query_length,
@@ -66,10 +91,53 @@ def attention_launch(
     return lambda: kernels.attention(queries, cache, layout, spec)
 
 
-def matmul_launch(kernels: Kernels, device: torch.device, size: tuple[int, int, int]) -> Launch:
+def matmul_launch(
+    kernels: Kernels,
+    device: torch.device,
+    size: tuple[int, int, int],
+    packing: Packing | None = None,
+) -> Launch:
     rows, inputs, outputs = size
     dtype = half_precision(device)
-    linear = kernels.allocate_linear(LinearSpec(outputs, inputs, False, dtype, dtype, device))
-    linear.weight.write(slice(None), normal(device, outputs, inputs))
+    spec = LinearSpec(outputs, inputs, False, dtype, dtype, device, packing)
+    linear = kernels.allocate_linear(spec)
+    _randomize(linear.weight)
     x = normal(device, rows, inputs)
     return lambda: linear(x)
+
+
+def experts_launch(kernels: Kernels, device: torch.device, size: tuple[int, int, int]) -> Launch:
+    """Routing, one product and the weighted sum, as `ROUTING` says. `size` starts with tokens."""
+    tokens, inputs, outputs = size
+    dtype = half_precision(device)
+    experts = len(ROUTING.local_experts)
+    spec = LinearSpec(outputs, inputs, False, dtype, dtype, device, num_experts=experts)
+    linear = kernels.allocate_grouped_linear(spec)
+    _randomize(linear.weight)
+    x = normal(device, tokens, inputs)
+    logits = normal(device, tokens, experts).float()
+    count = torch.tensor([tokens], dtype=torch.int32, device=device)
+
+    def launch() -> torch.Tensor:
+        routing = kernels.route(logits, ROUTING, count)
+        return kernels.combine(linear(x, routing.starts, routing.tokens), routing)
+
+    return launch
+
+
+def four_bit(inputs: int) -> Packing:
+    """As AWQ and GPTQ usually are."""
+    return Packing("int4", math.ceil(inputs / 128), 128, torch.float16, has_zeros=True)
+
+
+def _randomize(weight: Parameter) -> None:
+    """A GPU multiplies zeros faster, since they draw less power."""
+    if isinstance(weight, DenseParameter):
+        weight.tensor.normal_()
+        return
+    assert isinstance(weight, PackedParameter)
+    weight.codes.tensor.random_(0, 0x7F)  # below FP8's NaN
+    weight.scales.tensor.fill_(0.01)
+    weight.row_scales.tensor.fill_(1)
+    inputs = torch.arange(weight.groups.shape[1], device=weight.groups.device)
+    weight.groups[:] = inputs // weight.packing.run % weight.packing.num_groups

@@ -39,6 +39,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gpt2-full": {"model_type": "gpt2"},
     "llama": _llama(256, 320, 2, 4, 2, 1000, tied=True),
     "tiny": _llama(32, 32, 1, 2, 1, 1000, tied=True),  # for the interpreter
+    "int8 experts": _llama(64, 96, 1, 2, 1, 1000, tied=True)
+    | {"model_type": "mixtral", "num_local_experts": 4},
     "gpt2": {
         "model_type": "gpt2",
         "n_embd": 128,
@@ -61,6 +63,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def start_engine(shape: str, device: torch.device, **options: Any) -> Engine:
+    if shape.startswith("int8"):
+        options["quantization"] = "int8"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
         return Engine(EngineConfig(folder, load_format="dummy", device=str(device), **options))

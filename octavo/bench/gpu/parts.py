@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from octavo.bench.gpu import correctness, memory, ranks, speed, tuning
+from octavo.bench.gpu import correctness, kernel_speed, memory, ranks, speed, tuning
 
 Part = Callable[[], str]
 
@@ -28,7 +28,8 @@ def list_parts(device: torch.device, tune: bool) -> dict[str, Part | Needs]:
     for dtype in (*dtypes, "float16"):
         parts[f"kernels {dtype}"] = partial(correctness.check_kernels, device, dtype)
     for dtype in dtypes:
-        for shape in ("llama", "gpt2", "t5"):
+        # In 16 bits, a near tie between experts may flip, and then logits differ by any amount.
+        for shape in ("llama", "gpt2", "t5", *["int8 experts"] * (dtype == "float32")):
             parts[f"model {shape} {dtype}"] = partial(correctness.check_model, device, shape, dtype)
             graphs = partial(correctness.check_graphs, device, shape, dtype)
             parts[f"graphs {shape} {dtype}"] = graphs
@@ -38,7 +39,7 @@ def list_parts(device: torch.device, tune: bool) -> dict[str, Part | Needs]:
     has_two = not is_gpu or torch.cuda.device_count() >= (device.index or 0) + 2
     for name, check in ranks.CHECKS.items():
         parts[f"ranks: {name}"] = partial(check, device) if has_two else Needs("two GPUs")
-    for name, measure in speed.MEASURES.items():
+    for name, measure in (kernel_speed.MEASURES | speed.MEASURES).items():
         parts[f"speed: {name}"] = partial(measure, device)
     if is_gpu and torch.cuda.get_device_properties(device).total_memory < 20e9:
         parts["speed: decode 8B"] = Needs("20 GB")

@@ -1,40 +1,21 @@
-"""The GPU table of docs/performance.md. On a CPU all is tiny, and the figures mean nothing."""
+"""The speed of whole engines. On a CPU all is tiny, and the figures mean nothing."""
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from random import Random
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from octavo.bench.baselines import CPU_CONTINUOUS_BATCHING, run_continuous_batching
-from octavo.bench.gpu.measuring import (
-    HEADS,
-    KV_HEADS,
-    attention_launch,
-    half_precision,
-    kernel_time,
-    normal,
-    wall_time,
-)
+from octavo.bench.gpu.measuring import half_precision, share_of_bandwidth, wall_time
 from octavo.bench.gpu.models import SHAPES, drain, start_engine, submit
 from octavo.bench.workloads import Job
 from octavo.engine.engine import Engine
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
-from octavo.kernels import load_kernels
-
-_HEAD_DIM = 128
-_DENSE_BACKENDS = (
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-)
 
 
 def decode(shape: str, target: float, device: torch.device) -> str:
@@ -45,37 +26,9 @@ def decode(shape: str, target: float, device: torch.device) -> str:
     sizes = {name: math.prod(weight.shape) for name, weight in weights.items()}
     if "lm_head.weight" in sizes:  # then a step reads only one row of the embedding
         del sizes["model.embed_tokens.weight"]
-    share = _share(device, sum(sizes.values()) * engine.runner.dtype.itemsize, seconds)
+    read = sum(sizes.values()) * engine.runner.dtype.itemsize
+    share = share_of_bandwidth(device, read, seconds)
     return f"{seconds * 1e3:.2f} ms a token, {share} (target {target:.0%})"
-
-
-def paged_decode_attention(device: torch.device) -> str:
-    spans, length = (64, 2048) if device.type == "cuda" else (2, 32)
-    seconds = _attention_time(device, (spans, 1, length))
-    read = spans * length * 2 * KV_HEADS * _HEAD_DIM * half_precision(device).itemsize
-    return f"{seconds * 1e6:.0f} us, {_share(device, read, seconds)} (target 80%)"
-
-
-def prefill_attention(device: torch.device) -> str:
-    spans, length = (4, 2048) if device.type == "cuda" else (1, 16)
-    ours = _attention_time(device, (spans, length, length))
-    dense = normal(device, spans, HEADS, length, _HEAD_DIM)
-    launch = partial(F.scaled_dot_product_attention, dense, dense, dense, is_causal=True)
-    times = []
-    for backend in _DENSE_BACKENDS:
-        with suppress(RuntimeError), sdpa_kernel(backend):
-            times.append(kernel_time(device, launch))
-    return f"{ours * 1e6:.0f} us, {min(times) / ours:.2f}x torch's fastest SDPA (target 0.8x)"
-
-
-def cutoffs(device: torch.device) -> str:
-    rows, vocab_size = (256, 128256) if device.type == "cuda" else (1, 1000)
-    scores = normal(device, rows, vocab_size).float() * 3
-    scores -= scores.amax(dim=1, keepdim=True)
-    top_k = torch.full((rows,), 50, dtype=torch.int32, device=device)
-    top_p = torch.full((rows,), 0.9, device=device)
-    launch = partial(load_kernels("triton", device).cutoffs, scores, top_k, top_p)
-    return f"{kernel_time(device, launch) * 1e6:.0f} us for {rows} rows"
 
 
 def idle(device: torch.device) -> str:
@@ -119,9 +72,6 @@ def throughput(device: torch.device) -> str:
 
 
 MEASURES: dict[str, Callable[[torch.device], str]] = {
-    "paged decode attention": paged_decode_attention,
-    "prefill attention": prefill_attention,
-    "top-k and top-p": cutoffs,
     "decode 1B": partial(decode, "1B", 0.55),
     "decode 8B": partial(decode, "8B", 0.75),
     "idle between steps": idle,
@@ -165,19 +115,6 @@ def _batch_time(device: torch.device, jobs: list[Job], **options: Any) -> float:
     del engine
     release_memory()
     return seconds
-
-
-def _attention_time(device: torch.device, size: tuple[int, int, int]) -> float:
-    launch = attention_launch(load_kernels("triton", device), device, _HEAD_DIM, size)
-    return kernel_time(device, launch)
-
-
-def _share(device: torch.device, num_bytes: float, seconds: float) -> str:
-    """Of the bandwidth of a copy, which reads and writes."""
-    source = normal(device, 2**29 if device.type == "cuda" else 2**10)
-    target = torch.empty_like(source)
-    bandwidth = 2 * source.nbytes / kernel_time(device, lambda: target.copy_(source))
-    return f"{num_bytes / seconds / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
 
 
 def _greedy(max_tokens: int) -> SamplingParams:

@@ -33,6 +33,16 @@ _PREFILL_AXES = [
     _STAGES,
     _axis("maxnreg", 0, 255),
 ]
+_FEW_ROWS_AXES = [
+    _axis("columns num_warps", (16, 2), (32, 4), (64, 4), (128, 8)),
+    _axis("depth", 64, 128, 256),
+    _STAGES,
+]
+_MANY_ROWS_AXES = [
+    _axis("rows columns num_warps", (64, 64, 4), (64, 128, 8), (128, 128, 8), (128, 256, 8)),
+    _DEPTHS,
+    _STAGES,
+]
 _AXES = {
     "decode": [
         _DEPTHS,
@@ -47,6 +57,10 @@ _AXES = {
         _DEPTHS,
         _STAGES,
     ],
+    "packed decode": _FEW_ROWS_AXES,
+    "packed prefill": _MANY_ROWS_AXES,
+    "experts decode": _FEW_ROWS_AXES,
+    "experts prefill": _MANY_ROWS_AXES,
 }
 # Spans, queries and keys; or a product's rows, inputs and outputs.
 _SIZES = {
@@ -54,18 +68,20 @@ _SIZES = {
     "prefill": [(4, 32, 2048), (16, 128, 128)],
     "long prefill": [(4, 2048, 2048), (1, 512, 8192)],
     "matmul": [(1, 4096, 4096), (64, 4096, 14336), (2048, 4096, 4096)],
+    "packed decode": [(1, 4096, 4096), (16, 4096, 28672), (32, 14336, 4096)],
+    "packed prefill": [(256, 4096, 28672), (2048, 4096, 4096)],
+    "experts decode": [(1, 2048, 1536), (64, 2048, 1536), (64, 768, 2048)],
+    "experts prefill": [(2048, 2048, 1536), (8192, 768, 2048)],
 }
-_TINY_SIZES = {
-    "decode": [(1, 1, 16)],
-    "prefill": [(1, 9, 16)],
-    "long prefill": [(1, 129, 144)],
-    "matmul": [(1, 64, 64)],
-}
+_TINY_SIZES = {"decode": (1, 1, 16), "prefill": (1, 9, 16), "long prefill": (1, 129, 144)}
+_TINY_PRODUCT = (1, 64, 64)
+# The conformance cases that a tile must pass, by the first word of its name.
+_CASES = {"matmul": ("linear", "packed"), "packed": ("packed",), "experts": ("experts",)}
 
 
 def tune(device: torch.device, name: str) -> str:
     default = DEFAULT_TILES[name]
-    role = name.rstrip(" 0123456789")
+    role = role_of(name)
     times = search(default, _AXES[role], lambda tile: _time(device, name, role, tile))
     faster = [tile for tile in times if times[tile] < _WORTHWHILE * times[default]]
     faster.sort(key=times.__getitem__)
@@ -76,6 +92,10 @@ def tune(device: torch.device, name: str) -> str:
     write_table(path, read_table(path) | {name: best}, f"{machine}, Triton {triton.__version__}")
     speedup = times[default] / times[best]
     return f"of {len(times)} candidates, {best} is {speedup:.2f}x the default; written to {path}"
+
+
+def role_of(name: str) -> str:
+    return name.rstrip(" 0123456789")
 
 
 def search(start: Tile, axes: list[Axis], time: Callable[[Tile], float]) -> dict[Tile, float]:
@@ -99,29 +119,38 @@ def _kernels(name: str, tile: Tile) -> TritonKernels:
 
 
 def _head_dim(name: str) -> int:
-    return 64 if name == "matmul" else int(name.split()[-1])
+    last_word = name.split()[-1]
+    return int(last_word) if last_word.isdigit() else 64
 
 
 def _time(device: torch.device, name: str, role: str, tile: Tile) -> float:
     kernels = _kernels(name, tile)
-    times = []
-    for size in (_SIZES if device.type == "cuda" else _TINY_SIZES)[role]:
-        if role == "matmul":
-            launch = measuring.matmul_launch(kernels, device, size)
-        else:
-            launch = measuring.attention_launch(kernels, device, _head_dim(name), size)
-        times.append(measuring.kernel_time(device, launch))
-    return geometric_mean(times)
+    sizes = _SIZES[role] if device.type == "cuda" else [_TINY_SIZES.get(role, _TINY_PRODUCT)]
+    launches = (_launch(kernels, device, name, size) for size in sizes)
+    return geometric_mean([measuring.kernel_time(device, launch) for launch in launches])
+
+
+def _launch(
+    kernels: TritonKernels, device: torch.device, name: str, size: tuple[int, int, int]
+) -> measuring.Launch:
+    match name.split()[0]:
+        case "matmul":
+            return measuring.matmul_launch(kernels, device, size)
+        case "packed":
+            return measuring.matmul_launch(kernels, device, size, measuring.four_bit(size[1]))
+        case "experts":
+            return measuring.experts_launch(kernels, device, size)
+    return measuring.attention_launch(kernels, device, _head_dim(name), size)
 
 
 def _is_correct(device: torch.device, name: str, tile: Tile) -> bool:
     """With a bias or a window too, which may not fit where the timed variant does."""
     shape = CacheShape(block_size=16, kv_heads=2, head_dim=_head_dim(name))
     setup = conformance.Setup(8, shape, measuring.half_precision(device), device)
-    family = "linear" if name == "matmul" else "attention"
+    families = _CASES.get(name.split()[0], ("attention",))
     try:
         for case in conformance.CASES:
-            if case.startswith(family):
+            if case.startswith(families):
                 conformance.check(case, _kernels(name, tile), setup)
     except (AssertionError, triton.TritonError):
         return False

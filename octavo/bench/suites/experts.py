@@ -6,15 +6,17 @@ from functools import cache, partial
 from random import Random
 from statistics import median
 
+from transformers import AutoConfig
+
 from octavo.bench import baselines, engines
 from octavo.bench.comparison import fresh_process, peak_resident_bytes
 from octavo.bench.timing import Timed
 from octavo.bench.workloads import WORKLOADS, Job
+from octavo.engine.loading.files import ModelFiles
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-# Not batched_mm: it copies an expert for every token, which no memory holds for a batch of prompts.
-_IMPLEMENTATIONS = ("eager", "grouped_mm")
+_IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm")
 _WARM_UP = [Job(list(range(100, 116)), 4)]
 
 
@@ -30,10 +32,28 @@ def experts(
         runners |= _baselines(model)
         for run in runners.values():
             run(_WARM_UP)
+        most_tokens = 0
         for name in workload:
-            yield from _compare(name, runners, WORKLOADS[name].jobs(Random(seed)), repeats)
+            jobs = WORKLOADS[name].jobs(Random(seed))
+            # batched_mm copies an expert for every token, which no memory holds for many prompts.
+            lean = {key: run for key, run in runners.items() if "batched_mm" not in key}
+            yield from _compare(name, lean if len(jobs) > 1 else runners, jobs, repeats)
+            most_tokens = max(most_tokens, sum(len(job.prompt) + job.new_tokens for job in jobs))
         peak_bytes = octavo.submit(peak_resident_bytes).result()
-    yield f"Octavo's peak memory: {peak_bytes / 1e9:.2f} GB, with {bare_bytes / 1e9:.2f} of imports"
+    yield _memory(model, peak_bytes, bare_bytes, most_tokens)
+
+
+def _memory(model: str, peak_bytes: int, bare_bytes: int, num_tokens: int) -> str:
+    config = AutoConfig.from_pretrained(model)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    values_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
+    kv_bytes = num_tokens * values_per_token * 4  # float32
+    stored_bytes = sum(path.stat().st_size for path in ModelFiles(model).weights())
+    ratio = (peak_bytes - bare_bytes - kv_bytes) / stored_bytes
+    return (
+        f"Peak memory: {peak_bytes / 1e9:.2f} GB. Less {bare_bytes / 1e9:.2f} of imports and"
+        f" {kv_bytes / 1e9:.2f} of KV, that is {ratio:.2f}x the checkpoint"
+    )
 
 
 def _baselines(model: str) -> dict[str, Callable[[list[Job]], Timed]]:

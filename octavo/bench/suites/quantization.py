@@ -27,7 +27,7 @@ _GROUP_SIZE = 64
 
 
 def quantization(
-    model: str = "HuggingFaceTB/SmolLM2-360M", requests: int = 32, repeats: int = 5, seed: int = 0
+    model: str = "HuggingFaceTB/SmolLM2-360M", requests: int = 16, repeats: int = 5, seed: int = 0
 ) -> Iterator[str]:
     """`requests` windows of the text are scored."""
     with ExitStack() as stack:

@@ -153,15 +153,15 @@ def _fetch(model: "ModelConfig") -> _Fetched:
     from octavo.calls.lora import load_adapter
     from octavo.engine.models.description import describe
     from octavo.engine.runtime.memory import weight_bytes
+    from octavo.engine.runtime.startup import stored_weights
     from octavo.text.tokenizer import load_tokenizer
 
     for name, path in model.lora_modules.items():
         load_adapter(path, f"the adapter {name!r}")
     engine = model.engine_config()
     tokenizer = load_tokenizer(engine)
-    source = describe(engine, tokenizer).source(engine.model)
-    paths = [] if engine.load_format == "dummy" else source.all_weights()
-    host_bytes = weight_bytes(paths, engine) if engine.device == "cpu" else 0
+    tensors = stored_weights(engine, describe(engine, tokenizer)) or {}
+    host_bytes = weight_bytes(tensors, engine) if engine.device == "cpu" else 0
     template = model.read_chat_template()
     can_chat = tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
     return _Fetched(model.min_replicas * host_bytes, can_chat)

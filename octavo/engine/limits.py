@@ -24,6 +24,8 @@ class Limits:
     hidden_size: int = 0
     # Like `Adapter.shapes`, for all that can be adapted. Empty if LoRA is off.
     projections: dict[str, list[int]] = field(default_factory=dict)
+    # Those that a layer lacks though a later one has them, as where some layers have experts.
+    absent_projections: list[str] = field(default_factory=list)
     max_lora_rank: int = 0
     max_lora_bytes: int = 0
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's
@@ -67,6 +69,9 @@ class Limits:
         ]:
             if size > limit:
                 raise InvalidRequestError(param, f"needs {option} of {size:,}, but it is {limit:,}")
+        for name in self.absent_projections:
+            if name in (adapter.weights or ()):
+                raise InvalidRequestError(param, f"adapts {name}, which that layer does not have")
         for family, (layers, *shape) in adapter.shapes.items():
             name = family.replace("{}", str(layers - 1))
             own_layers, *own_shape = self.projections.get(family, [0])

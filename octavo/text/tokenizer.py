@@ -173,6 +173,9 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
         raise ConfigError(
             f"the tokenizer of {name!r} is not supported: it has no tokenizer.json form"
         )
+    if pretrained.chat_template is None:  # a multimodal model's may be only its processor's
+        processor = files.read_json("chat_template.json") or {}
+        pretrained.chat_template = processor.get("chat_template")
     return Tokenizer(pretrained)
 
 

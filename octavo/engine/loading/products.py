@@ -1,5 +1,6 @@
 """Makes matrix products, and binds stored matrices to their rows: plain, packed or rounded."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -65,19 +66,10 @@ class ProductBuilder:
         """Each expert may have its own activation order. In all else, they must be alike."""
         every_part = [part for parts in experts for part in parts]
         self.declare(every_part)
-        first = every_part[0]
-        packing = self._packing(first, self._stored_packing(first))
-        for parts in experts:
-            stored = self._stored_packing(parts[0])
-            for part in parts:
-                if self._stored_packing(part) != stored or self._packing(part, stored) != packing:
-                    raise ConfigError(
-                        f"{part.name} is not quantized like the experts' matrices before it,"
-                        " which share one product with it"
-                    )
         spec = replace(
-            self._spec(experts[0], self._stored_packing(first)),
+            self._spec(experts[0], self._stored_packing(every_part[0])),
             stored_dtype=self._stored_dtype(every_part),
+            packing=self._common_packing(experts),
             num_experts=len(experts),
         )
         linear = self.kernels.allocate_grouped_linear(spec)
@@ -98,6 +90,23 @@ class ProductBuilder:
         if stored is not None:
             return stored.packing_of(part.columns)
         return None if self.quantization is None else Packing(self.quantization)
+
+    def _common_packing(self, experts: Sequence[Sequence[Part]]) -> Packing | None:
+        """Runs may differ: GPTQ leaves an expert in plain order if few tokens calibrated it."""
+        common = self._packing(experts[0][0], self._stored_packing(experts[0][0]))
+        for parts in experts:
+            stored = self._stored_packing(parts[0])
+            own = self._packing(parts[0], stored)
+            if own is not None and common is not None:
+                common = replace(common, run=math.gcd(common.run, own.run))
+                own = replace(own, run=common.run)
+            for part in parts:
+                if self._stored_packing(part) != stored or own != common:
+                    raise ConfigError(
+                        f"{part.name} is not quantized like the experts' matrices before it,"
+                        " which share one product with it"
+                    )
+        return common
 
     def _stored_dtype(self, parts: Sequence[Part]) -> torch.dtype:
         if not self.checkpoint:

@@ -148,8 +148,8 @@ def _check_precision(name: str, weight: Weight, dtype: torch.dtype) -> None:
 def _check_no_extras(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
     def is_placeholder(name: str) -> bool:
         """AutoGPTQ gives every quantized module a bias, of zeros if the model has none."""
-        weight = tensors.get(name.removesuffix("bias") + "weight")
-        return isinstance(weight, QuantizedTensor) and not read_whole(tensors[name]).any()
+        is_bias = name.removesuffix("bias") + "weight" in table.weights
+        return bool(table.schemes) and is_bias and not read_whole(tensors[name]).any()
 
     extras = sorted(
         name for name in tensors.keys() - table.weights.keys() if not is_placeholder(name)

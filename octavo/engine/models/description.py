@@ -14,6 +14,7 @@ from typing import Any
 
 from octavo.engine.config import AT_LOAD, QUANTIZATIONS, EngineConfig
 from octavo.engine.errors import ConfigError
+from octavo.engine.loading.files import ModelFiles
 from octavo.engine.loading.formats.schemes import Scheme, quantization_method, read_schemes
 from octavo.engine.loading.source import ModelSource
 from octavo.engine.models.generation_config import (
@@ -63,7 +64,10 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
     source = ModelSource(options.model, options.revision)
     base = source.base
     stored = _text_config(base.model, base.config())
-    _check_quantization(options, stored.get("quantization_config"))
+    quantization = _quantization_config(base, stored)
+    _check_quantization(options, quantization)
+    if quantization:
+        stored = stored | {"quantization_config": quantization}
     architecture = find_architecture(stored)
     config = _with_defaults(base.model, stored, ARCHITECTURES[architecture].model_type)
     _check_supported(options, config, architecture)
@@ -100,6 +104,16 @@ def _text_config(model: str, stored: dict[str, Any]) -> dict[str, Any]:
     ties = {"tie_word_embeddings": whole.tie_word_embeddings}
     dtype = {"dtype": whole.to_dict()["dtype"] or text.get("dtype")}
     return text | shared | ties | dtype | {"architectures": None}
+
+
+def _quantization_config(files: ModelFiles, stored: dict[str, Any]) -> Any:
+    """Older versions of compressed-tensors and ModelOpt kept it in other places."""
+    settings = stored.get("quantization_config") or stored.get("compression_config")
+    if settings:
+        return settings
+    modelopt = (files.read_json("hf_quant_config.json") or {}).get("quantization")
+    has_only_kv_scales = isinstance(modelopt, dict) and not modelopt.get("quant_algo")
+    return None if has_only_kv_scales else modelopt
 
 
 def _with_defaults(model: str, stored: dict[str, Any], model_type: str) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block, Sublayer
-from octavo.engine.layers.embedding import Layer, TokenEmbedding, scaled
+from octavo.engine.layers.embedding import Layer
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama
 from octavo.engine.models.moe import build_experts
@@ -30,8 +30,11 @@ class ScaledBlock(Block):
 class Granite(Llama):
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         super().__init__(config, build, max_length)
-        self._embed = TokenEmbedding(scaled(self._embed.rows, config.embedding_multiplier))
         self.head = _divided(self.head, config.logits_scaling)
+
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        x = self._embed(batch) * self._config.embedding_multiplier  # virtual tokens too
+        return self.decoder(x, batch, caches)
 
     def _block(self, name: str, layer: int, layer_type: str) -> Block:
         plain = super()._block(name, layer, layer_type)

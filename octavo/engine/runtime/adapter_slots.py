@@ -72,6 +72,12 @@ class AdapterSlots:
             shapes[family] = [layer + 1, site.inputs, site.outputs]
         return shapes
 
+    def absent(self) -> list[str]:
+        """The projections that `shapes` implies, but that the model lacks."""
+        shapes = self.shapes().items()
+        implied = [family.format(layer) for family, shape in shapes for layer in range(shape[0])]
+        return [name for name in implied if name not in self._sites]
+
     def _bank_of(self, site: LoraSite) -> LoraBank:
         if site.bank is None:
             inputs = len(range(site.inputs)[site.input_shard])

@@ -3,7 +3,9 @@
 import ctypes
 import gc
 import logging
+import math
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +14,12 @@ import torch
 
 from octavo.engine.config import AT_LOAD, EngineConfig
 from octavo.engine.errors import ConfigError
+from octavo.engine.loading.checkpoint import StoredTensor
+from octavo.engine.loading.formats.quantized import QuantizedTensor
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.warmup import run_largest_steps
 from octavo.kernels.collectives import Group
+from octavo.kernels.packing import BITS
 
 logger = logging.getLogger("octavo")
 
@@ -54,12 +59,18 @@ def count_kv_blocks(
     return min(affordable, rows.count * blocks_per_row + _CACHED_TOKENS // config.block_size)
 
 
-def weight_bytes(paths: list[Path], config: EngineConfig) -> int:
-    """The least that a checkpoint takes on a CPU. It may be stored wider than it is kept."""
-    stored = sum(path.stat().st_size for path in paths)
+def weight_bytes(tensors: Mapping[str, StoredTensor], config: EngineConfig) -> int:
+    """The least that they take on a CPU. They may be stored wider than they are kept."""
+    most_bits = 16 if config.dtype in ("float16", "bfloat16") else 32
     if config.quantization in AT_LOAD:
-        return stored // 4
-    return stored // 2 if config.dtype in ("float16", "bfloat16") else stored
+        most_bits = 8
+    total = 0
+    for tensor in tensors.values():
+        bits = 8 * tensor.dtype.itemsize
+        if isinstance(tensor, QuantizedTensor):
+            bits = BITS[tensor.packing.encoding]
+        total += math.prod(tensor.shape) * min(bits, most_bits) // 8
+    return total
 
 
 def check_weights_fit(needed: int, group: Group) -> None:

@@ -9,7 +9,9 @@ import torch
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
+from octavo.engine.loading.checkpoint import StoredTensor
 from octavo.engine.loading.loader import load_model, open_weights
+from octavo.engine.loading.names import Naming
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
@@ -63,6 +65,7 @@ def start_runner(
         max_logits_bytes=config.max_logits_bytes,
         hidden_size=description.embedding_size,
         projections=runner.adapters.shapes(),
+        absent_projections=runner.adapters.absent(),
         max_lora_rank=config.max_lora_rank,
         max_lora_bytes=config.max_lora_bytes,
         sampling_defaults=generation.sampling_defaults,
@@ -86,6 +89,24 @@ def choose_devices(config: EngineConfig) -> list[torch.device]:
     return [torch.device("cuda", first + rank) for rank in range(size)]
 
 
+def stored_weights(
+    config: EngineConfig, description: ModelDescription
+) -> dict[str, StoredTensor] | None:
+    """Downloaded, but not read. None for dummy weights."""
+    if config.load_format == "dummy":
+        return None
+    source = description.source(config.model)
+    paths = source.all_weights()
+    if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
+        raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
+    return open_weights(source, _naming_of(description), description.schemes)
+
+
+def _naming_of(description: ModelDescription) -> Naming:
+    naming = model_class(description.architecture).naming
+    return naming.with_tied_head() if description.config.tie_word_embeddings else naming
+
+
 def _load(
     config: EngineConfig,
     description: ModelDescription,
@@ -96,17 +117,13 @@ def _load(
     kernels = _choose_kernels(config, device)
     family = model_class(description.architecture)
     model_config = copy(description.config)
-    naming = family.naming.with_tied_head() if model_config.tie_word_embeddings else family.naming
-    tensors = None
-    if config.load_format != "dummy":
-        source = description.source(config.model)
-        paths = source.all_weights()
-        if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
-            raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
+    naming = _naming_of(description)
+    tensors = stored_weights(config, description)
+    if tensors is not None:
         if device.type == "cpu":
-            check_weights_fit(weight_bytes(paths, config), group)
-        tensors = open_weights(source, naming, description.schemes)
-        if source.adapter_config is not None and naming.embedding in tensors:
+            check_weights_fit(weight_bytes(tensors, config), group)
+        has_adapter = description.source(config.model).adapter_config is not None
+        if has_adapter and naming.embedding in tensors:
             model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
     build = partial(family, model_config, max_length=config.max_model_len)
     model, weights = load_model(

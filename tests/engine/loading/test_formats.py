@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from octavo.kernels.packing import PackedParameter
 from tests.support import oracle, peft_oracle
 from tests.support.forking import forked_children
 from tests.support.quantized_models import (
+    FORMATS,
     PROJECTIONS,
     STORED_FORMATS,
     rounded_at_load,
@@ -176,6 +178,39 @@ def test_gptqs_placeholder_biases_are_dropped_but_real_ones_are_not(quantized, t
     edit_weights(folder, lambda weights: weights[name].add_(1))
     with pytest.raises(ConfigError, match=f"unexpected weights: {name}"):
         LLM(folder)
+
+
+def test_placeholder_biases_do_not_hinder_a_merged_adapter(quantized, tmp_path):
+    source, plain = quantized(MODEL, "gptq")
+    folder = shutil.copytree(source, tmp_path / "model")
+    bias = {"model.layers.0.self_attn.o_proj.bias": torch.zeros(64)}
+    edit_weights(folder, lambda weights: weights.update(bias))
+    adapted = peft_oracle.with_lora(plain)
+    adapted.save_pretrained(tmp_path / "lora")
+    edit_config(tmp_path / "lora", "adapter_config.json", base_model_name_or_path=str(folder))
+    peft_oracle.assert_same_logprobs(LLM(tmp_path / "lora", **OPTIONS), adapted, PROMPTS[0])
+
+
+def test_some_experts_may_be_in_plain_order_and_others_not(tiny, tmp_path):
+    formats = ["gptq_32", "gptq desc_act"]
+    with patch.dict(FORMATS, gptq_32=partial(FORMATS["gptq"], group_size=32)):
+        folders = save_quantized(tiny("mixtral-wide"), tmp_path, *formats, modules=r"\.w2$")
+    assert_matches(*folders)
+
+
+@pytest.mark.parametrize("name", ["modelopt NVFP4", "W4A16"])
+def test_the_scheme_may_be_where_older_tools_wrote_it(quantized, tmp_path, name):
+    source, plain = quantized(MODEL, name)
+    folder = shutil.copytree(source, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    settings = config.pop("quantization_config")
+    if name == "W4A16":
+        config["compression_config"] = settings
+    else:
+        modelopt = {"quantization": {"quant_algo": settings["quant_algo"]}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(modelopt))
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches(folder, plain)
 
 
 def assert_refused_before_allocating(folder, message):

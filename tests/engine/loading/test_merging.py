@@ -13,7 +13,13 @@ from octavo.engine.loading.source import fingerprint
 from tests.support import oracle, peft_oracle
 from tests.support.forking import forked_children
 from tests.support.peft_oracle import assert_same_logprobs, trained
-from tests.support.tiny_models import FAMILIES, VOCAB_SIZE, edit_config, random_prompts
+from tests.support.tiny_models import (
+    EXPERT_FAMILIES,
+    FAMILIES,
+    VOCAB_SIZE,
+    edit_config,
+    random_prompts,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -85,7 +91,8 @@ def test_whatever_peft_trains_is_merged(tiny, tmp_path, name, recipe):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "flan-t5", "opt-350m", *FAMILIES])
 def test_every_projection_of_every_family(tiny, tmp_path, name):
     options = {"use_rslora": True, "alpha_pattern": {r".*\.1\..*": 3}}
-    adapted = trained(tiny(name), target_modules="all-linear", **options)
+    targets = r".*self_attn\.._proj" if name in EXPERT_FAMILIES else "all-linear"
+    adapted = trained(tiny(name), target_modules=targets, **options)
     adapted.save_pretrained(tmp_path)
     assert_same_logprobs(start(tmp_path), adapted, PROMPT)
 

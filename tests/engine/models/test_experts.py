@@ -8,7 +8,13 @@ import torch
 from octavo import LLM, ConfigError, InvalidRequestError, LoRARequest, SamplingParams
 from tests.support import oracle, peft_oracle
 from tests.support.forking import forked_children
-from tests.support.tiny_models import EXPERT_FAMILIES, edit_config, edit_weights, random_prompts
+from tests.support.tiny_models import (
+    EXPERT_FAMILIES,
+    VOCAB_SIZE,
+    edit_config,
+    edit_weights,
+    random_prompts,
+)
 
 PROMPTS = random_prompts(23, 2)
 PARAMS = SamplingParams(temperature=0, max_tokens=4, logprobs=2, prompt_logprobs=1)
@@ -68,6 +74,27 @@ def test_lora_on_an_expert_is_refused_by_name(tiny, tmp_path):
     (tmp_path / "model.safetensors").rename(path)
     with pytest.raises(InvalidRequestError, match=r"adapts .*experts\.0\.up_proj"):
         LLM(tiny("mixtral")).generate(PROMPTS, lora_request=LoRARequest("a", 1, tmp_path))
+
+
+def test_lora_on_a_dense_layer_where_the_model_has_experts_is_refused(tiny):
+    """Its second layer is dense, and its first is not."""
+    name = "base_model.model.model.layers.0.mlp.up_proj"
+    pair = {f"{name}.lora_A.weight": torch.ones(2, 48), f"{name}.lora_B.weight": torch.ones(72, 2)}
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2}
+    lora = LoRARequest("a", 1, lora_tensors=pair, lora_config=config)
+    with pytest.raises(InvalidRequestError, match=r"0\.mlp\.up_proj, which that layer does not"):
+        LLM(tiny("qwen3-moe")).generate(PROMPTS, lora_request=lora)
+
+
+def test_granite_scales_virtual_tokens_too(tiny):
+    table = peft_oracle.prompt_table(tiny("granite-moe"))
+    token_ids = [*range(VOCAB_SIZE, VOCAB_SIZE + len(table)), *PROMPTS[1]]
+    prompt = {"prompt_token_ids": token_ids, "prompt_embedding_table": table}
+    [output] = LLM(tiny("granite-moe"), device="cpu").generate(prompt, PARAMS)
+    [sample] = output.outputs
+    peer = peft_oracle.with_prompt_table(tiny("granite-moe"), table)
+    expected = peft_oracle.logprobs(peer, PROMPTS[1], sample.token_ids)
+    assert sample.logprobs.arrays.logprobs[:, 0].tolist() == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.parametrize(

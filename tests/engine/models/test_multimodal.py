@@ -77,6 +77,15 @@ def test_an_adapter_that_also_targets_the_vision_tower(tiny, tmp_path):
     assert_matches(LLM(tmp_path / "lora", device="cpu"), adapted)
 
 
+def test_the_chat_template_may_be_only_the_processors(tiny, tmp_path):
+    save_multimodal("mistral3", tiny("mistral"), tmp_path, is_tied=False)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "[{{ messages[0].content }}]"}')
+    llm = LLM(tmp_path, device="cpu")
+    [output] = llm.chat([{"role": "user", "content": "Hi"}], PARAMS)
+    assert llm.get_tokenizer().decode(output.prompt_token_ids) == "[Hi]"
+
+
 def test_images_are_refused_by_name(tiny, tmp_path):
     save_multimodal("gemma3", tiny("gemma3"), tmp_path, is_tied=True)
     llm = LLM(tmp_path, device="cpu")

@@ -29,6 +29,9 @@ from tests.support.released import RELEASED
 
 PINNED = Path(__file__).with_name("surface.txt")
 
+# These were pinned while only their neutral values were accepted.
+ONCE_ONLY_ACCEPTED = {"--enable-expert-parallel", "--kv-cache-dtype", "--quantization"}
+
 
 def parameters(label, function):
     yield label
@@ -84,6 +87,7 @@ def metrics():
 def commands():
     engine = {f"--{option.name.replace('_', '-')}" for option in fields(EngineConfig)}
     vllm = {f"--{name.replace('_', '-')}" for name in vllm_options.NAMES}
+    yield from (f"engine accepts vLLM's {flag}" for flag in engine & ONCE_ONLY_ACCEPTED)
     for name, command in typer.main.get_command(app).commands.items():
         flags = {flag for parameter in command.params for flag in parameter.opts}
         if flags >= vllm:

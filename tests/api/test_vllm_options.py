@@ -23,10 +23,8 @@ HARMLESS = {
     "tokenizer_revision": "main",
 }
 HARMFUL = {
-    "quantization": "awq",
     "tokenizer_mode": "slow",
     "pipeline_parallel_size": 2,
-    "kv_cache_dtype": "fp8",
     "hf_overrides": {"rope_theta": 1},
     "tokenizer_revision": "v2",
     "swap_spaces": 4,
@@ -84,6 +82,6 @@ def test_flags(tiny):
 
     flags = ["--swap-space", "4", "--disable-log-stats", "--pipeline-parallel-size", "1"]
     assert run(*flags, "--no-enable-chunked-prefill") == run() != ""
-    for flag in (["--quantization", "awq"], ["--enable-sleep-mode"]):
+    for flag in (["--tokenizer-mode", "slow"], ["--enable-sleep-mode"]):
         with pytest.raises(ConfigError, match="is not supported with"):
             run(*flag)

@@ -93,6 +93,8 @@ def test_only_the_same_job_may_touch_an_output(batch, tiny):
 
     refused("max_tokens was not set, and is 3", "--max-tokens", 3)
     refused("dtype was not set, and is float16", "--dtype", "float16")
+    refused("quantization was not set, and is int8", "--quantization", "int8")
+    refused("kv_cache_dtype was not set, and is fp8", "--kv-cache-dtype", "fp8")
     edit_config(Path("model"), rms_norm_eps=1)
     refused("the model is not the same")
     write_rows("in.jsonl", ROWS[:2])

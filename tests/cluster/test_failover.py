@@ -19,9 +19,12 @@ from octavo.replicas.process import wire
 from octavo.text.streams import TextStream
 
 
-@pytest.fixture(scope="module", params=["llama", "t5"])
+@pytest.fixture(scope="module", params=["llama", "t5", "mixtral-wide"])
 def llm(request, tiny):
-    return LLM(tiny(request.param), device="cpu", max_num_batched_tokens=16, block_size=4)
+    options = {"device": "cpu", "max_num_batched_tokens": 16, "block_size": 4}
+    if request.param == "mixtral-wide":
+        options |= {"quantization": "int8", "kv_cache_dtype": "fp8"}
+    return LLM(tiny(request.param), **options)
 
 
 def run(llm, request, lifetimes, max_failovers=9):

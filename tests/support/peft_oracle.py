@@ -59,7 +59,8 @@ def assert_same_logprobs(llm, peer, prompt, tolerance=1e-4, **options):
 def two_adapters(folder):
     """One on every projection. One on a few, with other ranks and scales from layer to layer."""
     kind = oracle.load(folder, "float32").config.model_type
-    few = {"llama": ["v_proj", "up_proj"], "gpt2": ["c_attn", "c_fc"], "t5": ["k", "wo"]}[kind]
+    by_kind = {"llama": ["v_proj", "up_proj"], "gpt2": ["c_attn", "c_fc"], "t5": ["k", "wo"]}
+    few = by_kind.get(kind, ["v_proj", "o_proj"])
     uneven = {"rank_pattern": {few[0]: 3}, "alpha_pattern": {few[1]: 2}, "use_rslora": True}
     return with_lora(folder), with_lora(folder, 1, r=20, target_modules=few, **uneven)
 

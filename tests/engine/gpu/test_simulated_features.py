@@ -10,7 +10,7 @@ from octavo import SamplingParams
 from octavo.engine.runtime import logit_edits
 from tests.support import oracle, peft_oracle
 from tests.support.simulated_engine import SimulatedLLM, needs_interpreter
-from tests.support.tiny_models import VOCAB_SIZE, random_prompts
+from tests.support.tiny_models import EXPERT_FAMILIES, VOCAB_SIZE, random_prompts
 
 pytestmark = [pytest.mark.slow, needs_interpreter]
 
@@ -136,6 +136,22 @@ def test_an_encoder_and_a_decoder(tiny):
 def test_a_window_that_frees_its_blocks(tiny):
     gemma = SimulatedLLM(tiny("gemma3"), max_num_seqs=2)
     counts = gemma.check(lambda llm: generate(llm, random_prompts(22, 1)))
+    assert counts.launches["graph"] == counts.event_waits
+
+
+@pytest.mark.parametrize("model", [*EXPERT_FAMILIES, "granite"])
+def test_experts_and_granite_run_inside_graphs(tiny, model):
+    simulated = SimulatedLLM(tiny(model), max_num_seqs=2, max_num_batched_tokens=4)
+    counts = simulated.check(lambda llm: generate(llm, random_prompts(3, 1), {"max_tokens": 2}))
+    assert counts.launches["graph"] == counts.event_waits
+
+
+def test_packed_experts_with_an_fp8_cache(quantized):
+    """The prompt is long enough for the packed product's other tile."""
+    folder, _ = quantized("qwen2-moe-wide", "awq")
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "max_model_len": 64}
+    simulated = SimulatedLLM(folder, kv_cache_dtype="fp8", **sizes)
+    counts = simulated.check(lambda llm: generate(llm, random_prompts(50), {"max_tokens": 2}))
     assert counts.launches["graph"] == counts.event_waits
 
 

@@ -64,6 +64,8 @@ class Calls(TorchFunctionMode):
     def _to(self, tensor, *args, copy=False, **keywords):
         gpu = self._gpu
         target, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **keywords)
+        if target is not None and target.type == "meta":
+            return dense_meta(tensor, dtype or tensor.dtype)
         if args and isinstance(args[0], Tensor):
             target = gpu.device_of(args[0])
         source = gpu.device_of(tensor)

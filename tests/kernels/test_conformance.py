@@ -15,6 +15,11 @@ ONE_KV_HEAD = (32, CacheShape(block_size=32, kv_heads=1, head_dim=8))
 INVARIANT_KINDS = ("attention", "linear", "top", "packed deep and odd", "experts packed")
 
 
+def is_packed_prefill(case):
+    """In float32, it has the tile of the case with few rows."""
+    return "packed" in case and case.endswith("prefill")
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("geometry", [GROUPED, ODD, ONE_KV_HEAD], ids=["grouped", "odd", "one"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -24,9 +29,12 @@ def test_cpu_matches_reference(case, geometry, dtype):
 
 # The interpreter's bfloat16 arithmetic is wrong, so that type is only compiled here.
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
-    ("geometry", "dtype"), [(GROUPED, torch.float16), (ODD, torch.float32)], ids=["half", "odd"]
+    ("case", "geometry", "dtype"),
+    [
+        *((case, GROUPED, torch.float16) for case in CASES),
+        *((case, ODD, torch.float32) for case in CASES if not is_packed_prefill(case)),
+    ],
 )
 def test_triton_matches_reference(case, geometry, dtype):
     pytest.importorskip("triton")

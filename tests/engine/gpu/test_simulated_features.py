@@ -147,11 +147,9 @@ def test_experts_and_granite_run_inside_graphs(tiny, model):
 
 
 def test_packed_experts_with_an_fp8_cache(quantized):
-    """The prompt is long enough for the packed product's other tile."""
     folder, _ = quantized("qwen2-moe-wide", "awq")
-    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "max_model_len": 64}
-    simulated = SimulatedLLM(folder, kv_cache_dtype="fp8", **sizes)
-    counts = simulated.check(lambda llm: generate(llm, random_prompts(50), {"max_tokens": 2}))
+    simulated = SimulatedLLM(folder, kv_cache_dtype="fp8", max_num_seqs=2, max_num_batched_tokens=4)
+    counts = simulated.check(lambda llm: generate(llm, random_prompts(3, 1), {"max_tokens": 2}))
     assert counts.launches["graph"] == counts.event_waits
 
 

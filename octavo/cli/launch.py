@@ -160,7 +160,9 @@ def _fetch(model: "ModelConfig") -> _Fetched:
         load_adapter(path, f"the adapter {name!r}")
     engine = model.engine_config()
     tokenizer = load_tokenizer(engine)
-    tensors = stored_weights(engine, describe(engine, tokenizer)) or {}
+    description = describe(engine, tokenizer)
+    source = description.source(engine.model)
+    tensors = {} if engine.load_format == "dummy" else stored_weights(engine, description, source)
     host_bytes = weight_bytes(tensors, engine) if engine.device == "cpu" else 0
     template = model.read_chat_template()
     can_chat = tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)

@@ -68,7 +68,7 @@ def test_a_crash_or_a_hang_costs_one_part():
 def test_tuning_writes_the_fastest_tile_that_fits_and_is_correct(tmp_path, monkeypatch):
     from triton.runtime.errors import OutOfResources
 
-    def seconds(device, name, role, tile):
+    def seconds(device, name, tile):
         if tile.num_stages == 4:
             raise OutOfResources(300_000, 200_000, "shared memory")
         return 1 / tile.depth / tile.num_warps + abs(tile.programs - 1024)
@@ -96,7 +96,7 @@ def test_tuning_times_real_kernels_and_reports_its_table(tmp_path):
 @pytest.mark.parametrize("name", ["matmul", "experts prefill", "long prefill 64"])
 def test_each_kind_of_tile_can_be_timed(name):
     assert tuning._AXES.keys() == tuning._SIZES.keys() == {*map(tuning.role_of, tuning.TUNED)}
-    assert tuning._time(CPU, name, tuning.role_of(name), DEFAULT_TILES[name]) > 0
+    assert tuning._time(CPU, name, DEFAULT_TILES[name]) > 0
 
 
 def test_a_sampler_that_always_draws_token_0_is_no_near_tie(monkeypatch):

@@ -81,8 +81,7 @@ _CASES = {"matmul": ("linear", "packed"), "packed": ("packed",), "experts": ("ex
 
 def tune(device: torch.device, name: str) -> str:
     default = DEFAULT_TILES[name]
-    role = role_of(name)
-    times = search(default, _AXES[role], lambda tile: _time(device, name, role, tile))
+    times = search(default, _AXES[role_of(name)], lambda tile: _time(device, name, tile))
     faster = [tile for tile in times if times[tile] < _WORTHWHILE * times[default]]
     faster.sort(key=times.__getitem__)
     best = next((tile for tile in faster if _is_correct(device, name, tile)), default)
@@ -123,7 +122,8 @@ def _head_dim(name: str) -> int:
     return int(last_word) if last_word.isdigit() else 64
 
 
-def _time(device: torch.device, name: str, role: str, tile: Tile) -> float:
+def _time(device: torch.device, name: str, tile: Tile) -> float:
+    role = role_of(name)
     kernels = _kernels(name, tile)
     sizes = _SIZES[role] if device.type == "cuda" else [_TINY_SIZES.get(role, _TINY_PRODUCT)]
     launches = (_launch(kernels, device, name, size) for size in sizes)

@@ -12,6 +12,7 @@ from octavo.engine.limits import Limits
 from octavo.engine.loading.checkpoint import StoredTensor
 from octavo.engine.loading.loader import load_model, open_weights
 from octavo.engine.loading.names import Naming
+from octavo.engine.loading.source import ModelSource
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
@@ -90,12 +91,9 @@ def choose_devices(config: EngineConfig) -> list[torch.device]:
 
 
 def stored_weights(
-    config: EngineConfig, description: ModelDescription
-) -> dict[str, StoredTensor] | None:
-    """Downloaded, but not read. None for dummy weights."""
-    if config.load_format == "dummy":
-        return None
-    source = description.source(config.model)
+    config: EngineConfig, description: ModelDescription, source: ModelSource
+) -> dict[str, StoredTensor]:
+    """Downloaded, but not read."""
     paths = source.all_weights()
     if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
         raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
@@ -118,12 +116,13 @@ def _load(
     family = model_class(description.architecture)
     model_config = copy(description.config)
     naming = _naming_of(description)
-    tensors = stored_weights(config, description)
-    if tensors is not None:
+    tensors = None
+    if config.load_format != "dummy":
+        source = description.source(config.model)
+        tensors = stored_weights(config, description, source)
         if device.type == "cpu":
             check_weights_fit(weight_bytes(tensors, config), group)
-        has_adapter = description.source(config.model).adapter_config is not None
-        if has_adapter and naming.embedding in tensors:
+        if source.adapter_config is not None and naming.embedding in tensors:
             model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
     build = partial(family, model_config, max_length=config.max_model_len)
     model, weights = load_model(

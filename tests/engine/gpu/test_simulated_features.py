@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from octavo import SamplingParams
-from octavo.engine.runtime import logit_edits
+from octavo.engine.runtime import logit_edits, warmup
+from octavo.engine.runtime.runner import running_on
 from tests.support import oracle, peft_oracle
 from tests.support.simulated_engine import SimulatedLLM, needs_interpreter
 from tests.support.tiny_models import EXPERT_FAMILIES, VOCAB_SIZE, random_prompts
@@ -149,6 +150,9 @@ def test_experts_and_granite_run_inside_graphs(tiny, model):
 def test_packed_experts_with_an_fp8_cache(quantized):
     folder, _ = quantized("qwen2-moe-wide", "awq")
     simulated = SimulatedLLM(folder, kv_cache_dtype="fp8", max_num_seqs=2, max_num_batched_tokens=4)
+    runner = simulated.engine.runner
+    with simulated.gpu.installed(), running_on(runner.device):
+        warmup.check_graphs(runner)  # a quick start leaves it out
     counts = simulated.check(lambda llm: generate(llm, random_prompts(3, 1), {"max_tokens": 2}))
     assert counts.launches["graph"] == counts.event_waits
 

@@ -1,7 +1,8 @@
 """What a backend provides. Index tensors are int32 unless stated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -30,6 +31,17 @@ class KVCache:
     shape: CacheShape
 
 
+class SharedPrefixes(NamedTuple):
+    """Cohorts of one-token spans whose tables begin with the same blocks, to be read only once.
+
+    It changes no result beyond rounding, so a kernel may ignore it.
+    """
+
+    members: Tensor  # [spans], cohort after cohort
+    starts: Tensor  # [spans + 1], each cohort's first member; the last cohorts are empty
+    lengths: Tensor  # [spans], the keys that each span shares, which are not all of its own; or 0
+
+
 @dataclass(frozen=True, slots=True)
 class PagedLayout:
     """Where the queries and the keys of each span are.
@@ -42,6 +54,7 @@ class PagedLayout:
     kv_lengths: Tensor  # [spans], at least 1
     block_tables: Tensor  # [spans, blocks]
     max_query_length: int  # on the host; it may be too high, which only costs time
+    shared: SharedPrefixes | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,6 +246,9 @@ class Kernels(Protocol):
     def survey(self, logits: Tensor, thresholds: Tensor) -> Survey:
         """[rows, vocab] logits and [rows] thresholds, both float32."""
 
+    def best_tokens(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's greatest logit, and its int64 id. NaN counts as the greatest."""
+
     def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         """[rows, count] int64 ids, best first. They are distinct even if a row is NaN."""
 
@@ -251,3 +267,14 @@ class Kernels(Protocol):
         [rows, vocab] float32 scores, [rows] floors and int64 seeds give [rows] int64 token ids,
         which lie in the vocabulary even if a row is NaN.
         """
+
+
+Replay = Callable[[int], Tensor]  # takes how many of the tokens are not padding
+
+
+@runtime_checkable
+class Recorder(Protocol):
+    """What a backend has besides, if it can run a forward pass again without its Python."""
+
+    def record(self, forward: Callable[[], Tensor], num_tokens: int) -> Replay:
+        """`forward` must read no value on the host, and its tensors must stay where they are."""

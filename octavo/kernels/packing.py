@@ -38,6 +38,7 @@ class Packing:
     run: int = 1  # inputs change their group only at multiples of this
     scale_dtype: torch.dtype = torch.float32  # or a 16-bit type, or FP8
     has_zeros: bool = False
+    may_round_inputs: bool = False  # to int8 too, each row by itself; only with `quantize`'s int8
 
 
 class Packed(NamedTuple):

@@ -5,7 +5,7 @@ from octavo.engine.loading.formats.rounding import quantize
 from octavo.kernels import load_kernels
 from octavo.kernels.conformance import CASES, Setup, check
 from octavo.kernels.interface import CacheShape, LinearSpec
-from octavo.kernels.packing import Packing
+from octavo.kernels.packing import FP8, Packing, to_fp8
 from octavo.kernels.reference.backend import ReferenceKernels
 from tests.support.devices import CPU, TRITON_DEVICE
 
@@ -84,7 +84,22 @@ def test_a_deep_packed_product_gives_a_row_the_same_bits_alone():
     assert torch.equal(linear(x), torch.cat([linear(row) for row in x.split(1)]))
 
 
-def test_the_product_for_cpus_with_bfloat16_instructions(monkeypatch):
-    monkeypatch.setattr("octavo.kernels.cpu.linear.HAS_BFLOAT16", True)
-    monkeypatch.setattr("octavo.kernels.cpu.linear._BFLOAT16_ROWS", 2)
-    check("linear deep", load_kernels("cpu", CPU), Setup(*ODD, torch.bfloat16, CPU))
+@pytest.mark.parametrize("keeps_copy", [True, False])
+def test_the_product_through_onednn(as_with_amx, monkeypatch, keeps_copy):
+    monkeypatch.setattr("octavo.kernels.cpu.onednn.FEWEST_ROWS", 2)
+    if not keeps_copy:
+        monkeypatch.setattr("octavo.kernels.cpu.onednn.free_host_memory", lambda: 1000)
+    with torch.profiler.profile() as profile:
+        check("linear deep", load_kernels("cpu", CPU), Setup(*ODD, torch.bfloat16, CPU))
+    called = {event.name for event in profile.events()}
+    assert ("mkldnn::_linear_pointwise" in called) == (keeps_copy and as_with_amx)
+
+
+def test_every_float16_is_stored_in_fp8_as_torch_rounds_it():
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(1, 1, -1)
+    kernels = load_kernels("cpu", CPU)
+    cache = kernels.allocate_cache(1, CacheShape(1, 1, 2**16), FP8, CPU)
+    kernels.store_kv(values, torch.zeros_like(values), cache, torch.zeros(1, dtype=torch.int32))
+    stored = cache.keys[0, 0, :, 0, 0].float()
+    expected = to_fp8(values).flatten().float()
+    torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)

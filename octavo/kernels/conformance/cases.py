@@ -20,6 +20,7 @@ from octavo.kernels.interface import (
     Kernels,
     LoraSpec,
     PagedLayout,
+    SharedPrefixes,
 )
 from octavo.kernels.packing import FP8
 
@@ -33,6 +34,9 @@ _DRAFTING = [(5, 150), (8, 8), (9, 70), (0, 1), (0, 1)]  # padded, as for a grap
 _BRIEF = [(1, 3), (2, 4)]  # too few keys to split
 _LONG = [(1, 9), (140, 150)]
 _ENCODING = [(5, 5), (70, 70), (1, 1)]
+# Two cohorts, out of order, among spans that share nothing.
+_SHARING = [(1, 200), (1, 90), (11, 150), (1, 161), (1, 97), *[(1, 170)] * 3, (1, 30), (0, 1)]
+_COHORTS = [([6, 0, 3, 7, 5], 160), ([1, 4], 70)]  # members, and about how many keys they share
 _CROSS = [(1, 40), (9, 3), (1, 70)]
 
 
@@ -43,6 +47,7 @@ def _attention(
     bias: bool = False,
     overflow: bool = False,
     fp8: bool = False,
+    shares: bool = False,
     **options: Any,
 ) -> list[Tensor]:
     setup = inputs.setup
@@ -71,13 +76,33 @@ def _attention(
         values[0, 0, :2] = inputs.tensor([1000, -460], values.dtype)
     kernels.store_kv(keys, values, cache, slots.flatten())
 
+    shared = _share_prefixes(tables, inputs) if shares else None
     queries = inputs.normal(sum(query_lengths), setup.heads + 1, shape.head_dim)[:, 1:]
     starts = inputs.tensor([0, *accumulate(query_lengths)])
-    layout = PagedLayout(starts, inputs.tensor(kv_lengths), tables, max(query_lengths))
+    layout = PagedLayout(starts, inputs.tensor(kv_lengths), tables, max(query_lengths), shared)
     distance_bias = inputs.normal(setup.heads, 41, dtype=torch.float32) if bias else None
     spec = AttentionSpec(shape.head_dim**-0.5, distance_bias=distance_bias, **options)
     attended = kernels.attention(queries, cache, layout, spec)
     return [attended.isnan() if overflow else attended]
+
+
+def _share_prefixes(tables: Tensor, inputs: Inputs) -> SharedPrefixes:
+    """Gives the members of each cohort the first blocks of its first one."""
+    block_size = inputs.setup.shape.block_size
+    members = []
+    starts = [0]
+    lengths = [0] * len(tables)
+    for cohort, length in _COHORTS:
+        num_blocks = length // block_size
+        for span in cohort[1:]:
+            tables[span, :num_blocks] = tables[cohort[0], :num_blocks]
+        for span in cohort:
+            lengths[span] = num_blocks * block_size
+        members += cohort
+        starts.append(len(members))
+    starts += [len(members)] * (len(tables) + 1 - len(starts))
+    members += [0] * (len(tables) - len(members))
+    return SharedPrefixes(*map(inputs.tensor, (members, starts, lengths)))
 
 
 def _add_lora(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
@@ -152,6 +177,13 @@ def _survey(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     return [survey.logprobs(logits[:, -2:]).nan_to_num(nan=1), survey.num_above]
 
 
+def _best_tokens(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
+    logits = _logits(inputs)
+    logits[4, 77] = torch.nan
+    peaks, token_ids = kernels.best_tokens(logits)
+    return [peaks.nan_to_num(nan=1), token_ids]
+
+
 def _top_tokens(kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     logits = _logits(inputs)
     best = [kernels.top_tokens(logits, count) for count in (1, 5, 300)]
@@ -190,6 +222,8 @@ CASES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     "attention biased": partial(_attention, _RAGGED, bias=True),
     "attention encoder": partial(_attention, _ENCODING, bias=True, causal=False),
     "attention cross": partial(_attention, _CROSS, causal=False),
+    "attention shared": partial(_attention, _SHARING, shares=True),
+    "attention shared far": partial(_attention, _SHARING, shares=True, bias=True, soft_cap=2.0),
     "attention overflowed": partial(_attention, _RAGGED, overflow=True),
     "attention windowed": partial(_attention, _RAGGED, window=19, soft_cap=2.0),
     "attention fp8 ragged": partial(_attention, _RAGGED, fp8=True),
@@ -205,6 +239,7 @@ CASES: dict[str, Callable[[Kernels, Inputs], list[Tensor]]] = {
     **{kind: partial(_activate, kind, False) for kind in get_args(Activation)},
     **{f"gated {kind}": partial(_activate, kind, True) for kind in get_args(Activation)},
     "survey": _survey,
+    "best tokens": _best_tokens,
     "top tokens": _top_tokens,
     "cutoffs": _cutoffs,
     "gumbel argmax": _gumbel_argmax,
@@ -218,6 +253,7 @@ ESSENTIAL_CASES = [
     "attention brief",
     "attention long",
     "attention encoder",
+    "attention shared",
     "lora",
     "rms norm",
     "layer norm",

@@ -1,4 +1,4 @@
-"""Paged attention that reads blocks in place."""
+"""Paged attention, cut into tasks: some tokens of one span, or of one cohort, under one KV head."""
 
 import math
 
@@ -6,227 +6,175 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import (
-    ELEMENTS,
-    Pointer,
-    exp,
-    floats,
-    helper,
-    integers,
-    kernel,
-    maximum,
-    prange,
+from octavo.kernels.cpu.atomics import fetch_add
+from octavo.kernels.cpu.attention_arguments import (
+    Attention,
+    Layout,
+    Run,
+    Scoring,
+    Scratch,
+    scratch_of,
+    scratch_size,
 )
-from octavo.kernels.cpu.kv_cache import Cache, cache_arguments, head_of_block, padded
-from octavo.kernels.cpu.tile import TILE_ROWS, multiply, vector_sum
+from octavo.kernels.cpu.attention_chunks import attend_keys
+from octavo.kernels.cpu.elements import read, write
+from octavo.kernels.cpu.jit import Pointer, box, helper, intp, is_null
+from octavo.kernels.cpu.kv_cache import Blocks
+from octavo.kernels.cpu.program import NO_FLOATS, NO_INDICES, Operation, Share
+from octavo.kernels.cpu.runs import padded, vector_sum
+from octavo.kernels.cpu.tile import left_dtype_for, tile_for
+from octavo.kernels.cpu.tile_code import TILE_ROWS
 from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import AttentionSpec, KVCache, PagedLayout
 
-# (token, head) pairs that pass over a block together, while it is in the L1 cache.
-_TASK_ROWS = 4 * TILE_ROWS
-
-# The kernels' arguments, as plain tuples, which Numba dispatches fastest. Tensors are addresses.
-Queries = tuple[int, int, int, int]  # output, queries, token stride, heads per KV head
-Layout = tuple[int, int, int, int, int]  # spans, query starts, KV lengths, tables, table stride
-Scoring = tuple[float, float, int, int]  # scale, soft cap, bias table or 0, its reach
-Mask = tuple[bool, int]  # causal, window
+_TASK_ROWS = 32 * TILE_ROWS  # (token, head) pairs that pass over a chunk while it is in the cache
+_CHUNK = 128  # keys, rounded up to whole blocks
+_NO_PEAK = -1e30  # finite, since a row's first keys may all be masked
 
 
 def attention(queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec) -> Tensor:
-    wide = queries.float()
-    out = wide.new_empty(wide.shape)
-    group = wide.shape[1] // cache.shape.kv_heads
-    tables = layout.block_tables
-    bias = spec.distance_bias
-    bias_table = (0, 0) if bias is None else (bias.data_ptr(), bias.shape[1] // 2)
+    out = queries.new_empty(queries.shape)
+    group = queries.shape[1] // cache.shape.kv_heads
+    blocks = Blocks.of(cache, as_words=True)
+    left_dtype = left_dtype_for(blocks.keys.dtype, queries.dtype)
+    max_rows = max(_TASK_ROWS, group)
+    chunk = math.ceil(_CHUNK / blocks.block_size) * blocks.block_size
+    size = scratch_size(max_rows, chunk, blocks.head_dim)
+    scratch = NO_FLOATS.new_empty((torch.get_num_threads(), size))
     _attention(
-        torch.get_num_threads(),
-        (out.data_ptr(), wide.data_ptr(), wide.stride(0), group),
-        cache_arguments(cache),
-        ELEMENTS[cache.keys.dtype],
-        (
-            layout.kv_lengths.numel(),
-            layout.query_starts.data_ptr(),
-            layout.kv_lengths.data_ptr(),
-            tables.data_ptr(),
-            tables.stride(0),
-        ),
-        (float(spec.scale), float(spec.soft_cap), *bias_table),
-        (spec.causal, spec.window),
+        Attention(
+            len(queries),
+            out,
+            queries,
+            queries.stride(0),
+            group,
+            blocks,
+            _layout(layout, shares=not spec.window),
+            _scoring(spec),
+            tile_for(left_dtype, blocks.keys.dtype),
+            max_rows,
+            chunk,
+            scratch.view(left_dtype),
+            size,
+        )
     )
-    return out if wide is queries else out.to(queries.dtype)
+    return out
 
 
-@kernel
-def _attention(
-    threads: int,
-    queries: Queries,
-    cache: Cache,
-    element: np.generic,
-    layout: Layout,
-    scoring: Scoring,
-    mask: Mask,
-) -> None:
-    for thread in prange(threads):
-        _attend_share(np.intp(thread), threads, queries, cache, element, layout, scoring, mask)
+def _layout(layout: PagedLayout, shares: bool) -> Layout:
+    tables = layout.block_tables
+    shared = layout.shared if shares and layout.shared is not None else [NO_INDICES] * 3
+    spans = (len(layout.kv_lengths), layout.query_starts, layout.kv_lengths)
+    return Layout(*spans, tables, tables.stride(0), *shared)
 
 
-@helper
-def _attend_share(
-    thread: int,
-    threads: int,
-    queries: Queries,
-    cache: Cache,
-    element: np.generic,
-    layout: Layout,
-    scoring: Scoring,
-    mask: Mask,
-) -> None:
-    """A task is a few tokens of one span under one KV head. Threads take them in turn."""
-    spans, starts, kv_lengths, tables, table_stride = layout
-    _, _, block_size, kv_heads, head_dim = cache
-    _, _, _, group = queries
-    tokens_per_task = max(1, _TASK_ROWS // group)
-    longest = 0
-    for span in range(spans):
-        longest = max(longest, integers(kv_lengths)[span])
-    row_size = padded(head_dim) + padded(longest) + padded(block_size)
-    scratch = np.empty((tokens_per_task * group, row_size), np.float32)
+def _scoring(spec: AttentionSpec) -> Scoring:
+    bias = NO_FLOATS if spec.distance_bias is None else spec.distance_bias
+    reach = bias.shape[-1] // 2
+    return Scoring(float(spec.scale), float(spec.soft_cap), bias, reach, spec.causal, spec.window)
+
+
+@Operation
+def _attention(boxed: Pointer, share: Share) -> None:
+    """Every thread counts through all tasks, and runs those whose number it has drawn."""
+    args: Attention = boxed[0]
+    layout = args.layout
+    kv_heads = args.blocks.kv_heads
+    scratch = scratch_of(boxed, share.number)
+    has_cohorts = not is_null(layout.members)
+    # Larger tasks read the keys less often, but every thread should get two.
+    step = max(args.rows * kv_heads // (2 * share.total), TILE_ROWS // args.group, 1)
+    step = min(step, args.max_rows // args.group)
 
     task = 0
-    for span in range(spans):
-        start = integers(starts)[span]
-        end = integers(starts)[span + 1]
-        kv_length = integers(kv_lengths)[span]
-        table = integers(tables) + span * table_stride
+    drawn = fetch_add(share.counter, 1)
+    for cohort in range(layout.num_spans if has_cohorts else 0):
+        end = intp(layout.cohort_starts[cohort + 1])
+        for first in range(layout.cohort_starts[cohort], end, step):
+            for head in range(kv_heads):
+                if task == drawn:
+                    members = (layout.members + first, min(step, end - first))
+                    _attend(boxed, scratch, head, members, (intp(0), intp(1)))
+                    drawn = fetch_add(share.counter, 1)
+                task += 1
+    for span in range(layout.num_spans):
+        if has_cohorts and layout.shared_lengths[span]:
+            continue
+        length = intp(layout.query_starts[span + 1] - layout.query_starts[span])
         for head in range(kv_heads):
-            for token in range(start, end, tokens_per_task):
-                if task % threads == thread:
-                    num_tokens = min(tokens_per_task, end - token)
-                    position = kv_length - end + token
-                    _attend(
-                        (token, num_tokens, position),
-                        head,
-                        table,
-                        kv_length,
-                        scratch,
-                        queries,
-                        cache,
-                        element,
-                        scoring,
-                        mask,
-                    )
+            for first in range(0, length, step):
+                if task == drawn:
+                    alone = (box(np.int32(span)), intp(1))
+                    _attend(boxed, scratch, head, alone, (first, min(step, length - first)))
+                    drawn = fetch_add(share.counter, 1)
                 task += 1
 
 
 @helper
 def _attend(
-    tokens: tuple[int, int, int],
-    kv_head: int,
-    table: Pointer,
-    kv_length: int,
-    scratch: np.ndarray,
-    queries: Queries,
-    cache: Cache,
-    element: np.generic,
-    scoring: Scoring,
-    mask: Mask,
+    boxed: Pointer, scratch: Scratch, head: int, members: tuple[Pointer, int], own: tuple[int, int]
 ) -> None:
-    """One task. A row is one query head of one token."""
-    first_token, num_tokens, first_position = tokens
-    out, source, token_stride, group = queries
-    _, _, block_size, kv_heads, head_dim = cache
-    scale, _, _, _ = scoring
-    rows = num_tokens * group
-    stride = scratch.shape[1]
-    # A scratch row holds a query (and later its output), then its scores.
-    vectors = floats(scratch.ctypes.data)
-    scores = vectors + padded(head_dim)
-    start, _ = _visible(first_position, kv_length, mask)
-    _, end = _visible(first_position + num_tokens - 1, kv_length, mask)
-    first_block = start // block_size
-    end_block = (end + block_size - 1) // block_size
+    """`members` are spans and their count. Of each, `own` has the first token and the count."""
+    args: Attention = boxed[0]
+    layout = args.layout
+    spans, num_spans = members
+    first_token, num_tokens = own
+    for index in range(num_spans * num_tokens):
+        span = spans[index // num_tokens]
+        token = layout.query_starts[span] + first_token + index % num_tokens
+        position = layout.kv_lengths[span] - layout.query_starts[span + 1] + token
+        _begin_rows(boxed, scratch, index * args.group, head, token, position)
 
-    # scores = (scale * Q) @ K^T
-    for row in range(rows):
-        token = first_token + row // group
-        head = kv_head * group + row % group
-        query = floats(source) + token * token_stride + head * head_dim
-        for i in range(head_dim):
-            vectors[row * stride + i] = query[i] * np.float32(scale)
-    for index in range(first_block, end_block):
-        keys, _ = head_of_block(cache, element, table[index], kv_head)
-        multiply(
-            (scores + index * block_size, stride),
-            (vectors, stride),
-            (keys, padded(block_size), np.intp(LANES)),
-            (rows, padded(block_size) // LANES, head_dim),
-            False,
-        )
-
-    # weights = softmax(scores) where visible, and 0 elsewhere
-    for row in range(rows):
-        position = first_position + row // group
-        head = kv_head * group + row % group
-        low, high = _visible(position, kv_length, mask)
-        weights = scores + row * stride
-        _cap_and_bias(weights + low, high - low, low - position, head, scoring)
-        _softmax(weights + low, high - low)
-        for i in range(first_block * block_size, low):
-            weights[i] = 0
-        for i in range(high, end):
-            weights[i] = 0
-
-    # output = weights @ V
-    for index in range(first_block, end_block):
-        _, values = head_of_block(cache, element, table[index], kv_head)
-        num_slots = min(block_size, end - index * block_size)
-        multiply(
-            (vectors, stride),
-            (scores + index * block_size, stride),
-            (values, padded(head_dim), np.intp(LANES)),
-            (rows, padded(head_dim) // LANES, num_slots),
-            index > first_block,
-        )
-    for row in range(rows):
-        token = first_token + row // group
-        head = kv_head * group + row % group
-        result = floats(out) + (token * kv_heads * group + head) * head_dim
-        for i in range(head_dim):
-            result[i] = vectors[row * stride + i]
+    # A chunk is shared whole or not at all, so every row sums in the order that it would alone.
+    rows_per_span = num_tokens * args.group
+    shared = intp(0)
+    if num_spans > 1:
+        shared = layout.shared_lengths[spans[0]] // args.chunk * args.chunk
+        table = layout.tables + spans[0] * layout.table_stride
+        every_row = Run(intp(0), num_spans * rows_per_span)
+        attend_keys(boxed, scratch, head, table, every_row, Run(intp(0), shared))
+    for index in range(num_spans):
+        rows = Run(index * rows_per_span, (index + 1) * rows_per_span)
+        start = shared
+        end = intp(layout.kv_lengths[spans[index]])
+        if args.scoring.window:
+            start = max(0, scratch.positions[rows.start] + 1 - args.scoring.window)
+        if args.scoring.causal:
+            end = scratch.positions[rows.stop - 1] + 1
+        table = layout.tables + spans[index] * layout.table_stride
+        attend_keys(boxed, scratch, head, table, rows, Run(start, end))
+    _write_results(boxed, scratch, head, num_spans * rows_per_span)
 
 
 @helper
-def _visible(position: int, kv_length: int, mask: Mask) -> tuple[int, int]:
-    """The range of key positions that a query attends to."""
-    causal, window = mask
-    start = max(0, position + 1 - window) if window else 0
-    end = position + 1 if causal else kv_length
-    return start, end
-
-
-@helper
-def _cap_and_bias(
-    scores: Pointer, count: int, first_distance: int, head: int, scoring: Scoring
+def _begin_rows(
+    boxed: Pointer, scratch: Scratch, first_row: int, kv_head: int, token: int, position: int
 ) -> None:
-    _, soft_cap, bias, reach = scoring
-    if soft_cap:
-        for i in range(count):
-            scores[i] = soft_cap * math.tanh(scores[i] / soft_cap)
-    if bias:
-        by_distance = floats(bias) + head * (2 * reach + 1) + reach
-        for i in range(count):
-            distance = min(max(first_distance + i, -reach), reach)
-            scores[i] += by_distance[distance]
+    """A row is one query head of one token."""
+    args: Attention = boxed[0]
+    head_dim = args.blocks.head_dim
+    for index in range(args.group):
+        row = first_row + index
+        query = args.queries + token * args.token_stride + (kv_head * args.group + index) * head_dim
+        for i in range(head_dim):
+            write(scratch.queries, row * head_dim + i, read(query, i))
+        for i in range(padded(head_dim)):
+            scratch.sums[row * padded(head_dim) + i] = 0
+        for i in range(LANES):
+            scratch.totals[row * LANES + i] = 0
+        scratch.peaks[row] = _NO_PEAK
+        scratch.tokens[row] = token
+        scratch.positions[row] = position
 
 
 @helper
-def _softmax(scores: Pointer, count: int) -> None:
-    peak = scores[0]
-    for i in range(count):
-        peak = maximum(peak, scores[i])
-    for i in range(count):
-        scores[i] = exp(scores[i] - peak)
-    scale = np.float32(1) / vector_sum(scores, count)
-    for i in range(count):
-        scores[i] *= scale
+def _write_results(boxed: Pointer, scratch: Scratch, kv_head: int, num_rows: int) -> None:
+    args: Attention = boxed[0]
+    head_dim = args.blocks.head_dim
+    for row in range(num_rows):
+        head = (scratch.tokens[row] * args.blocks.kv_heads + kv_head) * args.group
+        result = args.out + (head + row % args.group) * head_dim
+        sums = scratch.sums + row * padded(head_dim)
+        scale = np.float32(1) / vector_sum(scratch.totals + row * LANES, intp(LANES))
+        for i in range(head_dim):
+            write(result, i, sums[i] * scale)

@@ -18,6 +18,7 @@ SCALE_DTYPES = list(ELEMENTS)
 DECODED = ENCODINGS.index("decoded")
 
 _BITS = dict(zip(ENCODINGS, [*BITS.values(), 32], strict=True))
+_AHEAD = INT64(1024)  # bytes
 
 
 class Codes(NamedTuple):
@@ -56,7 +57,7 @@ def each_input(
             offset = builder.mul(loop.index, INT64(step_bytes))
             if encoding != "decoded":  # as one stream, in one instruction for all panels
                 upcoming = builder.gep(next_panels, [builder.mul(offset, INT64(width))])
-                vectors.prefetch(builder, upcoming)
+                vectors.prefetch(builder, builder.gep(upcoming, [_AHEAD]))
             own = builder.add(codes.address, offset)
             addresses = [_at(builder, own, codes.panel_bytes, i) for i in range(width)]
             for part in range(per_step):
@@ -74,7 +75,7 @@ def scales_and_zeros(builder: Any, groups: Groups, panel: int, index: Any) -> tu
     scales = cgutils.alloca_once(builder, FLOATS)
     for dtype in _cases(builder, groups.scale_type, SCALE_DTYPES):
         address = _at(builder, groups.scales, place, LANES * dtype.itemsize)
-        vectors.prefetch(builder, address)
+        vectors.prefetch(builder, builder.gep(address, [_AHEAD]))
         builder.store(vectors.load_floats(builder, address, numba.typeof(ELEMENTS[dtype])), scales)
     address = _at(builder, groups.row_scales, own_panel, LANES * 4)
     row_scales = vectors.load_floats(builder, address, types.float32)

@@ -17,6 +17,7 @@ from numba.extending import intrinsic, overload
 Pointer: TypeAlias = Any  # supports `p[i]` and `p + n`; exists only inside compiled code
 
 prange: Callable[[int], range] = numba.prange
+intp: Any = np.intp  # or an int32 or a literal would compile its callee again
 
 # Numba has no narrow floats, so each one travels as an integer type of its own.
 ELEMENTS: dict[torch.dtype, np.generic] = {
@@ -25,6 +26,11 @@ ELEMENTS: dict[torch.dtype, np.generic] = {
     torch.float16: np.int16(0),
     torch.float8_e4m3fn: np.int8(0),
 }
+
+POINTERS = {dtype: types.CPointer(numba.typeof(element)) for dtype, element in ELEMENTS.items()}
+POINTERS[torch.int32] = types.CPointer(types.int32)
+POINTERS[torch.uint32] = types.CPointer(types.uint32)  # two bfloat16
+POINTERS[torch.uint8] = types.CPointer(types.uint8)
 
 _HERE = Path(__file__).parent
 _SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "noise.py", _HERE.parent / "packing.py"]
@@ -41,9 +47,54 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point whose `prange` runs on all threads, and cache it on disk."""
-    # Numba notices edits only in the kernel's own file, not in those of its helpers.
+    return numba.njit(parallel=True, nogil=True, cache=True, error_model="numpy")(_dated(function))
+
+
+class Routine:
+    """Decorates a function that compiled code calls by its address.
+
+    A helper is optimised again inside each of its callers. This is compiled once, and cached.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = _dated(function)
+        self._compiled: dict[tuple[Any, ...], Any] = {}  # they own the code
+
+    def address(self, *parameters: Any) -> int:
+        """For these Numba types."""
+        if parameters not in self._compiled:
+            options = {"cache": True, "fastmath": _FAST_MATH, "error_model": "numpy"}
+            compiled = numba.cfunc(types.void(*parameters), **options)(self._function)
+            self._compiled.setdefault(parameters, compiled)  # another thread may have been first
+        return int(self._compiled[parameters].address)
+
+
+def _dated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's cache notices edits only in a function's own file, not in those of its helpers."""
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
-    return numba.njit(parallel=True, cache=True, error_model="numpy")(function)
+    return function
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a `Routine`. Nothing checks the tuple of arguments against its parameters."""
+
+    def build(_: Any, builder: Any, __: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], signature.as_pointer()), values)
+
+    return types.void(types.intp, arguments), build
+
+
+@intrinsic
+def box(_: Any, value: Any) -> Any:
+    """A pointer to a copy on the stack."""
+
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return cgutils.alloca_once_value(builder, args[0])
+
+    return types.CPointer(value)(value), build
 
 
 @intrinsic
@@ -62,11 +113,6 @@ def floats(address: int) -> Pointer:
     return pointer(address, np.float32(0))
 
 
-@helper
-def integers(address: int) -> Pointer:
-    return pointer(address, np.int32(0))
-
-
 @intrinsic
 def _advance(_: Any, base: Any, count: Any) -> Any:
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
@@ -83,14 +129,31 @@ def _add_to_pointer(base: Any, count: Any) -> Any:
 
 
 @intrinsic
-def fetch_add(_: Any, counter: Any, count: Any) -> Any:
-    """Atomically add `count` to an array's first element, and return what it was."""
+def cast(_: Any, base: Any, like: Any) -> Any:
+    """A pointer, as one of the type of the pointer `like`."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cell = context.make_array(signature.args[0])(context, builder, args[0]).data
-        return builder.atomic_rmw("add", cell, args[1], "monotonic")
+    def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], args[1].type)
 
-    return types.intp(counter, types.intp), build
+    return like(base, like), build
+
+
+@intrinsic
+def address_of(_: Any, base: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], context.get_value_type(types.intp))
+
+    return types.intp(base), build
+
+
+@helper
+def is_null(base: Pointer) -> bool:
+    return address_of(base) == 0
+
+
+@helper
+def item_size(base: Pointer) -> int:
+    return address_of(base + 1) - address_of(base)
 
 
 @intrinsic

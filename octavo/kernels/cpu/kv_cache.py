@@ -2,102 +2,110 @@
 
 Keys are stored as [blocks, kv_heads, head_dim, slots] and values as [blocks, kv_heads, slots,
 head_dim], with the last axis padded to whole panels. A block is then directly the right-hand side
-of `multiply`, for the scores and for the output alike.
+of `multiply`, for the scores and for the output alike. bfloat16 lies in pairs along the third axis,
+like a weight's.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import Pointer, helper, integers, kernel, pointer, prange
+from octavo.kernels.cpu import huge_pages
+from octavo.kernels.cpu.elements import read, write
+from octavo.kernels.cpu.jit import Pointer, helper
+from octavo.kernels.cpu.program import Operation, Share
+from octavo.kernels.cpu.runs import padded
 from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import CacheShape, KVCache
-from octavo.kernels.packing import FP8, to_fp8
 
-# Storing only moves bits, so it sees each type as integers. These are all set in NaN and infinity.
-_EXPONENT_BITS = {
-    torch.float32: np.int32(0x7F800000),
-    torch.bfloat16: np.int16(0x7F80),
-    torch.float16: np.int16(0x7C00),
-    FP8: np.int8(0x7F),  # with its mantissa, since it has no infinity
-}
-_NAN_BITS = -1  # all ones are a NaN in every float type
 
-Cache = tuple[int, int, int, int, int]  # keys, values, block size, KV heads, head size
+class Blocks(NamedTuple):
+    """A `KVCache`, for compiled code."""
+
+    keys: Pointer
+    values: Pointer
+    block_size: int
+    kv_heads: int
+    head_dim: int
+    per_word: int  # 2 if it is paired
+    key_size: int  # of one head in one block, in what the pointers point to
+    value_size: int
+
+    @classmethod
+    def of(cls, cache: KVCache, as_words: bool = False) -> "Blocks":
+        keys = cache.keys
+        values = cache.values
+        per_word = keys.shape[-1]
+        if as_words and per_word == 2:
+            keys = keys.view(torch.uint32)
+            values = values.view(torch.uint32)
+        shape = cache.shape
+        sizes = (shape.block_size, shape.kv_heads, shape.head_dim, per_word)
+        return cls(keys, values, *sizes, keys.stride(1), values.stride(1))
+
+
+class _Store(NamedTuple):
+    rows: int
+    keys: Pointer
+    key_stride: int
+    values: Pointer
+    value_stride: int
+    slots: Pointer
+    blocks: Blocks
 
 
 def allocate_cache(num_blocks: int, shape: CacheShape, dtype: torch.dtype) -> KVCache:
-    slots = math.ceil(shape.block_size / LANES) * LANES
-    head_dim = math.ceil(shape.head_dim / LANES) * LANES
-    return KVCache(
-        keys=torch.empty(num_blocks, shape.kv_heads, shape.head_dim, slots, dtype=dtype),
-        values=torch.empty(num_blocks, shape.kv_heads, shape.block_size, head_dim, dtype=dtype),
-        shape=shape,
-    )
+    is_paired = dtype == torch.bfloat16 and shape.block_size % 2 == shape.head_dim % 2 == 0
+    per_word = 2 if is_paired else 1
+
+    def allocate(depth: int, width: int) -> Tensor:
+        size = (depth // per_word, math.ceil(width / LANES) * LANES, per_word)
+        return huge_pages.empty((num_blocks, shape.kv_heads, *size), dtype)
+
+    keys = allocate(shape.head_dim, shape.block_size)
+    return KVCache(keys, allocate(shape.block_size, shape.head_dim), shape)
 
 
 def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> None:
-    if cache.keys.dtype == FP8:
-        keys = to_fp8(keys)
-        values = to_fp8(values)
-    assert keys.dtype == values.dtype == cache.keys.dtype
-    _store(
-        (keys.data_ptr(), keys.stride(0), values.data_ptr(), values.stride(0)),
-        cache_arguments(cache),
-        _EXPONENT_BITS[keys.dtype],
-        slots.data_ptr(),
-        slots.numel(),
-    )
+    blocks = Blocks.of(cache)
+    _store(_Store(len(slots), keys, keys.stride(0), values, values.stride(0), slots, blocks))
 
 
-def cache_arguments(cache: KVCache) -> Cache:
-    shape = cache.shape
-    keys = cache.keys.data_ptr()
-    values = cache.values.data_ptr()
-    return keys, values, shape.block_size, shape.kv_heads, shape.head_dim
-
-
-@helper
-def padded(size: int) -> int:
-    return (size + LANES - 1) // LANES * LANES
+@Operation
+def _store(boxed: Pointer, share: Share) -> None:
+    """Each head of a block has one writer, since its tokens share cache lines, and even words."""
+    args: _Store = boxed[0]
+    blocks = args.blocks
+    for token in range(args.rows):
+        if args.slots[token] < 0:
+            continue
+        block, offset = divmod(args.slots[token], blocks.block_size)
+        for head in range(blocks.kv_heads):
+            index = block * blocks.kv_heads + head
+            if index % share.total == share.number:
+                key = args.keys + token * args.key_stride + head * blocks.head_dim
+                value = args.values + token * args.value_stride + head * blocks.head_dim
+                _store_head(key, value, blocks, index, offset)
 
 
 @helper
-def head_of_block(cache: Cache, element: np.generic, block: int, head: int) -> Pointer:
-    """Where one head's keys and values start in a block."""
-    keys, values, block_size, kv_heads, head_dim = cache
-    index = block * kv_heads + head
-    return (
-        pointer(keys, element) + index * head_dim * padded(block_size),
-        pointer(values, element) + index * block_size * padded(head_dim),
-    )
-
-
-@kernel
-def _store(
-    new: tuple[int, int, int, int], cache: Cache, exponent: np.integer, slots: int, tokens: int
-) -> None:
-    for token in prange(tokens):
-        _store_token(np.intp(token), new, cache, exponent, slots)
-
-
-@helper
-def _store_token(
-    token: int, new: tuple[int, int, int, int], cache: Cache, exponent: np.integer, slots: int
-) -> None:
-    keys, key_stride, values, value_stride = new
-    _, _, block_size, kv_heads, head_dim = cache
-    slot = integers(slots)[token]
-    if slot < 0:
-        return
-    block, offset = divmod(slot, block_size)
-    for head in range(kv_heads):
-        key = pointer(keys, exponent) + token * key_stride + head * head_dim
-        value = pointer(values, exponent) + token * value_stride + head * head_dim
-        block_keys, block_values = head_of_block(cache, exponent, block, head)
-        for i in range(head_dim):
-            finite = (value[i] & exponent) != exponent
-            block_keys[i * padded(block_size) + offset] = key[i] if finite else _NAN_BITS
-            block_values[offset * padded(head_dim) + i] = value[i] if finite else 0
+def _store_head(key: Pointer, value: Pointer, blocks: Blocks, index: int, offset: int) -> None:
+    pairs = blocks.per_word - 1  # as a shift and as a mask
+    key_stride = padded(blocks.block_size) << pairs
+    keys = blocks.keys + index * blocks.key_size + (offset << pairs)
+    value_stride = padded(blocks.head_dim) << pairs
+    values = blocks.values + index * blocks.value_size + (offset >> pairs) * value_stride
+    half = offset & pairs
+    for i in range(blocks.head_dim):
+        is_finite = np.isfinite(read(value, i))
+        stored_key = read(key, i) if is_finite else np.float32(np.nan)
+        write(keys, (i >> pairs) * key_stride + (i & pairs), stored_key)
+        write(values, (i << pairs) + half, read(value, i) if is_finite else np.float32(0))
+    if pairs:  # the other half is read with this one, even if it was never stored
+        for i in range(blocks.head_dim):
+            other = 2 * i + 1 - half
+            if np.int32(values[other]) & 0x7F80 == 0x7F80:  # not finite
+                values[other] = 0

@@ -1,88 +1,111 @@
-"""LoRA updates on float32, through the same register tile as every other product."""
+"""LoRA updates in float32, through the same register tile as every other product."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import Pointer, floats, helper, integers, kernel, prange
-from octavo.kernels.cpu.tile import TILE_ROWS, multiply
+from octavo.kernels.cpu.elements import converted, read, write
+from octavo.kernels.cpu.jit import Pointer, helper, intp
+from octavo.kernels.cpu.program import NO_FLOATS, Operation, Share
+from octavo.kernels.cpu.runs import padded
+from octavo.kernels.cpu.tile import multiply, tile_for
+from octavo.kernels.cpu.tile_code import TILE_ROWS
 from octavo.kernels.cpu.vectors import LANES
 from octavo.kernels.interface import LoraBank
 
 _TOKENS_PER_TURN = 2 * TILE_ROWS
+_AHEAD = 256  # floats that are prefetched
 
-# The kernel's arguments, as plain tuples, which Numba dispatches fastest. Tensors are addresses.
-Rows = tuple[int, int, int, int, int, int]  # out, its stride, x, its stride, slots, tokens
-Bank = tuple[int, int, int]  # a, b, ranks
-Sizes = tuple[int, int, int, int]  # slots, inputs, largest rank, outputs
+
+class _Update(NamedTuple):
+    rows: int
+    out: Pointer
+    out_stride: int
+    x: Pointer
+    x_stride: int
+    slots: Pointer
+    a: Pointer
+    b: Pointer
+    ranks: Pointer
+    num_slots: int
+    inputs: int
+    max_rank: int
+    outputs: int
+    tile: int
+    scratch: Pointer  # a tile of rows for each share: shrunk, and then expanded
 
 
 def add_lora(out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
-    tokens, outputs = out.shape
+    outputs = out.shape[1]
+    wide = converted(x, torch.float32)
+    num_slots, inputs, max_rank = bank.a.shape
+    scratch = NO_FLOATS.new_empty((torch.get_num_threads(), TILE_ROWS, max_rank + outputs))
     _add_lora(
-        torch.get_num_threads(),
-        (out.data_ptr(), out.stride(0), x.data_ptr(), x.stride(0), slots.data_ptr(), tokens),
-        (bank.a.data_ptr(), bank.b.data_ptr(), bank.ranks.data_ptr()),
-        (*bank.a.shape, outputs),
+        _Update(
+            len(out),
+            out,
+            out.stride(0),
+            wide,
+            wide.stride(0),
+            slots,
+            bank.a,
+            bank.b,
+            bank.ranks,
+            num_slots,
+            inputs,
+            max_rank,
+            outputs,
+            tile_for(torch.float32, torch.float32),
+            scratch,
+        )
     )
 
 
-@kernel
-def _add_lora(threads: int, rows: Rows, bank: Bank, sizes: Sizes) -> None:
-    for thread in prange(threads):
-        _update_share(np.intp(thread), threads, rows, bank, sizes)
-
-
-@helper
-def _update_share(thread: int, threads: int, rows: Rows, bank: Bank, sizes: Sizes) -> None:
+@Operation
+def _add_lora(boxed: Pointer, share: Share) -> None:
     """An adapter's tokens stay with one thread for a while, so that only it loads the weights."""
-    out, out_stride, x, x_stride, slots_address, tokens = rows
-    all_a, all_b, ranks_address = bank
-    num_slots, inputs, max_rank, outputs = sizes
-    ranks = integers(ranks_address)
-    slots = integers(slots_address)
-    scratch = np.empty((TILE_ROWS, max_rank), np.float32)
-    tokens_seen = np.zeros(num_slots, np.intp)
-
+    args: _Update = boxed[0]
+    scratch = args.scratch + share.number * TILE_ROWS * (args.max_rank + args.outputs)
+    tokens_seen = np.zeros(args.num_slots, np.intp)
     first = 0
-    while first < tokens:
+    while first < args.rows:
         # A run of tokens with one adapter, at most a tile high.
-        slot = np.intp(slots[first])
+        slot = intp(args.slots[first])
         count = 1
-        while count < min(TILE_ROWS, tokens - first) and slots[first + count] == slot:
+        while count < min(TILE_ROWS, args.rows - first) and args.slots[first + count] == slot:
             count += 1
-        if slot >= 0 and ranks[slot] > 0:
-            owner = (slot + tokens_seen[slot] // _TOKENS_PER_TURN) % threads
-            if owner == thread:
-                rank = np.intp(ranks[slot])
-                rank_panels = (rank + LANES - 1) // LANES
-                a = (floats(all_a) + slot * inputs * max_rank, max_rank, np.intp(LANES))
-                b = floats(all_b) + slot * max_rank * outputs
-                source = (floats(x) + first * x_stride, x_stride)
-                shrunk = (floats(scratch.ctypes.data), max_rank)
-                target = (floats(out) + first * out_stride, out_stride)
-                multiply(shrunk, source, a, (count, rank_panels, inputs), False)
-                _expand(target, shrunk, b, count, rank, outputs)
+        if slot >= 0 and args.ranks[slot] > 0:
+            owner = (slot + tokens_seen[slot] // _TOKENS_PER_TURN) % share.total
+            if owner == share.number:
+                _update_run(args, slot, first, count, scratch)
             tokens_seen[slot] += count
         first += count
 
 
 @helper
-def _expand(
-    out: tuple[Pointer, int],
-    shrunk: tuple[Pointer, int],
-    b: Pointer,
-    rows: int,
-    rank: int,
-    width: int,
-) -> None:
-    """out += shrunk @ b. `out` is not padded, so columns past the last whole panel are scalar."""
-    multiply(out, shrunk, (b, width, LANES), (rows, width // LANES, rank), True)
-    out_start, out_stride = out
-    shrunk_start, shrunk_stride = shrunk
-    for row in range(rows):
-        out_row = out_start + row * out_stride
-        shrunk_row = shrunk_start + row * shrunk_stride
+def _update_run(args: _Update, slot: int, first: int, count: int, scratch: Pointer) -> None:
+    """out += x @ a @ b. `b` is not padded, so columns past its last whole panel are scalar."""
+    rank = intp(args.ranks[slot])
+    width = args.outputs
+    stride = args.max_rank + width
+    a = args.a + slot * args.inputs * args.max_rank
+    b = args.b + slot * args.max_rank * width
+    source = (args.x + first * args.x_stride, args.x_stride)
+    shrunk = (scratch, stride)
+    expanded = (scratch + args.max_rank, stride)
+    down = (a, args.max_rank, LANES, a + _AHEAD)
+    up = (b, width, LANES, b + _AHEAD)
+    multiply(args.tile, shrunk, source, down, (count, padded(rank) // LANES, args.inputs), False)
+    multiply(args.tile, expanded, shrunk, up, (count, width // LANES, rank), False)
+    for row in range(count):
+        own = scratch + row * stride
+        update = own + args.max_rank
         for column in range(width - width % LANES, width):
+            update[column] = 0
             for k in range(rank):
-                out_row[column] += shrunk_row[k] * b[k * width + column]
+                update[column] += own[k] * b[k * width + column]
+        out = args.out + (first + row) * args.out_stride
+        for column in range(width):
+            write(out, column, read(out, column) + update[column])

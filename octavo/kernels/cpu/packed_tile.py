@@ -7,8 +7,9 @@ Both sum the same values in the same order, so results stay independent of the b
 
 import math
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -23,14 +24,9 @@ from octavo.kernels.cpu.dequantize import (
     each_input,
     scales_and_zeros,
 )
-from octavo.kernels.cpu.jit import Pointer, floats, helper
-from octavo.kernels.cpu.tile import (
-    TILE_ROWS,
-    add_products,
-    largest_that_fits,
-    multiply,
-    output_vector,
-)
+from octavo.kernels.cpu.jit import Pointer, Routine, address_of, box, call, helper
+from octavo.kernels.cpu.tile import multiply, tile_for
+from octavo.kernels.cpu.tile_code import TILE_ROWS, add_products, largest_that_fits, output_vector
 from octavo.kernels.cpu.vectors import FLOATS, INT64, LANES
 from octavo.kernels.packing import BITS, MIDDLES, PackedParameter
 
@@ -38,10 +34,23 @@ PIECE_DEPTH = 512  # `scratch` holds this many inputs of each panel
 
 _PIECE_BYTES = PIECE_DEPTH * LANES * 4
 
-# The encoding, bits a code, and the address of the codes. Then the fields of `Groups`, for the
-# first panel. It is flat, since no nested tuple enters a `prange`.
-Quantized = tuple[int, int, int, int, int, int, int, int, int, int, int, int]
+
+class Quantized(NamedTuple):
+    """A `PackedParameter`, for compiled code."""
+
+    encoding: int
+    bits: int  # of a code
+    codes: int  # their address
+    groups: Groups  # of the first panel
+    add_runs: int  # the addresses of `_add_runs`,
+    float_tile: int  # and of the tile for decoded weights
+
+
 Right = tuple[Quantized, int, int]  # the weight, the expert, and the index of the first panel
+
+_MATRIX = types.Tuple([types.CPointer(types.float32), types.intp])
+_SIZES = [types.UniTuple(types.intp, count) for count in (3, len(Groups._fields), 3)]
+_RUNS = types.CPointer(types.Tuple([_MATRIX, _MATRIX, *_SIZES]))
 
 
 def quantized_arguments(weight: PackedParameter) -> Quantized:
@@ -58,7 +67,9 @@ def quantized_arguments(weight: PackedParameter) -> Quantized:
         middle=MIDDLES[packing.encoding],
     )
     encoding = ENCODINGS.index(packing.encoding)
-    return encoding, BITS[packing.encoding], weight.codes.tensor.data_ptr(), *groups
+    routines = (_add_runs.address(_RUNS), tile_for(torch.float32, torch.float32))
+    codes = weight.codes.tensor.data_ptr()
+    return Quantized(encoding, BITS[packing.encoding], codes, groups, *routines)
 
 
 @helper
@@ -67,55 +78,53 @@ def multiply_packed(
     left: tuple[Pointer, int],
     right: Right,
     size: tuple[int, int, int],
-    scratch: int,
+    scratch: Pointer,
 ) -> None:
-    """Like `tile.multiply`. `scratch` is an address."""
+    """Like `tile.multiply`."""
     out_start, out_stride = out
     left_start, left_stride = left
     rows, panels, depth = size
     for row in range(rows):
         for column in range(panels * LANES):
             out_start[row * out_stride + column] = 0
+    weight, _, _ = right
     codes, groups = _locate(right, 0, 0, depth)
     has_runs = groups[0] % LANES == 0 and depth % LANES == 0  # GPTQ's activation order has none
     if has_runs and rows <= TILE_ROWS:
-        _add_runs(out, left, codes, groups, size)
+        call(weight.add_runs, (box((out, left, codes, groups, size)),))
         return
 
     for k in range(0, depth, PIECE_DEPTH):
         count = min(PIECE_DEPTH, depth - k)
         for panel in range(panels):
             codes, groups = _locate(right, panel, k, depth)
-            _decode_piece(floats(scratch + panel * _PIECE_BYTES), codes, groups, count, has_runs)
+            _decode_piece(scratch + panel * PIECE_DEPTH * LANES, codes, groups, count, has_runs)
         piece = (left_start + k, left_stride)
         if has_runs:
             _, groups = _locate(right, 0, k, depth)
-            _add_runs(out, piece, (DECODED, scratch, _PIECE_BYTES), groups, (rows, panels, count))
+            decoded = (DECODED, address_of(scratch), _PIECE_BYTES)
+            call(weight.add_runs, (box((out, piece, decoded, groups, (rows, panels, count))),))
         else:
-            weights = (floats(scratch), LANES, PIECE_DEPTH * LANES)
-            multiply(out, piece, weights, (rows, panels, count), k > 0)
+            weights = (scratch, LANES, PIECE_DEPTH * LANES, scratch)
+            multiply(weight.float_tile, out, piece, weights, (rows, panels, count), k > 0)
 
 
 @helper
 def _locate(right: Right, panel: int, first: int, depth: int) -> tuple[Any, Any]:
     """The fields of `Codes` and of `Groups`, from the even input `first` on."""
     weight, expert, first_panel = right
-    encoding, bits, address, run, table, count = weight[:6]
+    encoding, bits, address = weight[:3]
+    run, table, count = weight.groups[:3]
     panel += first_panel
     panel_bytes = (depth * bits + 7) // 8 * LANES
     address += panel * panel_bytes + first * bits // 8 * LANES
     table += 4 * (expert * (depth + depth % 2) + first)
-    return (encoding, address, panel_bytes), (run, table, count, panel, *weight[7:])
+    return (encoding, address, panel_bytes), (run, table, count, panel, *weight.groups[4:])
 
 
-@helper
-def _add_runs(
-    out: tuple[Pointer, int],
-    left: tuple[Pointer, int],
-    codes: tuple[int, int, int],
-    groups: tuple[int, ...],
-    size: tuple[int, int, int],
-) -> None:
+@Routine
+def _add_runs(boxed: Pointer) -> None:
+    out, left, codes, groups, size = boxed[0]
     out_start, out_stride = out
     left_start, left_stride = left
     encoding, address, panel_bytes = codes

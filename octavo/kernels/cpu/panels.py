@@ -1,10 +1,9 @@
 """A matrix cut into panels, the layout that `tile.multiply` reads."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.kernels.cpu.jit import ELEMENTS
+from octavo.kernels.cpu import huge_pages
 from octavo.kernels.cpu.vectors import LANES
 
 
@@ -12,24 +11,19 @@ class Panels:
     """Implements `Matrix`. A panel holds `LANES` rows, transposed."""
 
     def __init__(
-        self,
-        rows: int,
-        columns: int,
-        dtype: torch.dtype,
-        is_narrowed: bool = False,
-        paired: bool = False,
+        self, rows: int, columns: int, dtype: torch.dtype, per_word: int, is_narrowed: bool
     ) -> None:
-        """If `paired`, two bfloat16 share a 32-bit word, and widen in one instruction each."""
+        """Two bfloat16 or four int8 may share a 32-bit word, as dot products take them."""
         self.narrowed_to = dtype if is_narrowed else None
-        per_word = 2 if paired else 1
-        self.tensor = torch.empty(rows // LANES, columns // per_word, LANES, per_word, dtype=dtype)
-
-    @property
-    def element(self) -> np.generic:
-        paired = self.tensor.shape[-1] == 2
-        return np.uint32(0) if paired else ELEMENTS[self.tensor.dtype]
+        self.columns = columns
+        self.per_word = per_word
+        self.num_writes = 0
+        self.tensor = huge_pages.empty((rows // LANES, columns // per_word, LANES, per_word), dtype)
+        # What the tile points to. It knows int8 by its bytes, and pairs of bfloat16 by their words.
+        self.words = self.tensor.view(torch.uint32) if per_word == 2 else self.tensor
 
     def write(self, at: slice, values: Tensor) -> None:
+        self.num_writes += 1
         start = at.start or 0
         stop = start + len(values)
         by_row = self.tensor.transpose(1, 2)  # [panels, LANES, words, per_word]

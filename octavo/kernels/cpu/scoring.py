@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.jit import Pointer, exp, floats, helper, kernel, maximum, prange
-from octavo.kernels.cpu.tile import vector_sum
+from octavo.kernels.cpu.runs import vector_sum
 from octavo.kernels.interface import Survey
 
 _CHUNK = 256
@@ -26,6 +26,14 @@ def survey(logits: Tensor, thresholds: Tensor) -> Survey:
         width,
     )
     return Survey(peaks, log_sums, num_above)
+
+
+def best_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """NumPy's argmax is vectorised, and torch's is not."""
+    values = logits.numpy()
+    token_ids = values.argmax(axis=1)
+    peaks = values[np.arange(len(values)), token_ids]
+    return torch.from_numpy(peaks), torch.from_numpy(token_ids)
 
 
 def top_tokens(logits: Tensor, count: int) -> Tensor:

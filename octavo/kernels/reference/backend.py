@@ -168,6 +168,10 @@ class ReferenceKernels:
         num_above = (logits > thresholds[:, None]).sum(dim=1, dtype=torch.int32)
         return Survey(peaks, log_sums, num_above)
 
+    def best_tokens(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        peaks, token_ids = logits.max(dim=1)
+        return peaks, token_ids
+
     def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         return logits.topk(count, dim=1).indices
 

@@ -145,3 +145,12 @@ def gpt2():
 
     with LLM(GPT2, dtype="float32", num_kv_blocks=256) as llm:
         yield llm
+
+
+@pytest.fixture
+def as_with_amx(monkeypatch):
+    """Large bfloat16 products go to oneDNN, which emulates the instructions if it can."""
+    can_pack = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    monkeypatch.setattr("octavo.kernels.cpu.onednn.IS_FASTER", True)
+    monkeypatch.setattr("octavo.kernels.cpu.onednn.CAN_PACK", can_pack)
+    return can_pack

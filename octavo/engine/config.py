@@ -58,7 +58,7 @@ class EngineConfig:
         None, "Token budget of a step. Default: 8192 on a GPU, 512 on a CPU."
     )
     enable_prefix_caching: bool = _option(True, "Reuse the KV of prefixes seen before.")
-    enforce_eager: bool = _option(False, "Use no CUDA graphs.")
+    enforce_eager: bool = _option(False, "Use no CUDA graphs, and on a CPU no recorded steps.")
     overlap_steps: bool | None = _option(
         None, "Launch a step before reading the last one's result. Default: on a GPU."
     )

@@ -18,6 +18,15 @@ MAX_DRAFTED_PER_STEP = 256  # each takes a row of logits, like a sequence
 TableUpdate = tuple[int, int, int, int]  # cache group, row, index in the table, block
 
 
+class SlotCopy(NamedTuple):
+    """The KV that a row computes for a position also goes into another sequence's block."""
+
+    group: int
+    row: int
+    position: int
+    block: int
+
+
 class Span(NamedTuple):
     """The positions that one sequence runs in a step, and what is read from them."""
 
@@ -91,6 +100,7 @@ class StepPlan:
     table_updates: list[TableUpdate] = field(default_factory=list)  # applied after the setups
     new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
     masks: list[np.ndarray] = field(default_factory=list)  # see `Guide.masks`; in order of spans
+    slot_copies: list[SlotCopy] = field(default_factory=list)
     # These two come before everything else.
     block_copies: dict[int, int] = field(default_factory=dict)  # target to source
     adapters: dict[int, Adapter] = field(default_factory=dict)  # by slot

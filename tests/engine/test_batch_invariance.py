@@ -117,8 +117,7 @@ def test_on_triton_with_a_window_or_an_adapter(tiny, model, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model", ["llama", "flan-t5"])
-def test_on_a_cpu_in_every_size_of_batch(tiny, monkeypatch, model, dtype):
-    monkeypatch.setattr("octavo.kernels.cpu.linear.HAS_BFLOAT16", True)
+def test_on_a_cpu_in_every_size_of_batch(tiny, as_with_amx, model, dtype):
     lora = peft_oracle.lora_requests(tiny(model))[0]
     options = {"device": "cpu", "dtype": dtype, "batch_invariant": True, "block_size": 1}
     runs = Runs(LLM(tiny(model), num_kv_blocks=4096, **options), 40, lora)

@@ -29,7 +29,7 @@ def generate(engine, between_steps=lambda: None):
 def test_a_reset_empties_the_prefix_cache_and_a_ping_does_not(engine):
     output, _ = generate(engine)
     assert engine.execute(Ping()).ranks == [RankInfo(rank=0, pid=os.getpid())]
-    assert generate(engine) == (output, 32)
+    assert generate(engine) == (output, 39)
     engine.execute(ResetCache())
     assert generate(engine) == (output, 0)
 

@@ -83,5 +83,5 @@ def test_the_fp8_cache_holds_twice_the_tokens_of_a_16_bit_one(tiny, monkeypatch)
         llm = LLM(tiny("llama"), device="cpu", dtype="bfloat16", **options)
         return len(llm._engine.runner.caches[0].keys)
 
-    monkeypatch.setattr(memory, "_free_host_memory", lambda: 2**23)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 2**23)
     assert count_blocks(kv_cache_dtype="fp8") == 2 * count_blocks()

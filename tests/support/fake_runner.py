@@ -72,6 +72,11 @@ class FakeRunner:
         assert len({span.row for span in spans}) == len(spans)
         for span in spans:
             self._store(span)
+        by_row = {span.row: span for span in spans}
+        for group, row, position, block in plan.slot_copies:
+            assert by_row[row].start <= position < by_row[row].end
+            slot = (block, position % self.block_size)
+            self.slots[slot] = self._kv(self.rows[row], group, position)
         outputs = defaultdict(list)
         for span in spans:
             self._attend(span)

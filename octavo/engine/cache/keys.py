@@ -6,13 +6,28 @@ Equal keys mean equal KV. The router computes the same keys, to know what each r
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from octavo.engine.request import Request
 
 _BLOCK_HASHER = blake2b(digest_size=16, person=b"block")
-_TOKEN_BYTES = array("i").itemsize
+TOKEN_BYTES = array("i").itemsize
+
+
+class Content(NamedTuple):
+    """What a block holds, which need not be full."""
+
+    parent: bytes  # the key of the block before it, or the root
+    tokens: bytes
+
+    @classmethod
+    def of(cls, parent: bytes, token_ids: Sequence[int]) -> Self:
+        return cls(parent, _pack(token_ids))
+
+    def key(self) -> bytes:
+        return _hash(b"block", self.parent + self.tokens)
 
 
 def root_key(request: Request) -> bytes:
@@ -34,7 +49,7 @@ def extend_keys(keys: list[bytes], root: bytes, token_ids: Sequence[int], block_
     first = len(keys) * block_size
     last = len(token_ids) // block_size * block_size
     packed = _pack(token_ids[first:last])
-    size = block_size * _TOKEN_BYTES
+    size = block_size * TOKEN_BYTES
     key = keys[-1] if keys else root
     for start in range(0, len(packed), size):
         hasher = _BLOCK_HASHER.copy()  # cheaper than a new one

@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache.allocation import Allocation
+from octavo.engine.cache.copies import Copies
 from octavo.engine.cache.lora_slots import LoraSlots
 from octavo.engine.cache.policies import policy_for
 from octavo.engine.cache.pool import BlockPool
@@ -26,7 +27,7 @@ class CacheManager:
         self.block_size = limits.block_size
         self._num_kv_blocks = limits.num_kv_blocks
         self._policies = [policy_for(group, self.block_size, token_budget) for group in groups]
-        self._block_copies: dict[int, int] = {}
+        self._copies = Copies()
         self.pool = BlockPool(pool_size(groups, limits.num_kv_blocks))
         self.prefixes = PrefixCache(self.pool, self._policies, limits, prefix_caching)
         self.lora_slots = LoraSlots(max_loras)
@@ -51,8 +52,12 @@ class CacheManager:
 
         Positions from `rerun_from` run even if they are cached, because their logits are needed.
         """
-        hit = self.prefixes.longest_hit(tokens, rerun_from) * self.block_size
-        start = min(hit, rerun_from)
+        num_blocks = self.prefixes.longest_hit(tokens, rerun_from)
+        hit = num_blocks * self.block_size
+        most_copied = min(rerun_from - hit, self._copies.room)
+        partial = self.prefixes.partial_hit(tokens, num_blocks, most_copied)
+        copied = range(hit, hit + partial.length)
+        start = min(copied.stop, rerun_from)
 
         tables = []
         num_missing = []
@@ -71,6 +76,8 @@ class CacheManager:
 
         for table, count in zip(tables, num_missing, strict=True):
             table += self.pool.allocate(count)
+        targets = {group: tables[group][num_blocks] for group in partial.blocks}
+        self._copies.copy(partial.blocks, targets, copied)
         allocation = Allocation(
             tokens,
             row,
@@ -78,7 +85,7 @@ class CacheManager:
             tables,
             self.prefixes.epoch,
             num_computed=start,
-            write_from=hit,
+            write_from=copied.stop,
             num_published=start // self.block_size,
             num_to_encode=num_to_encode,
         )
@@ -121,6 +128,7 @@ class CacheManager:
             for block in self.pool.allocate(count):
                 updates.append((group, row, len(table), block))
                 table.append(block)
+        self._note_writes(allocation, end)
         allocation.num_computed = end
         return updates
 
@@ -143,7 +151,7 @@ class CacheManager:
         for group, source in partial:
             [target] = self.pool.allocate(1)
             tables[group].append(target)
-            self._block_copies[target] = source
+            self._copies.copy_whole(source, target)
         adapter_slot = self.lora_slots.acquire(adapter)
         return replace(
             parent,
@@ -159,11 +167,19 @@ class CacheManager:
         self._release_tables(allocation.tokens, allocation.tables)
         self.lora_slots.release(allocation.adapter_slot)
 
-    def take_block_copies(self) -> dict[int, int]:
-        """Target to source. The next step must begin with them."""
-        copies = self._block_copies
-        self._block_copies = {}
+    def take_copies(self) -> Copies:
+        """The next step must make them."""
+        copies = self._copies
+        self._copies = Copies()
         return copies
+
+    def _note_writes(self, allocation: Allocation, end: int) -> None:
+        tokens = allocation.tokens
+        written = range(max(allocation.num_computed, allocation.write_from), end)
+        for policy, table in zip(self._policies, allocation.tables, strict=True):
+            first = policy.num_filled(tokens, written.start)
+            for block in table[first : policy.needed(tokens, end, end).stop]:
+                self._copies.note_write(block, allocation.row, written)
 
     def _release_tables(self, tokens: Tokens, tables: list[list[int]]) -> None:
         """The pool evicts the last first, so release by position: a hit needs every group.

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from octavo.engine.cache.bloom_filter import BloomFilter
+from octavo.engine.cache.branches import Branches
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import NULL_BLOCK
 
@@ -14,12 +15,14 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.bloom_filter = BloomFilter()
+        self.branches = Branches()
         self._holders = [0] * (num_blocks + 1)
         # A stack, so that memory which was touched before is used first.
         self._blank = list(range(num_blocks, NULL_BLOCK, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self._partial_keys: dict[int, list[bytes]] = {}  # by block, from before it was full
         self._scores_by_key: dict[bytes, TokenScores] = {}
 
     @property
@@ -33,6 +36,9 @@ class BlockPool:
         for block in blocks:
             self._holders[block] = 1
         return blocks
+
+    def block_of(self, key: bytes) -> int:
+        return self._block_by_key[key]
 
     def is_cached(self, key: bytes) -> bool:
         return key in self._block_by_key
@@ -65,17 +71,14 @@ class BlockPool:
                 continue
             if block in self._key_by_block:
                 self._evictable[block] = None
+            elif block in self._partial_keys:  # it saves too little to displace a full one
+                self._evictable[block] = None
+                self._evictable.move_to_end(block, last=False)
             else:
                 self._blank.append(block)
 
-    def publish(
-        self,
-        key: bytes,
-        block: int,
-        scores: TokenScores | None = None,
-        ancestors: Iterable[bytes] = (),
-    ) -> None:
-        """Make a block findable, with its own tokens' scores. The first block to a key wins.
+    def publish(self, key: bytes, block: int, ancestors: Iterable[bytes] = ()) -> None:
+        """Make a full block findable. The first block to a key wins.
 
         For `ancestors`, see `BloomFilter.add`.
         """
@@ -83,7 +86,16 @@ class BlockPool:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
             self.bloom_filter.add(key, ancestors)
-        if scores is not None and not self.prefix_scores([key], scores.top_k):
+
+    def publish_partial(self, key: bytes, block: int) -> None:
+        """The same for the tokens that a block has so far. Routers do not hear of it."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._partial_keys.setdefault(block, []).append(key)
+
+    def keep_scores(self, key: bytes, scores: TokenScores) -> None:
+        """Those of a published block's own tokens, unless it has as many alternatives already."""
+        if not self.prefix_scores([key], scores.top_k):
             self._scores_by_key[key] = scores
 
     def prefix_scores(self, keys: Iterable[bytes], top_k: int) -> list[TokenScores]:
@@ -98,14 +110,18 @@ class BlockPool:
 
     def forget_all(self) -> None:
         """Empty the prefix cache. Those who hold blocks keep them."""
-        for block in list(self._key_by_block):
+        for block in self._key_by_block.keys() | self._partial_keys.keys():
             self._forget(block)
 
     def _forget(self, block: int) -> None:
-        key = self._key_by_block.pop(block)
-        del self._block_by_key[key]
-        self.bloom_filter.remove(key)
-        self._scores_by_key.pop(key, None)
+        keys = self._partial_keys.pop(block, [])
+        if block in self._key_by_block:
+            keys.append(self._key_by_block.pop(block))
+            self.bloom_filter.remove(keys[-1])
+        for key in keys:
+            del self._block_by_key[key]
+            self.branches.discard(key)
+            self._scores_by_key.pop(key, None)
         if block in self._evictable:
             del self._evictable[block]
             self._blank.append(block)

@@ -1,6 +1,10 @@
 """Finds and publishes the blocks of all cache groups by their keys."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from octavo.engine.cache.allocation import Allocation
+from octavo.engine.cache.keys import Content
 from octavo.engine.cache.policies.interface import CachePolicy
 from octavo.engine.cache.pool import BlockPool
 from octavo.engine.cache.prompt_scores import PromptScores
@@ -8,6 +12,16 @@ from octavo.engine.cache.tokens import Tokens
 from octavo.engine.limits import Limits
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import NULL_BLOCK
+
+# Unrelated prompts begin alike too, and a token or two are not worth a copy in every layer.
+_FEWEST_AT_START = 4
+
+
+class PartialHit(NamedTuple):
+    """The beginning of a block. It is copied and not shared, since the sequence writes the rest."""
+
+    length: int  # in tokens
+    blocks: dict[int, int]  # by group
 
 
 class PrefixCache:
@@ -31,6 +45,9 @@ class PrefixCache:
         # Each group has its own KV for the same tokens. A suffix tells their keys apart, and leaves
         # them the one bit of the Bloom filter that routers look at.
         self._suffixes = [b"", *(b"/%d" % group for group in range(1, len(policies)))]
+        self._decoder_groups = [
+            index for index, group in enumerate(limits.cache_groups) if group.kind != "encoder"
+        ]
 
     def longest_hit(self, tokens: Tokens, rerun_from: int) -> int:
         """The most blocks after which every group can resume."""
@@ -45,6 +62,16 @@ class PrefixCache:
             group = (group + 1) % len(self._policies)
         return length
 
+    def partial_hit(self, tokens: Tokens, index: int, most: int) -> PartialHit:
+        """The longest beginning of a block, of at most `most` tokens, that every group has."""
+        fewest = 1 if index else _FEWEST_AT_START
+        for length, key in self._pool.branches.nearest(tokens.content(index)):
+            keys = {group: key + self._suffixes[group] for group in self._decoder_groups}
+            if min(length, most) >= fewest and all(map(self._pool.is_cached, keys.values())):
+                blocks = {group: self._pool.block_of(own) for group, own in keys.items()}
+                return PartialHit(min(length, most), blocks)
+        return PartialHit(0, {})
+
     def acquire(self, group: int, tokens: Tokens, indices: range) -> list[int]:
         """Hold all of these blocks of a group, or none if one is not cached."""
         keys = self._policies[group].keys(tokens)
@@ -58,6 +85,13 @@ class PrefixCache:
     def scores(self, tokens: Tokens, first_block: int, top_k: int) -> list[TokenScores]:
         """Block by block from `first_block`, for as long as they are cached."""
         return self._pool.prefix_scores(tokens.keys()[first_block:], top_k)
+
+    def partial_scores(self, tokens: Tokens, index: int, top_k: int) -> TokenScores | None:
+        """Those of the longest beginning of a block that has any."""
+        for length, key in self._pool.branches.nearest(tokens.content(index)):
+            for scores in self._pool.prefix_scores([key], top_k):
+                return scores.view(0, length, top_k)
+        return None
 
     def publish_encoder_blocks(self, allocation: Allocation) -> None:
         """Only an encoder's group has blocks that are filled before position 0."""
@@ -77,8 +111,23 @@ class PrefixCache:
         start = allocation.num_published * self._block_size
         for group, policy in enumerate(self._policies):
             indices = range(policy.num_filled(tokens, start), policy.num_filled(tokens, end))
-            self._publish(allocation, group, indices, scores if group == 0 else None)
+            self._publish(allocation, group, indices, scores)
         allocation.num_published = num_full
+
+    def publish_partial(self, allocation: Allocation, scores: PromptScores | None = None) -> None:
+        """Publish the block after those, as far as it is known. What is in it never changes."""
+        end = min(allocation.num_computed, len(allocation.tokens.ids))
+        index, length = divmod(end, self._block_size)
+        if not length or not self._enabled or allocation.epoch != self.epoch:
+            return
+        blocks = {group: allocation.tables[group][index] for group in self._decoder_groups}
+        if NULL_BLOCK in blocks.values():
+            return
+        content = allocation.tokens.content(index, end)
+        key = content.key()
+        for group, block in blocks.items():
+            self._pool.publish_partial(key + self._suffixes[group], block)
+        self._describe(key, content, index, scores)
 
     def reset(self) -> None:
         """Running sequences keep their blocks, but publish no more: their prefixes are stale."""
@@ -104,10 +153,18 @@ class PrefixCache:
         for index in indices:
             if table[index] == NULL_BLOCK:  # a short window left it before its tokens were known
                 continue
-            key = keys[index] + self._suffixes[group]
-            block_scores = None if scores is None else scores.of_block(index)
+            ancestors: Iterable[bytes] = ()
             if group == 0 and self._has_only_windows:
                 ancestors = (keys[earlier] for earlier in reversed(range(index)))
-                self._pool.publish(key, table[index], block_scores, ancestors)
-            else:
-                self._pool.publish(key, table[index], block_scores)
+            self._pool.publish(keys[index] + self._suffixes[group], table[index], ancestors)
+            if group == 0:
+                self._describe(keys[index], allocation.tokens.content(index), index, scores)
+
+    def _describe(
+        self, key: bytes, content: Content, index: int, scores: PromptScores | None
+    ) -> None:
+        """What is kept with a block of group 0: its tokens, to find it by, and their scores."""
+        self._pool.branches.add(key, content)
+        own_scores = None if scores is None else scores.of_block(index)
+        if own_scores is not None:
+            self._pool.keep_scores(key, own_scores)

@@ -11,22 +11,36 @@ class PromptScores:
     """
 
     def __init__(
-        self, first_block: int, cached: list[TokenScores], length: int, top_k: int, block_size: int
+        self,
+        first_block: int,
+        cached: list[TokenScores],
+        partial: TokenScores | None,
+        length: int,
+        top_k: int,
+        block_size: int,
     ) -> None:
-        """Blocks before `first_block` are not scored, and `cached` are those that follow."""
+        """Blocks before `first_block` are not scored. `cached` follow, and then `partial`."""
         self.top_k = top_k
         self._block_size = block_size
         self._first_block = first_block
-        self.first_missing = (first_block + len(cached)) * block_size  # a token's index
+        self._partial = partial
+        first_own = (first_block + len(cached)) * block_size
+        self.first_missing = first_own + len(partial or ())  # a token's index
         self._blocks = cached + [
             TokenScores.zeros(min(block_size, length - start), top_k)
-            for start in range(self.first_missing, length, block_size)
+            for start in range(first_own, length, block_size)
         ]
 
     def of_block(self, index: int) -> TokenScores | None:
         if index < self._first_block:
             return None
         return self._blocks[index - self._first_block]
+
+    def copy_partial(self) -> None:
+        """When the first span retires: they may have been only planned at admission."""
+        if self._partial is not None:
+            self.write(self.first_missing - len(self._partial), self._partial)
+            self._partial = None
 
     def write(self, first_token: int, scores: TokenScores) -> None:
         done = 0

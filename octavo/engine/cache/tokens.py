@@ -3,7 +3,7 @@
 import math
 from copy import copy
 
-from octavo.engine.cache.keys import encoder_keys, extend_keys
+from octavo.engine.cache.keys import Content, encoder_keys, extend_keys
 
 
 class Tokens:
@@ -39,6 +39,12 @@ class Tokens:
         if len(self._keys) < len(self.ids) // self._block_size:
             extend_keys(self._keys, self._root_key, self.ids, self._block_size)
         return self._keys
+
+    def content(self, index: int, end: int | None = None) -> Content:
+        """Of a block, as far as `ids` go, or up to the position `end` inside it."""
+        parent = self.keys()[index - 1] if index else self._root_key
+        start = index * self._block_size
+        return Content.of(parent, self.ids[start : end or start + self._block_size])
 
     def encoder_keys(self) -> list[bytes]:
         return encoder_keys(self._root_key, self.num_encoder_blocks)

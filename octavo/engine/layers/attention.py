@@ -58,6 +58,9 @@ class SelfAttention:
             if self.rotary.query_scales is not None:
                 queries *= self.rotary.query_scales[batch.positions]
         self.kernels.store_kv(keys, values, kv, batch.group_slots[cache.group])
+        if batch.copies is not None:
+            tokens, slots = batch.copies
+            self.kernels.store_kv(keys[tokens], values[tokens], kv, slots[cache.group])
         attended = self.kernels.attention(queries, kv, batch.group_layouts[cache.group], self.spec)
         return self.output(attended.flatten(1), batch)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from octavo.kernels.interface import KVCache, PagedLayout
+from octavo.kernels.interface import KVCache, PagedLayout, SharedPrefixes
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,9 @@ class Batch:
     max_query_length: int
     adapter_slots: Tensor | None = None  # [tokens], or -1; None if no token has an adapter
     virtual: tuple[Tensor, Tensor] | None = None  # where token ids are -1, and their embeddings
+    shared_prefixes: Tensor | None = None  # [groups, 3, spans + 1], the fields of `SharedPrefixes`
+    # Tokens whose KV other sequences need too: [copies] of them, and [groups, copies] slots, or -1.
+    copies: tuple[Tensor, Tensor] | None = None
 
     @cached_property
     def num_unpadded(self) -> Tensor:
@@ -45,9 +48,13 @@ class Batch:
 
     @cached_property
     def group_layouts(self) -> list[PagedLayout]:
-        return [
-            PagedLayout(self.query_starts, kv_lengths, tables, self.max_query_length)
-            for kv_lengths, tables in zip(
-                self.kv_lengths.unbind(), self.block_tables.unbind(), strict=True
-            )
-        ]
+        layouts = []
+        for group, tables in enumerate(self.block_tables):
+            shared = None
+            if self.shared_prefixes is not None:
+                members, starts, lengths = self.shared_prefixes[group]
+                shared = SharedPrefixes(members[:-1], starts, lengths[:-1])
+            kv_lengths = self.kv_lengths[group]
+            longest = self.max_query_length
+            layouts.append(PagedLayout(self.query_starts, kv_lengths, tables, longest, shared))
+        return layouts

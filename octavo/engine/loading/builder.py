@@ -39,7 +39,7 @@ class LayerBuilder:
     dtype: torch.dtype
     device: torch.device
     group: Group
-    quantization: Encoding | None = None  # for the blocks' projections and experts, if stored plain
+    quantization: Encoding | None = None  # for projections and experts that are stored plain
     expert_parallel: bool = False
 
     def with_dtype(self, dtype: torch.dtype) -> Self:
@@ -150,12 +150,14 @@ class LayerBuilder:
         self, name: str, count: int, size: int, *, tied: bool
     ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
+        # A small model's head is much of what a step reads. fp8 would cost it too much precision.
+        products = self._products("int8" if self.quantization == "int8" else None)
         if tied and HEAD not in self.checkpoint:
-            linear = self._products().linear([self._rows(name, Axis(count), size)], packed=False)
+            linear = products.linear([self._rows(name, Axis(count), size)], packed=False)
             embed = self._over_all_tokens(linear.rows, count)
         else:
             head = self._rows(HEAD.removesuffix(".weight"), Axis(count), size)
-            linear = self._products().linear([head])
+            linear = products.linear([head])
             embed = self.token_embedding(name, count, size)
         if self.group.size == 1:
             return embed, linear.unrounded

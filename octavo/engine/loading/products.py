@@ -89,7 +89,9 @@ class ProductBuilder:
     def _packing(self, part: Part, stored: StoredPacking | None) -> Packing | None:
         if stored is not None:
             return stored.packing_of(part.columns)
-        return None if self.quantization is None else Packing(self.quantization)
+        if self.quantization is None:
+            return None
+        return Packing(self.quantization, may_round_inputs=self.quantization == "int8")
 
     def _common_packing(self, experts: Sequence[Sequence[Part]]) -> Packing | None:
         """Runs may differ: GPTQ leaves an expert in plain order if few tokens calibrated it."""

@@ -46,6 +46,11 @@ class AdapterSlots:
         for site in self._sites.values():
             site.bank = None
 
+    def needs_new_bank(self, adapter: Adapter) -> bool:
+        assert adapter.weights is not None
+        sites = self._sites.items()
+        return any(site.bank is None and name in adapter.weights for name, site in sites)
+
     def load(self, slot: int, adapter: Adapter) -> None:
         """In place, and without waiting for the device."""
         assert adapter.weights is not None

@@ -6,13 +6,12 @@ spans. A step is padded to the next shape that has a graph.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
+from octavo.engine.runtime.fixed_batch import FixedBatch
 from octavo.engine.runtime.rows import BatchShape, Rows
 from octavo.engine.step import Spans
 
@@ -50,11 +49,9 @@ class StepGraphs:
         self._rows = rows
         self._decode_sizes = graph_sizes(min(rows.count, most_tokens))
         self._mixed_sizes = graph_sizes(most_tokens)[1:]
-        padding = rows.batch(Spans.of([]), self._shape(most_tokens, False, has_adapters))
-        tables = padding.block_tables
-        widest_tables = F.pad(tables, (0, rows.table_width - tables.shape[-1]))
-        self._inputs = replace(padding, block_tables=widest_tables)
-        one_token = forward(_front(self._inputs, self._shape(1, True, False)))
+        self._has_adapters = has_adapters
+        self._inputs = FixedBatch(rows, self._shape(most_tokens, False, has_adapters))
+        one_token = forward(self._inputs.front(self._shape(1, True, False)))
         self._hidden = one_token.new_empty((most_tokens, one_token.shape[1]))
         self._pool = torch.cuda.graph_pool_handle() if self._hidden.is_cuda else None
         # torch's default capture stream stays on whichever GPU was current at its first use.
@@ -63,7 +60,7 @@ class StepGraphs:
 
     def capture(self) -> None:
         shapes = set()
-        for adapters in {False, self._inputs.adapter_slots is not None}:
+        for adapters in {False, self._has_adapters}:
             shapes |= {self._shape(size, True, adapters) for size in self._decode_sizes}
             shapes |= {self._shape(size, False, adapters) for size in self._mixed_sizes}
         # Largest first, so that the smaller ones fit in the memory that it leaves in the pool.
@@ -82,11 +79,7 @@ class StepGraphs:
 
     def run(self, spans: Spans, shape: BatchShape) -> Tensor:
         """The result is valid until the next call."""
-        batch = self._rows.batch(spans, shape)
-        # A batch without adapters lacks the last tensor.
-        for fixed, fresh in zip(_tensors(self._inputs), _tensors(batch), strict=False):
-            front = tuple(slice(length) for length in fresh.shape)
-            fixed[front] = fresh
+        self._inputs.fill(spans, shape)
         self._replays[shape]()
         return self._hidden[: shape.tokens]
 
@@ -99,7 +92,7 @@ class StepGraphs:
         return BatchShape(tokens, min(tokens, self._rows.count), longest, has_adapters)
 
     def _capture(self, shape: BatchShape) -> Callable[[], None]:
-        batch = _front(self._inputs, shape)
+        batch = self._inputs.front(shape)
         hidden = self._hidden[: shape.tokens]
         forward = self._forward
 
@@ -114,35 +107,3 @@ class StepGraphs:
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
-
-
-def _tensors(batch: Batch) -> list[Tensor]:
-    tensors = [
-        batch.token_ids,
-        batch.positions,
-        batch.slots,
-        batch.query_starts,
-        batch.kv_lengths,
-        batch.block_tables,
-    ]
-    if batch.adapter_slots is not None:
-        tensors.append(batch.adapter_slots)
-    return tensors
-
-
-def _front(batch: Batch, shape: BatchShape) -> Batch:
-    """Views of the first tokens and spans."""
-    adapter_slots = None
-    if shape.has_adapters:
-        assert batch.adapter_slots is not None
-        adapter_slots = batch.adapter_slots[: shape.tokens]
-    return Batch(
-        token_ids=batch.token_ids[: shape.tokens],
-        positions=batch.positions[: shape.tokens],
-        slots=batch.slots[:, : shape.tokens],
-        query_starts=batch.query_starts[: shape.spans + 1],
-        kv_lengths=batch.kv_lengths[:, : shape.spans],
-        block_tables=batch.block_tables[:, : shape.spans],
-        max_query_length=shape.max_query_length,
-        adapter_slots=adapter_slots,
-    )

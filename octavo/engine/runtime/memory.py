@@ -6,10 +6,7 @@ import logging
 import math
 import platform
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 
 from octavo.engine.config import AT_LOAD, EngineConfig
@@ -19,6 +16,7 @@ from octavo.engine.loading.formats.quantized import QuantizedTensor
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.warmup import run_largest_steps
 from octavo.kernels.collectives import Group
+from octavo.kernels.host_memory import free_host_memory
 from octavo.kernels.packing import BITS
 
 logger = logging.getLogger("octavo")
@@ -27,7 +25,6 @@ _GPU_HEADROOM = 512 * 2**20  # for fragmentation, and for CUDA's context and NCC
 _MOST_FOR_GRAPH_DRIVER = 2**30  # a larger change in free memory is another process's
 _LORA_SHARE = 0.25  # of what the slots and the KV cache have between them
 _CACHED_TOKENS = 2**18  # room for prefixes, even if few and short sequences run at once
-_CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD = -1  # mallopt's parameters
 _M_MMAP_THRESHOLD = -3
 
@@ -43,7 +40,7 @@ def count_kv_blocks(
             remedy += ", set enable_lora=False"
             budget = _add_lora_slots(runner, config.max_loras, budget)
     else:
-        budget = int(_free_host_memory() * config.cpu_memory_utilization / runner.group.size)
+        budget = int(free_host_memory() * config.cpu_memory_utilization / runner.group.size)
         remedy = "raise cpu_memory_utilization"
     budget = _least_of_ranks(budget, runner.group, runner.device)
     caches = [layer.kv for layer in runner.layer_caches]
@@ -78,7 +75,7 @@ def check_weights_fit(needed: int, group: Group) -> None:
 
     The ranks share one host, so they need room for all shards. None loads before all have looked.
     """
-    free = _least_of_ranks(_free_host_memory(), group, torch.device("cpu"))
+    free = _least_of_ranks(free_host_memory(), group, torch.device("cpu"))
     if needed > free:
         raise ConfigError(
             f"the weights need at least {needed / 1e9:.1f} GB of memory,"
@@ -160,13 +157,3 @@ def _add_lora_slots(runner: Runner, wanted: int, budget: int) -> int:
     runner.adapters.reserve(count)
     release_memory()
     return budget - (count - 1) * slot_bytes
-
-
-def _free_host_memory() -> int:
-    free = psutil.virtual_memory().available
-    # In a container, the machine's figure is not ours. Without a limit, the file says "max".
-    with suppress(OSError, ValueError, KeyError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
-    return free

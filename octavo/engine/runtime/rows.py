@@ -10,8 +10,9 @@ from torch import Tensor
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.layers.batch import Batch
 from octavo.engine.request import Request
+from octavo.engine.runtime.shared_prefixes import MIN_SPANS, find_shared_prefixes
 from octavo.engine.runtime.transfer import upload, upload_indices
-from octavo.engine.step import NO_ADAPTER, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
+from octavo.engine.step import NO_ADAPTER, NULL_BLOCK, RowSetup, SlotCopy, Span, Spans, StepPlan
 
 _NO_SLOT = -1
 
@@ -51,6 +52,7 @@ class Rows:
         size = (len(groups), self.count + 1, self.table_width)
         self._tables = np.full(size, NULL_BLOCK, np.int32)
         self._encoder_groups = [i for i, group in enumerate(groups) if group.kind == "encoder"]
+        self._window_groups = [i for i, group in enumerate(groups) if group.kind == "window"]
 
     @property
     def has_encoder(self) -> bool:
@@ -72,6 +74,7 @@ class Rows:
         return bool((self._adapter_slots[spans.rows] != NO_ADAPTER).any())
 
     def batch(self, spans: Spans, shape: BatchShape | None = None) -> Batch:
+        is_padded = shape is not None
         shape = shape or self._unpadded_shape(spans)
         lengths = spans.lengths
         rows, positions = expand(spans.rows, spans.starts, lengths)
@@ -89,9 +92,11 @@ class Rows:
             slots[group] = _NO_SLOT
             kv_lengths[group] = self._encoder_lengths[span_rows]
         tables = self._used_tables(span_rows, kv_lengths)
-        row_of, position_of, slot_of, query_starts, kv_length_of, table_of = upload_indices(
-            self._device, rows, positions, slots, _starts(lengths), kv_lengths, tables
-        )
+        shared = self._shared_prefixes(tables, kv_lengths, lengths)
+        arrays = (rows, positions, slots, _starts(lengths), kv_lengths, tables, shared)
+        uploaded = upload_indices(self._device, *arrays)
+        row_of, position_of, slot_of, query_starts, kv_length_of, table_of, shared_of = uploaded
+        may_share = shape.spans >= MIN_SPANS if is_padded else shared.any()  # a graph serves both
         return Batch(
             token_ids=self.token_ids[row_of, position_of],
             positions=position_of,
@@ -102,7 +107,18 @@ class Rows:
             max_query_length=shape.max_query_length,
             adapter_slots=self._adapters_of(rows) if shape.has_adapters else None,
             virtual=None if self.has_encoder else self._virtual(spans),
+            shared_prefixes=shared_of if may_share else None,
         )
+
+    def copies(self, spans: Spans, slot_copies: list[SlotCopy]) -> tuple[Tensor, Tensor]:
+        """As `Batch` has them."""
+        groups, rows, positions, blocks = np.array(slot_copies).T
+        offsets = np.zeros(self.count, np.int32)
+        offsets[spans.rows] = spans.offsets
+        slots = np.full((len(self._tables), len(rows)), _NO_SLOT)
+        slots[groups, np.arange(len(rows))] = blocks * self.block_size + positions % self.block_size
+        token_of, slot_of = upload_indices(self._device, offsets[rows] + positions, slots)
+        return token_of, slot_of
 
     def encoder_batch(self, setups: list[RowSetup]) -> Batch:
         """The encoder's own attention borrows the blocks that it is about to fill.
@@ -155,6 +171,19 @@ class Rows:
         """[groups, spans, blocks], no wider than the longest span needs."""
         width = math.ceil(kv_lengths.max() / self.block_size)
         return self._tables[:, rows, :width]
+
+    def _shared_prefixes(
+        self, tables: np.ndarray, kv_lengths: np.ndarray, lengths: np.ndarray
+    ) -> np.ndarray:
+        """[groups, 3, spans + 1]. A window moves on, so its spans share nothing for long."""
+        shared = np.zeros((len(tables), 3, len(lengths) + 1), np.int32)
+        is_decoding = lengths == 1
+        if is_decoding.sum() >= MIN_SPANS:
+            for group in set(range(len(tables))).difference(self._window_groups):
+                shared[group] = find_shared_prefixes(
+                    tables[group], kv_lengths[group], is_decoding, self.block_size
+                )
+        return shared
 
     def _hide_virtual(self, token_ids: np.ndarray) -> np.ndarray:
         return np.where(token_ids < self._vocab_size, token_ids, -1)

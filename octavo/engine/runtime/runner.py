@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
 from octavo.engine.runtime.kv_cache import allocate_tensors, assign_layers, copy_blocks
+from octavo.engine.runtime.replays import StepReplays
 from octavo.engine.runtime.rows import Rows, expand
 from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.runtime.scoring import DeviceScores, score_tokens
@@ -26,7 +28,7 @@ from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import FAILED, Candidates, Spans, StepPlan, StepResult
 from octavo.kernels.collectives import Group
-from octavo.kernels.interface import CacheShape, Kernels, KVCache
+from octavo.kernels.interface import CacheShape, Kernels, KVCache, Recorder
 
 _LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**26}
 
@@ -79,7 +81,7 @@ class Runner:
         self.cache_groups: list[CacheGroup] = []
         self.caches: list[KVCache] = []
         self.layer_caches: list[LayerCache] = []  # each names one of `caches`
-        self.graphs: StepGraphs | None = None
+        self.graphs: StepGraphs | StepReplays | None = None
         self._encoder = model if isinstance(model, Encoder) else None
         self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
         self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
@@ -116,8 +118,14 @@ class Runner:
         self.graphs = StepGraphs(forward, self.rows, most_tokens, self.adapters.enabled)
         self.graphs.capture()
 
+    def record_steps(self) -> None:
+        """If the backend can. A recording holds no collective, so it is for one rank."""
+        if isinstance(self.kernels, Recorder) and self.group.size == 1:
+            forward = partial(self.model.forward, caches=self.layer_caches)
+            self.graphs = StepReplays(forward, self.kernels, self.rows, self.adapters.enabled)
+
     def free_graphs(self) -> None:
-        """From any thread. Nothing can run afterwards, unless they are captured again."""
+        """From any thread. No CUDA graph can run afterwards, unless they are captured again."""
         if self.graphs is not None:
             self.graphs.free()
 
@@ -153,17 +161,22 @@ class Runner:
         if self._encoder is not None and to_encode:
             self._encoder.encode(self.rows.encoder_batch(to_encode), self.layer_caches)
 
-        if self.graphs is not None:
+        if self.graphs is not None and not plan.slot_copies:
             shape = self.graphs.shape_for(plan.spans)
             if shape is not None:
                 return self.graphs.run(plan.spans, shape)
-        return self.model.forward(self.rows.batch(plan.spans), self.layer_caches)
+        batch = self.rows.batch(plan.spans)
+        if plan.slot_copies:
+            batch = replace(batch, copies=self.rows.copies(plan.spans, plan.slot_copies))
+        return self.model.forward(batch, self.layer_caches)
 
     def _prepare(self, plan: StepPlan) -> None:
         """Bring blocks, adapters and rows up to date."""
         if plan.block_copies:
             copy_blocks(self.caches, plan.block_copies)
         for slot, adapter in plan.adapters.items():
+            if isinstance(self.graphs, StepReplays) and self.adapters.needs_new_bank(adapter):
+                self.graphs.free()  # recordings skip the projections that had no bank
             self.adapters.load(slot, adapter)
         self.rows.update(plan)
         for setup in plan.setups:

@@ -80,7 +80,7 @@ class Sampler:
         reported = self._rows_of(logits, reporting, copy=bool(overwritten.any()))
 
         candidates = self._edit(logits, settings, rows, lengths, masks)
-        peaks, token_ids = logits.max(dim=-1)  # a NaN counts as the maximum
+        peaks, token_ids = self._kernels.best_tokens(logits)
 
         random = settings["temperature"] > 0
         if random.any():

@@ -182,6 +182,8 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     if with_graphs:
         runner.capture_graphs()
         warmup.check_graphs(runner)
+    if not on_gpu and not config.enforce_eager:
+        runner.record_steps()
     if not on_gpu:
         keep_freed_host_memory()
     return num_blocks

@@ -9,6 +9,7 @@ import torch
 from octavo.engine.errors import ConfigError
 from octavo.engine.request import Request
 from octavo.engine.runtime.runner import Runner
+from octavo.engine.runtime.shared_prefixes import MIN_SPANS
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.step import MAX_DRAFTED_PER_STEP, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
 from octavo.engine.structured import StructuredOutputsParams
@@ -29,6 +30,11 @@ def compile_kernels(runner: Runner) -> None:
         setup = _setup(runner, 0, end, _EVERY_KERNEL, encoder_length=length)
         plan = StepPlan(Spans.of([_span(0, end - length, end, samples=1)]), [setup])
         _run(runner, _with_adapter(runner, plan, rank=1))
+    if tuned_gpu and runner.rows.count >= MIN_SPANS:  # from then on, attention may share prefixes
+        rows = range(MIN_SPANS)
+        setups = [_setup(runner, row, max_length, _PLAIN, encoder_length=1) for row in rows]
+        spans = [_span(row, max_length - 1, max_length, samples=0) for row in rows]
+        _run(runner, StepPlan(Spans.of(spans), setups))
     if tuned_gpu and (runner.expert_layers or runner.weights.encodings()):
         _run(runner, _largest_plan(runner, max_logprobs=1))  # for the tiles of many rows
 

@@ -64,7 +64,10 @@ class PlanBuilder:
         scoring = sequence.scoring
         span = _start_span(sequence, allocation, end, reaches_end, len(draft))
         self._table_updates += self._cache.grow(allocation, span.end)
-        self._cache.prefixes.publish(allocation, None if scoring is None else scoring.scores)
+        scores = None if scoring is None else scoring.scores
+        self._cache.prefixes.publish(allocation, scores)
+        if start < sequence.tokens.prompt_length <= end:
+            self._cache.prefixes.publish_partial(allocation, scores)
         self.planned.append(PlannedSpan(sequence, span, reaches_end, draft, scoring))
         if reaches_end:
             sequence.scoring = None
@@ -86,13 +89,15 @@ class PlanBuilder:
             in_flight.num_spans += 1
             in_flight.num_tokens += 1
         spans = Spans.of([planned.span for planned in self.planned])
+        copies = self._cache.take_copies()
         return StepPlan(
             spans=spans.after_decodes(rows, positions),
             setups=self._setups,
             table_updates=self._table_updates,
             new_tokens=self._new_tokens,
             masks=self._masks,
-            block_copies=self._cache.take_block_copies(),
+            slot_copies=copies.slots,
+            block_copies=copies.blocks,
             adapters=self._cache.lora_slots.take_loads(),
         )
 

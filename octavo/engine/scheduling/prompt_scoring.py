@@ -24,23 +24,32 @@ class PromptScoring:
         self._first_block = request.first_scored // limits.block_size
         self._limits = limits
         self._cached: list[TokenScores] = []
+        self._partial: TokenScores | None = None  # the beginning of the block after those
 
     @property
     def num_reusable(self) -> int:
         """The leading tokens for which nothing is left to report."""
         if self._wants_logits:  # they are too large to cache
             return 0
-        return (self._first_block + len(self._cached)) * self._limits.block_size
+        num_blocks = self._first_block + len(self._cached)
+        return num_blocks * self._limits.block_size + len(self._partial or ())
 
     def look_up(self, prefixes: PrefixCache, tokens: Tokens) -> None:
         if self._top_k is not None:
             self._cached = prefixes.scores(tokens, self._first_block, self._top_k)
+            next_block = self._first_block + len(self._cached)
+            self._partial = prefixes.partial_scores(tokens, next_block, self._top_k)
 
     def begin(self) -> None:
         """Make room for the results. That waits for admission, because they can be large."""
         if self._top_k is not None:
             self.scores = PromptScores(
-                self._first_block, self._cached, self._length, self._top_k, self._limits.block_size
+                self._first_block,
+                self._cached,
+                self._partial,
+                self._length,
+                self._top_k,
+                self._limits.block_size,
             )
         if self._wants_logits:
             self.logits = np.empty((self._length, self._limits.vocab_size), np.float32)
@@ -54,6 +63,8 @@ class PromptScoring:
 
     def read(self, span: Span, reader: ResultReader) -> None:
         num_scored = span.score_until - span.score_from
+        if self.scores is not None:
+            self.scores.copy_partial()
         if self.scores is not None and num_scored:
             scores = reader.prompt_scores(num_scored, self.scores.top_k)
             self.scores.write(span.score_from + 1, scores)

@@ -241,6 +241,8 @@ class Scheduler:
         deltas[0].prompt_logits = prompt_logits
         if sequence.allocation is not None:
             self._cache.prefixes.publish(sequence.allocation)
+            if deltas[-1].finish_reason:  # a conversation's next turn begins with all of it
+                self._cache.prefixes.publish_partial(sequence.allocation)
         if deltas[-1].finish_reason:
             self._finish(sequence)
         return deltas

@@ -98,7 +98,7 @@ def every_feature(llm):
 
 def check_every_feature(folder, monkeypatch, **options):
     outputs, _ = compare(folder, every_feature, monkeypatch, **options)
-    assert [output.num_cached_tokens for output in outputs] == [0, 72, 84, 40, 0, 0, 72, 72]
+    assert [output.num_cached_tokens for output in outputs] == [0, 72, 86, 40, 0, 0, 72, 72]
     [drafted] = outputs[-1].outputs
     assert drafted.num_draft_tokens > drafted.num_accepted_tokens >= 6
 

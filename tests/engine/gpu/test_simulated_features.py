@@ -28,7 +28,7 @@ def chunking(llm):
     """Decodes beside a chunk that needs the prefill tile, and then the same from the cache."""
     outputs = generate(llm, random_prompts(1, 2, 26))
     [cached] = generate(llm, random_prompts(1, 2, 26)[2:])
-    assert cached.num_cached_tokens == 24
+    assert cached.num_cached_tokens == 25
     return [*outputs, cached]
 
 

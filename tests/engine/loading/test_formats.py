@@ -116,25 +116,36 @@ def test_quantized_experts_may_be_stored_fused(quantized, tmp_path):
     assert_matches(folder, plain)
 
 
+@pytest.fixture
+def weights_only(monkeypatch):
+    """test_int8.py covers the rounding of inputs."""
+    monkeypatch.setattr("octavo.kernels.cpu.dots.HAS_INT8_DOT", False)
+
+
 @pytest.mark.parametrize(
-    ("encoding", "model", "way"),
+    ("encoding", "model", "options"),
     [
-        ("int8", MODEL, "cpu"),
-        ("fp8", MODEL, "cpu"),
-        ("int8", "mixtral", "reference"),
-        pytest.param("int8", "qwen3-moe", "two ranks", marks=pytest.mark.slow),
+        ("int8", MODEL, {}),
+        ("fp8", MODEL, {}),
+        ("int8", "mixtral", WAYS["reference"]),
+        pytest.param(
+            "int8", "qwen3-moe", WAYS["two ranks"] | WAYS["reference"], marks=pytest.mark.slow
+        ),
     ],
 )
-def test_quantizing_at_load(tiny, quantized, encoding, model, way):
-    _, plain = quantized(model, f"{encoding} at load")
-    assert_matches(tiny(model), plain, quantization=encoding, **WAYS[way])
+def test_quantizing_at_load(tiny, tmp_path, weights_only, encoding, model, options):
+    modules = f"{PROJECTIONS}|lm_head" if encoding == "int8" else PROJECTIONS
+    _, plain = save_quantized(tiny(model), tmp_path, f"{encoding} at load", modules=modules)
+    assert_matches(tiny(model), plain, quantization=encoding, **options)
 
 
-def test_a_transposed_checkpoint_is_quantized_by_output(tiny, tmp_path):
+def test_a_transposed_checkpoint_is_quantized_by_output(tiny, tmp_path, weights_only):
     def round_blocks(weights):
         for name, weight in weights.items():
             if ".h." in name and weight.ndim == 2:
                 weights[name] = rounded_at_load("int8", weight.T)[1].T.contiguous()
+            elif "wte" in name:  # it is the head too
+                weights[name] = rounded_at_load("int8", weight)[1]
 
     plain = shutil.copytree(tiny("gpt2"), tmp_path / "plain")
     edit_weights(plain, round_blocks)

@@ -155,15 +155,14 @@ def test_the_first_weights_leave_no_trace(tiny, tmp_path, options, stored):
     assert generate(llm) == generate(engine(save(update, tiny("llama"), tmp_path / "new")))
 
 
-def test_onednn_multiplies_by_the_new_weights(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("octavo.kernels.cpu.linear.HAS_BFLOAT16", True)
-    monkeypatch.setattr("octavo.kernels.cpu.linear._BFLOAT16_ROWS", 2)
+def test_onednn_multiplies_by_the_new_weights(tiny, tmp_path, monkeypatch, as_with_amx):
+    monkeypatch.setattr("octavo.kernels.cpu.onednn.FEWEST_ROWS", 2)
     update = tensors_in(tiny("gpt2"), torch.float32, seed=1)
     new = save(update, tiny("gpt2"), tmp_path / "new")
-    llm = engine(tiny("gpt2"), dtype="bfloat16")
+    llm = engine(tiny("gpt2"), dtype="bfloat16", enforce_eager=True)
     generate(llm)
     load(llm._engine.runner.weights, update)
-    assert generate(llm) == generate(engine(new, dtype="bfloat16"))
+    assert generate(llm) == generate(engine(new, dtype="bfloat16", enforce_eager=True))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_largest_step_fills_the_budget_and_touches_no_real_block(runner, monkeyp
 @pytest.mark.parametrize("model", ["llama", "gemma3"])
 def test_the_pool_follows_free_memory(tiny, monkeypatch, model):
     block_bytes = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, slots, heads, head size, bytes
-    monkeypatch.setattr(memory, "_free_host_memory", lambda: 202 * block_bytes)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 202 * block_bytes)
     llm = LLM(tiny(model), device="cpu", cpu_memory_utilization=0.5)
     assert llm._engine.limits.num_kv_blocks == 100
     with pytest.raises(ConfigError, match="cpu_memory_utilization"):
@@ -63,7 +63,7 @@ def test_the_pool_follows_free_memory(tiny, monkeypatch, model):
 
 
 def test_weights_that_cannot_fit_are_not_loaded(tiny, monkeypatch):
-    monkeypatch.setattr(memory, "_free_host_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 1000)
     with pytest.raises(ConfigError, match="the weights need at least"):
         LLM(tiny("llama"), device="cpu")
 
@@ -83,7 +83,7 @@ def test_gpus_can_be_named(monkeypatch):
 
 def test_the_ranks_of_a_host_need_room_for_all_their_shards(monkeypatch):
     two_ranks = SimpleNamespace(size=2, gather=lambda free: [free, free])
-    monkeypatch.setattr(memory, "_free_host_memory", lambda: 6 * 10**9)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 6 * 10**9)
     memory.check_weights_fit(6 * 10**9, two_ranks)
     with pytest.raises(ConfigError, match=r"need at least 10\.0 GB of memory, but 6\.0 GB"):
         memory.check_weights_fit(10 * 10**9, two_ranks)

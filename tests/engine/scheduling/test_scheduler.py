@@ -1,7 +1,10 @@
 from dataclasses import fields
+from random import Random
 
 import pytest
 
+from octavo.bench.floor import count_unshared_tokens
+from octavo.bench.workloads import WORKLOADS
 from octavo.engine.cache.bloom_filter import bit_indices, unpack_bloom_filter
 from octavo.engine.cache.keys import extend_keys, root_key
 from octavo.engine.cache_groups import CacheGroup
@@ -20,7 +23,7 @@ MIXED = [CacheGroup("full", [0]), CacheGroup("window", [1], 32)]
 
 class Bench:
     def __init__(self, num_blocks=64, budget=512, groups=FULL):
-        limits = Limits(1000, 512, 4, 16, num_blocks, [], cache_groups=groups)
+        limits = Limits(30_000, 512, 4, 16, num_blocks, [], cache_groups=groups)
         self.scheduler = Scheduler(limits, max_num_seqs=8, token_budget=budget, prefix_caching=True)
         self.runner = FakeRunner(limits)
         self.plans = []
@@ -54,6 +57,53 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once():
     assert bench.runner.num_tokens_run == 65 + 3 * 2
 
 
+@pytest.mark.parametrize("groups", [FULL, WINDOWED, MIXED])
+@pytest.mark.parametrize("together", [True, False])
+def test_no_token_is_computed_twice_wherever_prompts_part(groups, together):
+    """The third parts from the second inside the block that the second copied from the first."""
+    prompts = [[*range(21), 100], [*range(18), *range(200, 206)], [*range(18), 200, 201, 300]]
+    bench = Bench(groups=groups)
+    for index, prompt in enumerate(prompts):
+        bench.add(str(index), prompt)
+        if not together:
+            bench.drain()
+    bench.drain()
+    assert len(bench.plans) == (1 if together else 3)
+    assert bench.runner.num_tokens_run == count_unshared_tokens(prompts)
+
+
+def test_a_partial_hit_that_is_evicted_for_its_own_copy_keeps_its_groups_apart():
+    """The fake runner checks whose KV each slot holds."""
+    bench = Bench(num_blocks=4, groups=MIXED)
+    bench.cached(range(100, 148))
+    bench.cached(range(10))
+    assert bench.cached(range(20)) == 10
+
+
+def test_a_step_copies_a_bounded_number_of_slots(monkeypatch):
+    monkeypatch.setattr("octavo.engine.cache.copies._MAX_SLOTS", 20)
+    bench = Bench()
+    bench.add("a", range(15), n=4)
+    bench.drain()
+    assert len(bench.plans[0].slot_copies) == 20
+
+
+def test_prompts_that_share_only_a_first_token_copy_nothing():
+    bench = Bench()
+    bench.cached([1, *range(10, 30)])
+    assert bench.cached([1, *range(40, 60)]) == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_choice_reruns_only_the_position_that_scores_its_first_token(seed):
+    prompts = [job.prompt for job in WORKLOADS["choices"].jobs(Random(seed))]
+    bench = Bench(num_blocks=256)
+    for index, prompt in enumerate(prompts):
+        bench.add(str(index), prompt, max_tokens=0, prompt_logprobs=0)
+    bench.drain()
+    assert bench.runner.num_tokens_run == count_unshared_tokens(prompts) + len(prompts) - 1
+
+
 def test_decoding_goes_on_while_a_long_prompt_is_chunked():
     bench = Bench(budget=10)
     bench.add("short", [1], max_tokens=20)
@@ -74,32 +124,32 @@ def test_the_least_recently_used_prefix_is_evicted_tail_first():
 
 def test_a_scorer_reruns_one_cached_position_with_its_write_off():
     bench = Bench()
-    bench.cached(range(33), prompt_logprobs=2)
+    bench.cached(range(32), prompt_logprobs=2)
     assert bench.cached(range(40), prompt_logprobs=2) == 32
     spans = bench.plans[-1].spans
     assert (spans.starts[0], spans.write_from[0], spans.ends[0]) == (31, 32, 40)
 
 
 @pytest.mark.parametrize(
-    ("stored", "wanted", "reused"), [(None, 0, 0), (1, 2, 0), (2, 1, 32), (2, None, 32)]
+    ("stored", "wanted", "reused"), [(None, 0, 0), (1, 2, 0), (2, 1, 39), (2, None, 39)]
 )
 def test_scores_are_reused_only_if_wide_enough(stored, wanted, reused):
     bench = Bench()
     bench.cached(range(40), prompt_logprobs=stored)
     assert bench.cached(range(40), prompt_logprobs=wanted) == reused
-    assert bench.cached(range(40), prompt_logprobs=wanted) == 32
+    assert bench.cached(range(40), prompt_logprobs=wanted) == 39
 
 
 def test_a_salt_keeps_caches_apart():
     bench = Bench()
-    assert [bench.cached(range(40), salt=salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 32]
+    assert [bench.cached(range(40), salt=salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 39]
 
 
 def test_generated_tokens_are_cached_for_the_next_turn():
     bench = Bench()
     bench.add("first", range(10), max_tokens=30)
     reply = [token for _ in range(30) for token in bench.step()[0].token_ids]
-    assert bench.cached([*range(10), *reply, 7]) == 32
+    assert bench.cached([*range(10), *reply, 7]) == 39
 
 
 def test_a_running_id_cannot_be_reused():
@@ -126,17 +176,17 @@ def test_what_began_before_a_reset_is_never_published(groups, params):
     # With its first block back, any stale ones after it would be found.
     assert bench.cached(range(17), prompt_logprobs=1) == 0
     assert bench.cached(range(70), prompt_logprobs=1) == 16
-    assert bench.cached(range(70), prompt_logprobs=1) == 64
+    assert bench.cached(range(70), prompt_logprobs=1) == 69
 
 
 @pytest.mark.parametrize("groups", [WINDOWED, MIXED])
 def test_a_prompt_far_beyond_the_window_still_hits(groups):
     bench = Bench(budget=24, groups=groups)
     assert bench.cached(range(260), max_tokens=50, prompt_logprobs=1) == 0
-    assert bench.cached(range(260)) == 256
-    assert bench.cached(range(260), prompt_logprobs=1) == 256
-    assert bench.cached(range(300)) == 256
-    assert bench.cached([*range(100), 0]) == 96
+    assert bench.cached(range(260)) == 259
+    assert bench.cached(range(260), prompt_logprobs=1) == 259
+    assert bench.cached(range(300)) == 260
+    assert bench.cached([*range(100), 0]) == 100
 
 
 def test_a_hit_ends_where_every_group_can_resume():

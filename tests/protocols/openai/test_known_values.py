@@ -126,7 +126,7 @@ def test_prompts_around_a_block_boundary_scored_twice(gpt2):
     for prompt in random_prompts(15, 16, 17, 32, 33):
         [cold], [warm] = (gpt2.generate(prompt, params) for _ in range(2))
         assert warm.prompt_logprobs == cold.prompt_logprobs
-        assert warm.num_cached_tokens == min(len(prompt) // 16 * 16, len(prompt) - 1)
+        assert warm.num_cached_tokens == len(prompt) - 1
         oracle.assert_logprobs_match(GPT2, warm)
 
 

@@ -33,7 +33,7 @@ async def test_a_command_reaches_both_ranks_or_fails_with_them(tiny, request):
     client = EngineClient(config, None)
     request.addfinalizer(client.close)
     [worker] = psutil.Process(client.process.pid).children()
-    assert [await cached_tokens(client) for _ in range(2)] == [0, 32]
+    assert [await cached_tokens(client) for _ in range(2)] == [0, 39]
 
     ping, reset = await asyncio.gather(client.control(Ping()), client.control(ResetCache()))
     assert ping == reset

@@ -20,6 +20,8 @@ FOR_USERS = [
 def imported_packages():
     packages = set()
     for path in (ROOT / "octavo").rglob("*.py"):
+        if path.name == "openvino_program.py":  # it runs in OpenVINO's own environment
+            continue
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 packages.update(alias.name.partition(".")[0] for alias in node.names)

@@ -35,12 +35,12 @@ def launch(plan: "ServeFile", address: str | None) -> None:
             if address is None:
                 _check_listeners(plan)
                 resources, has_chat = _prepare_machine(plan.applications[0].args)
-                logs = _start_private_ray(resources, stack)
+                logs = _start_private_ray(resources, plan, stack)
             else:
                 has_chat = False  # unknown, since only the cluster needs to see the model
                 logs = stack.enter_context(_connected(address, plan))
             stop_on_signals()  # Ray has put in a handler of its own
-            _start(plan, logs)
+            _start(plan, logs, is_private=address is None)
             with suppress(KeyboardInterrupt):
                 _announce(plan, logs, has_chat)
                 while True:
@@ -110,10 +110,12 @@ def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], bool]:
     return resources, fetched[0].can_chat
 
 
-def _start_private_ray(resources: dict[str, int], stack: ExitStack) -> str:
+def _start_private_ray(resources: dict[str, int], plan: "ServeFile", stack: ExitStack) -> str:
     """Returns the folder of its logs."""
     from octavo.cluster.local.embedded_ray import embedded_ray
+    from octavo.cluster.local.listener import offering_listener
 
+    stack.enter_context(offering_listener(plan.http_options))
     with stage("Starting Ray"):
         return stack.enter_context(embedded_ray(**resources))
 
@@ -169,7 +171,7 @@ def _fetch(model: "ModelConfig") -> _Fetched:
     return _Fetched(model.min_replicas * host_bytes, can_chat)
 
 
-def _start(plan: "ServeFile", logs: str) -> None:
+def _start(plan: "ServeFile", logs: str, is_private: bool) -> None:
     from ray import serve
 
     from octavo.cluster.application import build_app
@@ -180,8 +182,11 @@ def _start(plan: "ServeFile", logs: str) -> None:
     logging.getLogger("ray.serve").disabled = True  # in this process, it only narrates
     with stage(f"Loading {num_replicas} replica(s)"):
         try:
-            serve.start(plan.proxy_location, http_options=http.model_dump(exclude_none=True))
-            _check_serve_address(http.host, http.port)
+            if is_private:  # its gateways listen themselves
+                serve.start("Disabled")
+            else:
+                serve.start(plan.proxy_location, http_options=http.model_dump(exclude_none=True))
+                _check_serve_address(http.host, http.port)
             serve.run(build_app(application.args.model_dump()), name=application.name)
         except RuntimeError as error:
             # Serve reports a replica's whole traceback, which ends with the reason.

@@ -21,16 +21,23 @@ class Detokenizer:
         self._skip_special = skip_special
         self._window = list(context[-_MAX_CONTEXT:])
         self._emitted = self._decode(self._window)  # the window's text that the caller has
+        self._holds_bytes = self._emitted.endswith(_INCOMPLETE)
         self._shrink_window()
 
     def push(self, token_id: int) -> str:
         """The new text. Bytes are held back until their character is whole."""
         if self._skip_special and token_id in self._tokenizer.special_ids:
             return ""
+        text = self._tokenizer.fixed_text(token_id)
+        if text and not self._holds_bytes:  # nearly always, in today's tokenizers
+            self._window = [token_id]
+            self._emitted = text
+            return text
         self._window.append(token_id)
         text = self._decode(self._window)
         new_text = self._emit(text.rstrip(_INCOMPLETE))
-        if not text.endswith(_INCOMPLETE):
+        self._holds_bytes = text.endswith(_INCOMPLETE)
+        if not self._holds_bytes:
             self._shrink_window()
         return new_text
 

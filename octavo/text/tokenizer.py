@@ -57,6 +57,8 @@ class Tokenizer:
         decoder_types = _decoder_types(self._backend.decoder)
         self._is_byte_level = "ByteLevel" in decoder_types
         self.spells_any_byte = self._is_byte_level or "ByteFallback" in decoder_types
+        self._only_joins_bytes = decoder_types == {"ByteLevel"}
+        self._fixed_texts: dict[int, str] = {}
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
@@ -107,6 +109,13 @@ class Tokenizer:
             return str(self._backend.decode_batch([token_ids], skip_special_tokens)[0])
         text: str = self._backend.decode(token_ids, skip_special_tokens)
         return text
+
+    def fixed_text(self, token_id: int) -> str:
+        """What a token adds after any whole character. Empty if that may depend on its context."""
+        if token_id not in self._fixed_texts:
+            text = self.decode([token_id]) if self._only_joins_bytes else ""
+            self._fixed_texts[token_id] = "" if "\N{REPLACEMENT CHARACTER}" in text else text
+        return self._fixed_texts[token_id]
 
     def token_bytes(self, token_id: int, *, first: bool) -> bytes:
         """What a token adds to the text. Some tokenizers drop the space before the first word."""

@@ -13,6 +13,7 @@ from ipaddress import ip_address
 
 import httpx2 as httpx
 import openai
+import psutil
 import pytest
 import tritonclient.grpc as triton
 import trustme
@@ -21,7 +22,7 @@ from tritonclient.utils import InferenceServerException
 from octavo.bench.server import free_port
 from tests.support import application, oracle
 from tests.support.examples import examples, run
-from tests.support.local_server import client_for
+from tests.support.local_server import client_for, http_for
 from tests.support.names import SMOL
 from tests.support.ray_nodes import ENGINE
 from tests.support.serving import SERVE, is_alive, serving
@@ -117,7 +118,7 @@ def test_a_repeated_prefix_reaches_the_replica_that_holds_it(cluster, form):
     homes, cached = zip(*(send(prefix, 1) for prefix in prefixes), strict=True)
     assert (len(set(homes)), cached) == (2, (0, 0, 0, 0))
     for tail, index in enumerate([3, 3, 1, 0, 2, 0], start=2):
-        assert send(prefixes[index], tail) == (homes[index], 288)
+        assert send(prefixes[index], tail) == (homes[index], 300 if form == "ids" else 301)
 
 
 @pytest.mark.ray
@@ -146,6 +147,27 @@ def test_a_grpc_stream(cluster):
 
 
 @pytest.mark.ray
+def test_a_gateway_answers_as_serves_proxy_did(cluster):
+    with http_for(cluster[0]) as http:
+        assert http.get("/-/healthz").text == "success"
+        assert http.get("/-/routes").json() == {"/": "octavo"}
+        assert http.get("/health", headers={"X-Request-ID": "a"}).headers["x-request-id"] == "a"
+        assert http.get("/none").headers["x-request-id"] != http.get("/").headers["x-request-id"]
+
+
+@pytest.mark.ray
+async def test_a_call_waits_while_its_gateway_is_replaced(cluster):
+    _, server, processes = cluster
+    [gateway] = [p for p in filter(is_alive, processes) if "Gateway" in p.cmdline()[0]]
+    gateway.kill()
+    await eventually(lambda: not is_alive(gateway), bool)
+    async with client_for(cluster[0].base_url.port, openai.AsyncOpenAI) as client:
+        reply = await client.completions.create(model=SMOL, prompt="a", max_tokens=2)
+    assert reply.usage.completion_tokens == 2
+    processes += psutil.Process(server.pid).children(recursive=True)
+
+
+@pytest.mark.ray
 def test_every_connection_is_on_loopback(cluster):
     peers = [
         c.raddr.ip
@@ -163,7 +185,7 @@ async def test_ctrl_c_refuses_new_calls_and_loses_no_token(cluster):
     """The last test of this server."""
     client, server, processes = cluster
     port = client.base_url.port
-    engines = [p for p in filter(is_alive, processes) if ENGINE in p.cmdline()]
+    engines = [p for p in filter(is_alive, set(processes)) if ENGINE in p.cmdline()]
     streams = partial(run_streams, port, count=16, max_tokens=24)
     undisturbed = await streams()
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import httpx2 as httpx
 import openai
-import uvicorn
 
 from octavo.calls.catalog import Catalog
 from octavo.calls.progress import Progress
 from octavo.cluster.config.options import ServeConfig
+from octavo.cluster.gateway.http_server import HttpServer
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.local.listener import Listener
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.protocols.app import create_app
 from octavo.protocols.kserve.server import start_server
@@ -58,14 +59,15 @@ def local_server(model, serving=None, **options):
     served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
     catalog = Catalog([served])
     app = create_app(catalog, whole, lambda: metrics.cluster_text({"m": served.replica_set}, ()))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    servers = []
     started = threading.Event()
 
     async def serve(listener):
         service = InferenceService(catalog, Stops(lambda _: None))
         grpc = whole.grpc_port and await start_server(service, whole)
+        servers.append(HttpServer(app, Listener(listener, None, None), "octavo"))
         started.set()
-        await server.serve([listener])
+        await servers[0].task
         if grpc:
             await grpc.stop(0)
 
@@ -78,7 +80,7 @@ def local_server(model, serving=None, **options):
                 client.engine = engine
                 yield client
         finally:
-            server.should_exit = True
+            servers[0].stop_listening()
             thread.join()
             engine.close()
 

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
@@ -12,10 +13,12 @@ from octavo.calls.catalog import Catalog
 from octavo.calls.errors import DrainingError
 from octavo.cluster.config.options import ModelConfig, ServeConfig
 from octavo.cluster.gateway.backpressure import Backpressure
+from octavo.cluster.gateway.http_server import HttpServer
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.peers import Peers
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.cluster.gateway.served_model import ServedModel
+from octavo.cluster.local.listener import offered_listener
 from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.engine.commands import Command, Controllable, Reply
 from octavo.protocols.app import create_app
@@ -59,6 +62,16 @@ class Gateway:
 
             service = InferenceService(self._catalog, stops, self._drain)
             self._grpc = await start_server(service, config)
+        self._app = create_app(self._catalog, config, self._metrics_text, self._drain)
+        listener = offered_listener()
+        if listener is None:
+            self._app.add_middleware(Backpressure)
+        else:
+            self._http = HttpServer(self._app, listener, context.app_name)
+
+    async def check_health(self) -> None:
+        if hasattr(self, "_http") and self._http.task.done():
+            self._http.task.result()
 
     async def control(self, model: str, command: Command) -> Reply:
         """Have every rank of every replica of a model carry out a command."""
@@ -79,16 +92,19 @@ class Gateway:
 
     async def __del__(self) -> None:
         """Serve drains only the requests that it has seen."""
+        # Stop listening now, so that new connections reach the gateways that share the ports.
+        stopping: list[asyncio.Task[Any]] = []
+        if hasattr(self, "_http"):
+            self._http.stop_listening()
+            stopping.append(self._http.task)
         if hasattr(self, "_grpc"):
-            # Stop listening now, so that new connections reach the gateway that shares the port.
-            stopping = asyncio.create_task(self._grpc.stop(self._config.drain_timeout_s))
+            stopping.append(asyncio.create_task(self._grpc.stop(self._config.drain_timeout_s)))
+        if stopping:
             await self.drain()
-            await stopping
+            await asyncio.wait(stopping, timeout=_FLUSH_S)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = create_app(self._catalog, self._config, self._metrics_text, self._drain)
-        app.add_middleware(Backpressure)
-        return app
+        return self._app
 
     def _announce_stop(self, request_id: str) -> None:
         if self._peers is not None:

@@ -1,6 +1,7 @@
 """The gateway's side of single calls to one model's replicas."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, contextmanager
@@ -18,10 +19,11 @@ from octavo.calls.errors import (
     ReplicaLostError,
     UnavailableError,
 )
-from octavo.calls.progress import Progress
+from octavo.calls.progress import FeedMessage, Progress
 from octavo.calls.sizes import request_bytes
 from octavo.cluster.config.options import ModelConfig
-from octavo.cluster.gateway.silence import SilenceWatch
+from octavo.cluster.gateway.feeds import Feeds
+from octavo.cluster.gateway.silence import Addressed, SilenceWatch
 from octavo.cluster.routing.policy import RoutingInfo
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.commands import Command, Reply
@@ -47,6 +49,8 @@ class ReplicaPool:
         self._gateway = gateway
         self._handle = handle
         self._generate = ray_internals.streaming_handle(handle, "generate")
+        self._feed = ray_internals.streaming_handle(handle, "feed")
+        self._feeds = Feeds(self._read_feed)
         self._may_be_empty = config.min_replicas == 0
         engine = config.engine_config()
         self._block_size = engine.block_size
@@ -91,17 +95,22 @@ class ReplicaPool:
             raise UnavailableError(f"{command!r} did not reach the replica {min(missed)}")
         return Reply(ranks)
 
-    async def generate(
+    def generate(
         self, request: Request, timeout_s: float, send_slots: asyncio.Semaphore | None = None
     ) -> AsyncGenerator[Progress, None]:
         """Waits up to `timeout_s` to be routed. Closing this aborts the request.
 
         It holds one of its call's `send_slots` until a replica has acknowledged it.
         """
-        messages = self._exchange(request, timeout_s, acknowledge=send_slots is not None)
+        if send_slots is None:
+            return self._exchange(request, timeout_s, acknowledge=False)
+        return self._in_a_slot(self._exchange(request, timeout_s, acknowledge=True), send_slots)
+
+    async def _in_a_slot(
+        self, messages: AsyncGenerator[Progress, None], send_slots: asyncio.Semaphore
+    ) -> AsyncGenerator[Progress, None]:
         async with aclosing(messages), AsyncExitStack() as place:
-            if send_slots is not None:
-                await place.enter_async_context(send_slots)
+            await place.enter_async_context(send_slots)
             async for progress in messages:
                 await place.aclose()
                 if progress.deltas:
@@ -119,15 +128,31 @@ class ReplicaPool:
         policy = self.replica_set.policy
         joiner = wire.Joiner()
         try:
-            call = _calling(self._generate, packed, self._gateway, acknowledge, routing=routing)
-            with call as response:
+            with (
+                self._feeds.inbox() as inbox,
+                _calling(
+                    self._generate,
+                    packed,
+                    self._gateway,
+                    inbox.ticket,
+                    acknowledge,
+                    routing=routing,
+                ) as response,
+            ):
                 while piece := await self._silence.receive(anext(response, b""), routing, deadline):
                     progress: Progress | None = joiner.feed(piece)
                     if progress is None:
                         continue
                     if progress.deltas:
                         policy.prompt_done(routing, progress.num_steps)
-                    yield progress
+                    if progress.deltas or acknowledge:
+                        yield progress
+                    if progress.feed is not None:
+                        self._feeds.move(inbox, progress.feed)
+                        while deltas := await inbox.receive():
+                            yield Progress(progress.replica, progress.num_steps, deltas)
+                    elif progress.deltas and progress.deltas[-1].finish_reason is None:
+                        self._feeds.consider(progress.replica)
         except TimeoutError:
             if routing.is_sent:
                 policy.suspect(routing.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)
@@ -141,6 +166,12 @@ class ReplicaPool:
             raise translated from None
         finally:
             policy.end(routing)
+
+    async def _read_feed(self, replica: str, name: str) -> AsyncGenerator[FeedMessage, None]:
+        routing = Addressed(replica)
+        with _calling(self._feed, self._gateway, name, replica=replica) as response:
+            while packed := await self._silence.receive(anext(response, b""), routing, math.inf):
+                yield wire.unpack(packed)
 
     def _prepare(self, request: Request) -> tuple[RoutingInfo, bytes]:
         return RoutingInfo(request, self._block_size), wire.pack(request)
@@ -174,7 +205,7 @@ def _translated(error: Exception, is_accepted: bool) -> Exception:
             return ReplicaLostError(str(cause))
         case InvalidRequestError():  # this replica's cache may be smaller than the one checked
             return cause
-        case NoReplicaError():
+        case NoReplicaError() | ReplicaLostError():
             return cause
         case RayError() | RayServeException() | RpcError():
             return ReplicaLostError(f"the replica was lost ({type(cause).__name__})")

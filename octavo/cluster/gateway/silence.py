@@ -11,6 +11,15 @@ T = TypeVar("T")
 _CHECKS_PER_TIMEOUT = 10
 
 
+class Addressed:
+    """Stands for the `RoutingInfo` of a call that is meant for one replica."""
+
+    is_sent = True
+
+    def __init__(self, replica: str) -> None:
+        self.replica = replica
+
+
 class SilenceWatch:
     """Silence is per replica: a message about any request shows that it can be reached.
 
@@ -19,12 +28,12 @@ class SilenceWatch:
 
     def __init__(self, timeout_s: float) -> None:
         self._period_s = timeout_s / _CHECKS_PER_TIMEOUT
-        self._waiting: dict[RoutingInfo, tuple[asyncio.Timeout, float]] = {}
+        self._waiting: dict[RoutingInfo | Addressed, tuple[asyncio.Timeout, float]] = {}
         self._silent_checks: dict[str | None, int] = {}  # by replica
         self._timer: asyncio.TimerHandle | None = None
 
     async def receive(
-        self, message: Awaitable[T], routing: RoutingInfo, routing_deadline: float
+        self, message: Awaitable[T], routing: RoutingInfo | Addressed, routing_deadline: float
     ) -> T:
         """Raises `TimeoutError` on silence, or if the request is still unsent at the deadline."""
         if self._timer is None:

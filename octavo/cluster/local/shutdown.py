@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 _POLL_S = 0.05
-_QUIET_POLLS = 10  # a proxy with more to send refills an empty socket well within these
+_QUIET_POLLS = 10  # a gateway with more to send refills an empty socket well within these
 _LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 
@@ -29,7 +29,7 @@ def drain_gateways(application: str) -> float:
 
 
 def wait_until_sent(port: int, timeout_s: float) -> None:
-    """Serve's proxy holds what slow clients have not read yet, and stopping Ray would lose it."""
+    """A gateway holds the last of what slow clients have not read yet. Stopping Ray loses it."""
     deadline = time.monotonic() + timeout_s
     num_quiet = 0
     while num_quiet < _QUIET_POLLS:

@@ -43,7 +43,9 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True  # or Serve probes in a busy loop
         routing = pending_request.kwargs.get("routing")
         if routing is None:
-            return [candidate_replicas]
+            wanted = pending_request.kwargs.get("replica")
+            named = [each for each in candidate_replicas if each.replica_id.unique_id == wanted]
+            return [named or candidate_replicas]
         policy = replica_set_of(ray_internals.deployment_of(self)).policy
         routing.is_sent = False  # again, if a replica has turned it down
         pending_request.future.add_done_callback(partial(_note_sent, policy, routing))

@@ -78,8 +78,7 @@ class JsonArray:
 
 
 def _as_json(content: Any) -> bytes:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    return json.dumps(content, allow_nan=False, separators=(",", ":"), default=_as_list).encode()
+    return _ENCODER.encode(content).encode()
 
 
 def _bare_json(content: Any) -> bytes:
@@ -94,6 +93,10 @@ def _as_list(value: Any) -> Any:
     if isinstance(value, Iterator):
         return list(value)
     return value.tolist()
+
+
+# ASCII only: some clients also split lines at U+2028 and U+0085.
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_as_list)
 
 
 def _finite(array: np.ndarray) -> np.ndarray:

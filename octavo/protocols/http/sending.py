@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Protocol
 
 from fastapi.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Update
@@ -78,39 +78,52 @@ async def _send_stream(reply: StreamRenderer, model: Model, form: Format) -> Res
     except BaseException:
         running.cancel()
         raise
-    return _Stream(running, _events(reply, first, running, form), form.stream_media_type)
+    return _Stream(reply, first, running, form)
 
 
-class _Stream(StreamingResponse):
-    def __init__(self, running: RunningCall, events: AsyncIterator[bytes], media_type: str) -> None:
-        headers = _replica_header(running) | {"cache-control": "no-cache"}
-        super().__init__(events, 200, headers, media_type)
+class _Stream(Response):
+    """It does not watch for its client to leave. The server does, and cancels it."""
+
+    def __init__(
+        self, reply: StreamRenderer, first: Update, running: RunningCall, form: Format
+    ) -> None:
+        self.media_type = form.stream_media_type
+        self.status_code = 200
+        self.background = None
+        self.init_headers(_replica_header(running) | {"cache-control": "no-cache"})
+        self._reply = reply
+        self._first = first
         self._running = running
+        self._form = form
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Not in the generator, whose `finally` never runs if the client leaves before it starts.
         with self._running:
-            await super().__call__(scope, receive, send)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            try:
+                await self._send_updates(send)
+                closing = self._reply.closing_chunks()
+            except Exception as error:  # the status has been sent, but the body must not just stop
+                _, content = describe_error(error)
+                closing = [content]
+            last = b"".join(map(self._form.event, closing)) + self._form.end_of_stream
+            await send(_body(last, more=False))
 
-
-async def _events(
-    reply: StreamRenderer, first: Update, running: RunningCall, form: Format
-) -> AsyncIterator[bytes]:
-    update: Update | None = first
-    try:
+    async def _send_updates(self, send: Send) -> None:
+        reply = self._reply
+        update: Update | None = self._first
+        del self._first  # it may be large
         while update is not None:
             prompt_bytes = reply.prompt_output.total() if reply.has_unsent_prompt_output else 0
             if is_small(update.deltas, prompt_bytes):
-                yield b"".join(map(form.event, reply.chunks(update)))
+                await send(_body(b"".join(map(self._form.event, reply.chunks(update)))))
             else:
-                async for block in _blocks(_event_pieces(reply, update, form)):
-                    yield block
-            update = await anext(running, None)
-        closing = reply.closing_chunks()
-    except Exception as error:  # the status has been sent, but the body must not just stop
-        _, content = describe_error(error)
-        closing = [content]
-    yield b"".join(map(form.event, closing)) + form.end_of_stream
+                async for block in _blocks(_event_pieces(reply, update, self._form)):
+                    await send(_body(block))
+            update = await anext(self._running, None)
+
+
+def _body(content: bytes, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": content, "more_body": more}
 
 
 def _event_pieces(reply: StreamRenderer, update: Update, form: Format) -> Iterator[bytes]:

@@ -116,7 +116,11 @@ class Replies:
         shared, rest = divmod(len(request.prompt_token_ids), limits.block_size)
         total = shared + limits.blocks_for(len(request.encoder_token_ids))
         total += sum(limits.blocks_for(rest + len(each.token_ids)) for each in self._samples)
-        reused = limits.blocks_for(self._num_cached)
+        reused = self._num_cached // limits.block_size  # a block that is reused in part is a copy
+        if request.encoder_token_ids:
+            reused = limits.blocks_for(self._num_cached)
+        elif self._num_cached == len(request.prompt_token_ids) - 1:  # the last token always runs
+            reused = shared
         return total - reused, reused, total
 
 

@@ -21,6 +21,7 @@ class RequestStream:
         forget: Callable[[str], None],
     ) -> None:
         self.loop = asyncio.get_running_loop()
+        self.on_change: Callable[[], None] | None = None  # for a reader that does not wait itself
         self._request_id = request_id
         self._text = text
         self._abort = abort
@@ -34,16 +35,28 @@ class RequestStream:
     def exhausted(self) -> bool:
         return not self._unread and not self._text.unfinished
 
+    @property
+    def is_over(self) -> bool:
+        """Nothing more will arrive."""
+        return not self._text.unfinished or self._failure is not None
+
     def fail(self, reason: str) -> None:
         self._failure = reason
-        self._arrived.set()
+        self._notify()
 
     def push(self, delta: Delta) -> None:
         if self._text.push(delta):
             self._unread.append(delta)
-            self._arrived.set()
+            self._notify()
             if not self._text.unfinished:
                 self._ended.set()
+
+    def take(self) -> list[Delta]:
+        """What has piled up, if anything."""
+        deltas = coalesce(self._unread)
+        self._unread = []
+        self._arrived.clear()
+        return deltas
 
     async def gather(self, seconds: float) -> None:
         """Let tokens pile up, but not past the last one."""
@@ -72,9 +85,11 @@ class RequestStream:
             raise StopAsyncIteration
         if self._failure is None:
             await self._arrived.wait()
-            self._arrived.clear()
         if not self._unread:
             raise EngineLostError(str(self._failure))
-        deltas = coalesce(self._unread)
-        self._unread = []
-        return deltas
+        return self.take()
+
+    def _notify(self) -> None:
+        self._arrived.set()
+        if self.on_change is not None:
+            self.on_change()

@@ -13,7 +13,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from octavo.calls.progress import Progress
+from octavo.calls.progress import FeedMessage, Progress
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
@@ -62,9 +62,11 @@ _TYPES: tuple[type, ...] = (
     CacheGroup,
     ModelDescription,
     GenerationConfig,
+    FeedMessage,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}
+_BEGIN_WITH_DELTAS = (StepReport, FeedMessage)  # hundreds of them, which as plain rows pack in C
 _delta_as_row = attrgetter(*_FIELDS[Delta])
 
 _LARGE_ARRAY_BYTES = 2**16
@@ -154,10 +156,9 @@ def _pack_extension(value: Any, large: list[np.ndarray] | None) -> msgpack.ExtTy
     if isinstance(value, np.ndarray):
         return msgpack.ExtType(_CODES[np.ndarray], _pack_array(value, large))
     kind = type(value)
-    if kind is StepReport:  # hundreds of deltas, which as plain rows pack in C
-        values = [list(map(_delta_as_row, value.deltas)), value.stats]
-    else:
-        values = [getattr(value, name) for name in _FIELDS[kind]]
+    values = [getattr(value, name) for name in _FIELDS[kind]]
+    if kind in _BEGIN_WITH_DELTAS:
+        values[0] = list(map(_delta_as_row, values[0]))
     return msgpack.ExtType(_CODES[kind], pack(values, large))
 
 
@@ -166,9 +167,8 @@ def _unpack_extension(code: int, data: bytes, large: list[np.ndarray] | None) ->
     if kind is np.ndarray:
         return _unpack_array(data, large)
     values = unpack(data, large)
-    if kind is StepReport:
-        rows, stats = values
-        return StepReport(list(starmap(Delta, rows)), stats)
+    if kind in _BEGIN_WITH_DELTAS:
+        values[0] = list(starmap(Delta, values[0]))
     return kind(**dict(zip(_FIELDS[kind], values, strict=True)))
 
 

@@ -15,7 +15,9 @@ class ScalingPolicy:
             return 0, {}
         measured = context.aggregated_metrics or {}
         assert context.config is not None
-        num_replicas = context.total_num_requests / context.config.target_ongoing_requests
+        num_feeds = sum(measured.get("feeds", {}).values())  # Serve counts them as requests
+        num_requests = max(context.total_num_requests - num_feeds, min(num_feeds, 1))
+        num_replicas = num_requests / context.config.target_ongoing_requests
         for name, target in self._targets.items():
             total = sum(measured.get(name, {}).values())
             num_replicas = max(num_replicas, total / target)

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
@@ -20,16 +21,17 @@ from octavo.engine.loading import source
 from octavo.engine.request import Delta, Request
 from octavo.replicas.process import wire
 from octavo.replicas.process.client import EngineClient
+from octavo.replicas.process.request_stream import RequestStream
 from octavo.replicas.serve.adapter_store import AdapterStore, shared_storage
+from octavo.replicas.serve.feed import DELTAS_PER_MESSAGE, Feed
 from octavo.replicas.serve.placement import sharing_host_memory
 from octavo.text.tokenizer import load_tokenizer, torch_hidden
 
 logger = logging.getLogger("ray.serve")
 
-# Each chunk takes a millisecond from the cores of a CPU engine, so a busy one sends fewer.
+# Relaying a chunk takes time from the cores of a CPU engine, so a busy one sends fewer.
 _PAUSE_PER_STREAM_S = 0.01
 _LONGEST_PAUSE_S = 0.2
-_DELTAS_PER_MESSAGE = 64  # a gateway reads a message in one turn of its loop
 _KEEPALIVES_PER_TIMEOUT = 5
 
 
@@ -59,6 +61,7 @@ class Replica:
         self._fetches: dict[str, asyncio.Task[Adapter]] = {}  # by digest
         self._keepalive_s = silence_timeout_s / _KEEPALIVES_PER_TIMEOUT
         self._last_sent: dict[str, float] = {}  # by gateway
+        self._feeds: dict[str, Feed] = {}  # by gateway
         with torch_hidden():
             self._client = EngineClient(config, load_tokenizer(config))
         for name, path in lora_modules.items():  # only an engine knows whether they fit
@@ -68,7 +71,12 @@ class Replica:
             logger.warning("This replica holds GPUs, but runs on the CPU: torch sees none of them.")
 
     async def generate(
-        self, packed: bytes, gateway: str, acknowledge: bool = False, routing: Any = None
+        self,
+        packed: bytes,
+        gateway: str,
+        ticket: str,
+        acknowledge: bool = False,
+        routing: Any = None,
     ) -> AsyncIterator[bytes]:
         """Yields `Progress` in pieces. The routing info is for the router, and arrives empty.
 
@@ -96,11 +104,31 @@ class Replica:
                         deltas = await anext(stream)
                 except TimeoutError:
                     deltas = []
+                feed = self._feed_for(gateway, request, stream) if deltas else None
+                if feed is not None:
+                    with feed.carrying(ticket, stream) as released:
+                        for piece in self._messages(gateway, request, deltas, feed.name):
+                            yield piece
+                        await released.wait()
+                    continue
                 for piece in self._messages(gateway, request, deltas):
                     yield piece
-                if deltas and client.heartbeat.on_cpu and client.stats.num_running > 2:
-                    pause_s = client.stats.num_running * _PAUSE_PER_STREAM_S
-                    await stream.gather(min(pause_s, _LONGEST_PAUSE_S))
+                if deltas and self._pause_s():
+                    await stream.gather(self._pause_s())
+
+    async def feed(self, gateway: str, name: str, *, replica: str) -> AsyncIterator[bytes]:
+        """Yields `FeedMessage`s. The router reads `replica`; if it has gone, it picks another."""
+        if replica != self._name:
+            return
+        feed = Feed(name, self._keepalive_s, self._pause_s)
+        self._feeds[gateway] = feed
+        try:
+            async with aclosing(feed.messages()) as messages:
+                async for message in messages:
+                    yield wire.pack(message)
+        finally:
+            if self._feeds.get(gateway) is feed:
+                del self._feeds[gateway]
 
     async def control(self, packed: bytes) -> bytes:
         """From a `Command` to its `Reply`."""
@@ -122,7 +150,20 @@ class Replica:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         heartbeat = self._client.heartbeat
-        return {"queued_tokens": heartbeat.queued_tokens, "kv_usage": heartbeat.kv_usage}
+        load = {"queued_tokens": heartbeat.queued_tokens, "kv_usage": heartbeat.kv_usage}
+        return load | {"feeds": len(self._feeds)}
+
+    def _feed_for(self, gateway: str, request: Request, stream: RequestStream) -> Feed | None:
+        """Logits would hold up the other requests' tokens, and beams must arrive together."""
+        if stream.is_over or request.params.return_logits or request.params.beam_width:
+            return None
+        return self._feeds.get(gateway)
+
+    def _pause_s(self) -> float:
+        num_running = self._client.stats.num_running
+        if not self._client.heartbeat.on_cpu or num_running <= 2:
+            return 0
+        return min(num_running * _PAUSE_PER_STREAM_S, _LONGEST_PAUSE_S)
 
     async def _keepalives(
         self, gateway: str, request: Request, until: asyncio.Task[Any]
@@ -132,7 +173,9 @@ class Replica:
             for piece in self._messages(gateway, request, []):
                 yield piece
 
-    def _messages(self, gateway: str, request: Request, deltas: list[Delta]) -> Iterator[bytes]:
+    def _messages(
+        self, gateway: str, request: Request, deltas: list[Delta], feed: str | None = None
+    ) -> Iterator[bytes]:
         """Without deltas, a keepalive. One per gateway is enough, whichever request it is for."""
         now = time.monotonic()
         heard_recently = now - self._last_sent.get(gateway, 0) < self._keepalive_s
@@ -140,10 +183,12 @@ class Replica:
             return
         self._last_sent[gateway] = now
         # A search cannot resume with only some of its beams delivered.
-        size = request.params.beam_width or _DELTAS_PER_MESSAGE
+        size = request.params.beam_width or DELTAS_PER_MESSAGE
         for start in range(0, max(len(deltas), 1), size):
             part = deltas[start : start + size]
-            yield from wire.split(Progress(self._name, self._client.stats.num_steps, part))
+            moves_to = feed if start + size >= len(deltas) else None
+            num_steps = self._client.stats.num_steps
+            yield from wire.split(Progress(self._name, num_steps, part, moves_to))
 
     def _fetch(self, adapter: Adapter) -> asyncio.Task[Adapter]:
         """An adapter comes without its weights. A burst that needs new ones fetches them once."""

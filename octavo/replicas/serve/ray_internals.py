@@ -23,6 +23,7 @@ STREAMING = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # logits pass the default 4 MiB
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",  # collections need not walk what was imported
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
 }
 
@@ -43,13 +44,13 @@ def private_ray_defaults() -> dict[str, str]:
         # Every replica opens an internal port on all interfaces.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        # On a busy machine Serve would kill its own proxy for being slow to start.
+        # Where Serve has a proxy: on a busy machine, it would kill it for being slow to start.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
         # Nobody reads these here, and collecting them takes time from an engine on the CPU.
         "RAY_enable_metrics_collection": "0",
         "RAY_task_events_report_interval_ms": "0",
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-        **STREAMING,  # for Serve's proxy
+        **STREAMING,  # for that proxy
     }
 
 

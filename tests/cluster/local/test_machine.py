@@ -26,7 +26,7 @@ def test_all_replicas_of_a_machine_must_fit_at_once(tiny, monkeypatch):
         _fetch_all(ServeConfig.parse(args))
 
     size = Path(tiny("llama"), "model.safetensors").stat().st_size
-    monkeypatch.setattr("octavo.engine.runtime.memory._free_host_memory", lambda: 2 * size)
+    monkeypatch.setattr("octavo.engine.runtime.memory.free_host_memory", lambda: 2 * size)
     check(replicas=2)
     with pytest.raises(ConfigError, match="the weights need at least"):
         check(replicas=3)

@@ -9,23 +9,33 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cache
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from octavo.bench.setting import Setting
 from octavo.bench.timing import Output, Timed
-from octavo.bench.workloads import WORKLOADS, Job
+from octavo.bench.workloads import WORKLOADS, Job, warm_up_job
 
 # By the name that `--peer` takes.
 BASELINES = {
+    "openvino": "openvino",
+    "llama.cpp": "llama.cpp",
     "ctranslate2": "ctranslate2",
     "generate": "transformers generate",
     "batching": "transformers batching",
 }
 
-# transformers' continuous batching can neither score a prompt nor run an encoder.
-_CANNOT_RUN = {("transformers batching", "choices"), ("transformers batching", "seq2seq")}
+# The workloads and precisions that an engine lacks. `choices` scores, and `seq2seq` encodes.
+_CANNOT_RUN = {
+    "openvino": {"seq2seq"},
+    "llama.cpp": {"choices", "seq2seq"},
+    "ctranslate2": {"bfloat16"},  # on a CPU
+    "transformers generate": {"int8"},
+    "transformers batching": {"choices", "seq2seq", "int8"},
+}
 _LOGPROB_TOLERANCE = 1e-3
 
 
@@ -53,19 +63,22 @@ class _Run(NamedTuple):
 
 
 def measure(
-    workload: str, baselines: Sequence[str], model: str | None, seed: int, repeats: int
+    workload: str, baselines: Sequence[str], setting: Setting, seed: int, repeats: int
 ) -> list[Measurement]:
     """Octavo's comes first."""
-    model = model or WORKLOADS[workload].model
+    model = _model_of(workload, setting)
     jobs = WORKLOADS[workload].jobs(Random(seed))
-    engines = [name for name in ("octavo", *baselines) if (name, workload) not in _CANNOT_RUN]
+    engines = ["octavo", *(name for name in baselines if can_run(name, workload, setting))]
+    with fresh_process() as process:  # or a converter's memory would count as its engine's
+        folders = process.submit(_convert, engines, model, setting).result()
     runs: dict[str, list[_Run]] = {engine: [] for engine in engines}
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(fresh_process()) for engine in runs}
         for _ in range(repeats):
             for engine, process in processes.items():
-                runs[engine].append(process.submit(_run, engine, model, jobs).result())
-        floor_s = processes["octavo"].submit(_floor, model, jobs).result()
+                run = process.submit(_run, engine, folders.get(engine), setting, workload, jobs)
+                runs[engine].append(run.result())
+        floor_s = processes["octavo"].submit(_floor, model, setting, jobs).result()
 
     octavo_s = _median_seconds(runs["octavo"])
     octavo_outputs = runs["octavo"][0].outputs
@@ -86,14 +99,22 @@ def measure(
     return measurements
 
 
+def can_run(baseline: str, workload: str, setting: Setting) -> bool:
+    return _CANNOT_RUN[baseline].isdisjoint({workload, setting.precision})
+
+
 def fresh_process() -> ProcessPoolExecutor:
     """One that inherits no threads or memory from an earlier run."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def peak_resident_bytes() -> int:
+def peak_resident_bytes(who: int = resource.RUSAGE_SELF) -> int:
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return resource.getrusage(who).ru_maxrss * unit
+
+
+def _model_of(workload: str, setting: Setting) -> str:
+    return setting.model or WORKLOADS[workload].model
 
 
 def _median_seconds(runs: list[_Run]) -> float:
@@ -107,22 +128,37 @@ def _agree(a: Output, b: Output) -> bool:
 # The rest runs in the engines' processes. Only they import torch.
 
 
-def _run(engine: str, model: str, jobs: list[Job]) -> _Run:
-    run = _warm_engine(engine, model, generates=jobs[0].new_tokens > 0)
-    timed = run(jobs)
-    return _Run(timed.seconds, timed.outputs, peak_resident_bytes())
+def _convert(engines: list[str], model: str, setting: Setting) -> dict[str, Path]:
+    """The model in the form of each peer that is a program of its own."""
+    from octavo.bench.peers import llama_cpp, openvino
+
+    converters = {"openvino": openvino.export, "llama.cpp": llama_cpp.convert}
+    return {name: converters[name](model, setting) for name in engines if name in converters}
+
+
+def _run(
+    engine: str, folder: Path | None, setting: Setting, workload: str, jobs: list[Job]
+) -> _Run:
+    if folder is None:
+        run = _engine(engine, _model_of(workload, setting), setting)
+        run([warm_up_job(jobs)])
+        return _Run(*run(jobs), peak_resident_bytes())
+
+    from octavo.bench.peers import llama_cpp, openvino
+
+    program = openvino if engine == "openvino" else llama_cpp
+    timed: Timed = program.run(folder, setting, workload, jobs)
+    return _Run(*timed, peak_resident_bytes(resource.RUSAGE_CHILDREN))
 
 
 @cache
-def _warm_engine(engine: str, model: str, generates: bool) -> Callable[[list[Job]], Timed]:
+def _engine(engine: str, model: str, setting: Setting) -> Callable[[list[Job]], Timed]:
     from octavo.bench.engines import load
 
-    run = load(engine, model)
-    run([Job(list(range(100, 116)), 4 if generates else 0)])
-    return run
+    return load(engine, model, setting)
 
 
-def _floor(model: str, jobs: list[Job]) -> float:
+def _floor(model: str, setting: Setting, jobs: list[Job]) -> float:
     from octavo.bench.floor import floor_seconds
 
-    return floor_seconds(model, jobs)
+    return floor_seconds(model, jobs, setting)

@@ -6,22 +6,24 @@ from functools import partial
 
 from octavo.api.llm import LLM
 from octavo.bench import baselines
+from octavo.bench.setting import Setting
 from octavo.bench.timing import Output, Timed
 from octavo.bench.workloads import Job
 from octavo.calls.outputs import RequestOutput
 from octavo.engine.sampling_params import SamplingParams
 
 
-def load(engine: str, model: str) -> Callable[[list[Job]], Timed]:
-    """On the CPU, in float32."""
+def load(engine: str, model: str, setting: Setting) -> Callable[[list[Job]], Timed]:
+    """One of those that run in this process, on the CPU."""
     if engine == "octavo":
-        llm = LLM(model, dtype="float32", device="cpu", skip_tokenizer_init=True)
+        options = {"dtype": setting.dtype, "quantization": setting.quantization}
+        llm = LLM(model, device="cpu", skip_tokenizer_init=True, **options)
         return partial(run_octavo, llm)
     if engine == "ctranslate2":
-        from octavo.bench.ctranslate import CTranslate2  # an optional dependency
+        from octavo.bench.peers.ctranslate import CTranslate2  # an optional dependency
 
-        return CTranslate2(model).run
-    baseline = baselines.load_transformers(model, "float32")
+        return CTranslate2(model, setting.precision).run
+    baseline = baselines.load_transformers(model, setting.dtype)
     baseline.generation_config.eos_token_id = None
     if engine == "transformers generate":
         return partial(baselines.run_generate, baseline)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from octavo.bench.setting import Setting
 from octavo.bench.timing import seconds_of
 from octavo.bench.workloads import Job
 
@@ -14,7 +15,7 @@ from octavo.bench.workloads import Job
 _PROMPT_WEIGHTS = ("encoder.", "EncDecAttention.k", "EncDecAttention.v")
 
 
-def floor_seconds(model: str, jobs: list[Job]) -> float:
+def floor_seconds(model: str, jobs: list[Job], setting: Setting) -> float:
     """Matrix products at torch's best rate, or else one read of the stored weights per step.
 
     Shared prefixes count once. Attention and everything else count as free.
@@ -34,8 +35,12 @@ def floor_seconds(model: str, jobs: list[Job]) -> float:
 
     num_steps = max(job.new_tokens for job in jobs)
     stored_dtype = config.dtype or torch.float32
-    bytes_read = num_steps * (weights_per_output + head_weights) * stored_dtype.itemsize
-    return max(multiplications / _multiplications_per_s(), bytes_read / _bytes_per_s())
+    dtype: torch.dtype = getattr(torch, setting.precision)
+    bytes_per_weight = min(stored_dtype.itemsize, dtype.itemsize)
+    bytes_read = num_steps * (weights_per_output + head_weights) * bytes_per_weight
+    # Without instructions for a narrow type, float32 is the faster way to multiply it.
+    rate = max(map(_multiplications_per_s, {dtype, torch.float32}))
+    return max(multiplications / rate, bytes_read / _bytes_per_s())
 
 
 def count_unshared_tokens(prompts: list[list[int]]) -> int:
@@ -70,9 +75,10 @@ def _weights_per_token(config: Any) -> tuple[int, int]:
     return total, total
 
 
-def _multiplications_per_s() -> float:
-    square = torch.randn(2048, 2048)
-    return len(square) ** 3 / _best_time(lambda: square @ square)
+def _multiplications_per_s(dtype: torch.dtype) -> float:
+    square = torch.randn(1024, 1024).to(dtype)
+    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
+    return len(square) ** 3 / _best_time(lambda: multiply(square, square))
 
 
 def _bytes_per_s() -> float:

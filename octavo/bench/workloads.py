@@ -1,7 +1,7 @@
 """The five workloads on which CPU speed is stated.
 
-All are greedy, ignore end-of-sequence, run in float32, and hand every request at once to an engine
-whose prefix cache is empty. A seed always gives the same jobs.
+All are greedy, ignore end-of-sequence, and hand every request at once to an engine whose prefix
+cache is empty. A seed always gives the same jobs.
 """
 
 import math
@@ -30,6 +30,11 @@ class Workload(NamedTuple):
         while len(jobs) < num_jobs:
             jobs += self.jobs(Random(next(seeds)))
         return jobs[:num_jobs]
+
+
+def warm_up_job(jobs: list[Job]) -> Job:
+    """Short, of the same kind, and with no prefix of theirs."""
+    return Job(list(range(100, 116)), min(jobs[0].new_tokens, 4))
 
 
 def random_tokens(rng: Random, length: int) -> list[int]:

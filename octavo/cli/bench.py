@@ -3,11 +3,12 @@
 import inspect
 from pathlib import Path
 from random import Random
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
+from octavo.bench.setting import Setting
 from octavo.bench.suites import SUITES, load_suite
 from octavo.bench.workloads import WORKLOADS
 from octavo.cli.options import given_flags
@@ -31,8 +32,18 @@ def bench(
     peers: Annotated[bool, Option(help="Also run the baselines.")] = True,
     peer: Annotated[
         list[str] | None,
-        Option(help="Only this baseline: ctranslate2, generate or batching. May be repeated."),
+        Option(
+            help="Only openvino, llama.cpp, ctranslate2, generate or batching. May be repeated."
+        ),
     ] = None,
+    openvino: Annotated[
+        Path | None, Option(help="OpenVINO GenAI's virtual environment.", envvar="OCTAVO_OPENVINO")
+    ] = None,
+    llama_cpp: Annotated[
+        Path | None, Option(help="llama.cpp's source, once built.", envvar="OCTAVO_LLAMA_CPP")
+    ] = None,
+    dtype: Annotated[Literal["float32", "bfloat16"], Option(help="For all engines.")] = "float32",
+    quantization: Annotated[Literal["int8"] | None, Option(help="For all engines.")] = None,
     repeats: Annotated[int, Option(min=1, help="Runs of each; the median is reported.")] = 1,
     seed: Annotated[int, Option(help="Picks the workloads' prompts and lengths.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
@@ -69,6 +80,8 @@ def bench(
         name, *others = workload or ["mixed"]
         if others or repeats > 1:
             raise typer.BadParameter("--url runs one workload, once")
+        if dtype != "float32" or quantization:
+            raise typer.BadParameter("with --url, the server chooses --dtype and --quantization")
         chosen = WORKLOADS[name]
         jobs = chosen.jobs(Random(seed)) if requests is None else chosen.take(requests, seed)
         bench_server(Target(url, model, api_key, chat), jobs, rate, concurrency, plot, as_json)
@@ -78,8 +91,9 @@ def bench(
 
     if requests or rate or concurrency or chat:
         raise typer.BadParameter("--requests, --rate, --concurrency and --chat need --url")
-    baselines = choose_baselines(peer) if peers else []
-    bench_engines(workload or list(WORKLOADS), baselines, model, seed, repeats, plot, as_json)
+    setting = Setting(model, dtype, quantization, openvino, llama_cpp)
+    baselines = choose_baselines(peer, setting) if peers else []
+    bench_engines(workload or list(WORKLOADS), baselines, setting, seed, repeats, plot, as_json)
 
 
 def _run_suite(name: str, context: typer.Context) -> None:
@@ -89,7 +103,8 @@ def _run_suite(name: str, context: typer.Context) -> None:
     suite = load_suite(name)
     flags = given_flags(context)
     del flags["suite"]
-    flags.pop("api_key", None)  # it may come from the environment, and is meant for --url
+    for unrelated in ("api_key", "openvino", "llama_cpp"):  # they may come from the environment
+        flags.pop(unrelated, None)
     accepted = inspect.signature(suite).parameters
     for option in context.command.params:
         if option.name in flags and option.name not in accepted:

@@ -7,6 +7,7 @@ import transformers
 
 from octavo.bench import engines
 from octavo.bench.floor import count_unshared_tokens
+from octavo.bench.setting import Setting
 from octavo.bench.workloads import Job
 from tests.support.tiny_models import random_prompts
 
@@ -16,8 +17,8 @@ from tests.support.tiny_models import random_prompts
 )
 def test_octavo_and_its_baseline_do_the_same_work(tiny, model, new_tokens):
     jobs = list(map(Job, random_prompts(5, 30, 12), new_tokens))
-    _, ours = engines.load("octavo", tiny(model))(jobs)
-    _, theirs = engines.load("transformers generate", tiny(model))(jobs)
+    _, ours = engines.load("octavo", tiny(model), Setting())(jobs)
+    _, theirs = engines.load("transformers generate", tiny(model), Setting())(jobs)
     assert [len(output) for output in ours] == [
         job.new_tokens or len(job.prompt) - 1 for job in jobs
     ]

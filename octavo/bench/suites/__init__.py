@@ -19,6 +19,7 @@ SUITES = {
     "experts": "experts:experts",
     "quantization": "quantization:quantization",
     "serving": "serving:overhead",
+    "serving-path": "path:serving_path",
     "soak": "soak:soak",
     "stalls": "stalls:stalls",
     "routing": "routing:compare_strategies",

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from octavo.bench.comparison import fresh_process, peak_resident_bytes
+from octavo.bench.setting import Setting
 from octavo.bench.timing import seconds_of
 from octavo.bench.workloads import DECODER, WORKLOADS, Job
 from octavo.engine.errors import EngineError
@@ -147,7 +148,7 @@ def _step(scheduler: Scheduler) -> None:
 def _seconds_and_added_bytes(model: str, jobs: list[Job]) -> tuple[float, int]:
     from octavo.bench.engines import load
 
-    run = load("octavo", model)
+    run = load("octavo", model, Setting())
     before = psutil.Process().memory_info().rss
     seconds = run(jobs).seconds
     return seconds, peak_resident_bytes() - before

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from octavo.bench import baselines, engines
 from octavo.bench.comparison import fresh_process, peak_resident_bytes
+from octavo.bench.setting import Setting
 from octavo.bench.timing import Timed
 from octavo.bench.workloads import WORKLOADS, Job
 from octavo.engine.loading.files import ModelFiles
@@ -107,4 +108,4 @@ def _run_octavo(model: str, jobs: list[Job]) -> Timed:
 
 @cache
 def _load_octavo(model: str) -> Callable[[list[Job]], Timed]:
-    return engines.load("octavo", model)
+    return engines.load("octavo", model, Setting())

@@ -1,4 +1,4 @@
-"""CTranslate2 as a baseline, in float32."""
+"""CTranslate2 as a baseline."""
 
 import tempfile
 
@@ -12,7 +12,7 @@ from octavo.bench.workloads import Job
 
 
 class CTranslate2:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, precision: str) -> None:
         silence_transformers()
         self._translates = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -20,7 +20,7 @@ class CTranslate2:
         with tempfile.TemporaryDirectory() as folder:
             ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
             self._engine = kind(
-                folder, compute_type="float32", intra_threads=torch.get_num_threads()
+                folder, compute_type=precision, intra_threads=torch.get_num_threads()
             )
 
     def run(self, jobs: list[Job]) -> Timed:

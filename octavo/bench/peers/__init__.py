@@ -1,0 +1,1 @@
+"""Other engines, which `octavo bench` runs if they are installed."""

@@ -4,7 +4,6 @@ A row becomes a block of 32-bit words for every `GROUP` inputs: their codes, the
 integer that takes the weights' zero back out. A weight's word holds four inputs of one output.
 """
 
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +23,11 @@ from octavo.kernels.cpu.program import NO_FLOATS, NO_INDICES, Operation, Share, 
 from octavo.kernels.cpu.tile_code import (
     Operands,
     add_dots,
+    begin_sums,
     offset,
-    output_vector,
     panel_rows,
     prefetch_step,
+    store_sums,
 )
 from octavo.kernels.cpu.vectors import BYTE, FLOATS, INT32, INT64, LANES, WORDS, splat
 from octavo.kernels.packing import MIDDLES, Packed
@@ -37,6 +37,7 @@ PER_WORD = 4
 _SCALE = GROUP // PER_WORD  # places in a block
 _CORRECTION = _SCALE + 1
 BLOCK_WORDS = _CORRECTION + 1
+MAX_INT8_SUMS = 12 if vectors.HAS_AVX512 else 4  # each takes a register of floats too
 _BYTES = ir.VectorType(BYTE, LANES)
 
 
@@ -139,12 +140,8 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 def emit_int8_tile(builder: Any, height: int, width: int, operands: Operands) -> None:
-    """For each group, out += scale * the exact sum in integers. Only those fit in registers."""
-    cells = list(product(range(height), range(width)))
-    targets = {cell: output_vector(builder, operands[:2], *cell) for cell in cells}
-    with builder.if_then(cgutils.is_null(builder, operands.accumulate)):
-        for target in targets.values():
-            builder.store(FLOATS(None), target, align=4)
+    """For each group, out += scale * the exact sum in integers."""
+    totals = begin_sums(builder, operands, height, width)
 
     def broadcast(block: Any, row: int, place: int) -> Any:
         own = offset(builder, block, row, operands.left_stride)
@@ -154,7 +151,7 @@ def emit_int8_tile(builder: Any, height: int, width: int, operands: Operands) ->
     with cgutils.for_range(builder, builder.udiv(operands.depth, INT64(GROUP))) as group:
         block = builder.gep(operands.left, [builder.mul(group.index, INT64(BLOCK_WORDS))])
         sums = {}
-        for row, panel in cells:
+        for row, panel in totals:
             correction = broadcast(block, row, _CORRECTION)
             sums[row, panel] = cgutils.alloca_once_value(builder, correction)
         with cgutils.for_range(builder, steps) as loop:
@@ -168,6 +165,6 @@ def emit_int8_tile(builder: Any, height: int, width: int, operands: Operands) ->
             scale = builder.bitcast(broadcast(block, row, _SCALE), FLOATS)
             for panel in range(width):
                 own = builder.sitofp(builder.load(sums[row, panel]), FLOATS)
-                before = builder.load(targets[row, panel], align=4)
-                after = vectors.multiply_add(builder, scale, own, before)
-                builder.store(after, targets[row, panel], align=4)
+                total = vectors.multiply_add(builder, scale, own, builder.load(totals[row, panel]))
+                builder.store(total, totals[row, panel])
+    store_sums(builder, operands, totals)

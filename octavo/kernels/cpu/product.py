@@ -63,23 +63,33 @@ def product(boxed: Pointer, share: Share) -> None:
     sums = args.scratch + share.number * SCRATCH_SIZE
     blocks = _blocks(args.starts, args.num_experts, args.rows)
     total = len(blocks) * args.num_panels
-    first = 0
-    while first < total:
-        # Threads take panels as they go, and ever fewer, so that they finish together.
-        remaining = total - fetch_add(share.counter, 0)
-        count = remaining // (2 * share.total)
-        count = max(count - count % _GROUP_PANELS, _GROUP_PANELS)
-        first = fetch_add(share.counter, count)
-        last = min(first + count, total)
-        while first < last:
-            index, panel = divmod(first, args.num_panels)
-            expert, start, num_rows = blocks[index]
-            num_panels = min(_GROUP_PANELS, last - first, args.num_panels - panel)
-            first += num_panels
-            left = (args.x + start * args.x_stride, args.x_stride)
-            place = (expert, expert * args.num_panels + panel)
-            _multiply(args.weight, sums, left, place, (num_rows, num_panels, args.depth))
-            _finish(boxed, sums, range(start, start + num_rows), place[1], num_panels)
+    first, last = _draw(share, total)
+    while first < last:
+        index, panel = divmod(first, args.num_panels)
+        expert, start, num_rows = blocks[index]
+        num_panels = min(_GROUP_PANELS, last - first, args.num_panels - panel)
+        panel += expert * args.num_panels
+        first += num_panels
+        if first == last:  # already, so that the next panels can be fetched meanwhile
+            first, last = _draw(share, total)
+        coming = panel
+        if first < last:
+            index, coming = divmod(first, args.num_panels)
+            coming += blocks[index, 0] * args.num_panels
+        left = (args.x + start * args.x_stride, args.x_stride)
+        place = (expert, panel, coming)
+        _multiply(args.weight, sums, left, place, (num_rows, num_panels, args.depth))
+        _finish(boxed, sums, range(start, start + num_rows), panel, num_panels)
+
+
+@helper
+def _draw(share: Share, total: int) -> tuple[int, int]:
+    """Threads take panels as they go, and ever fewer, so that they finish together."""
+    remaining = total - fetch_add(share.counter, 0)
+    count = remaining // (2 * share.total)
+    count = max(count - count % _GROUP_PANELS, _GROUP_PANELS)
+    first = fetch_add(share.counter, count)
+    return first, min(first + count, total)
 
 
 @helper
@@ -103,7 +113,7 @@ def _blocks(starts: Pointer, num_experts: int, num_rows: int) -> np.ndarray:
 
 
 def _multiply(weight: Any, sums: Pointer, left: Any, place: Any, size: Any) -> None:
-    """`place` is the expert, and the first panel among those of all experts."""
+    """`place` is the expert, and this call's and the next one's first panel among all experts'."""
     raise NotImplementedError("only compiled code calls it")
 
 
@@ -114,12 +124,17 @@ def _multiply_by_type(weight: Any, *_: Any) -> Any:
 
 def _multiply_tiled(weight: Tiled, sums: Pointer, left: Any, place: Any, size: Any) -> None:
     x, x_stride = left
-    _, panel = place
+    _, panel, coming = place
     num_rows, num_panels, depth = size
     start = weight.panels + panel * weight.panel_stride
     for piece, done in enumerate(range(0, depth, GROUP_DEPTH)):
         right = start + piece * weight.right_step
-        ahead = right + _PREFETCH_STEPS * weight.row_stride
+        if num_rows < TILE_ROWS:  # each value is used at once, so memory never idles
+            ahead = right + _PREFETCH_STEPS * weight.row_stride
+        elif done + GROUP_DEPTH < depth:
+            ahead = right + weight.right_step
+        else:
+            ahead = weight.panels + coming * weight.panel_stride
         multiply(
             weight.tile,
             (sums, _GROUP_WIDTH),
@@ -131,7 +146,7 @@ def _multiply_tiled(weight: Tiled, sums: Pointer, left: Any, place: Any, size: A
 
 
 def _multiply_quantized(weight: Quantized, sums: Pointer, left: Any, place: Any, size: Any) -> None:
-    expert, panel = place
+    expert, panel, _ = place
     out = (sums, intp(_GROUP_WIDTH))
     multiply_packed(out, left, (weight, expert, panel), size, sums + _SUMS_SIZE)
 

@@ -7,7 +7,7 @@ dot products. Each output is summed in order of depth whatever the tile's shape,
 independent of the batch, to the last bit.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from octavo.kernels.cpu import dots
-from octavo.kernels.cpu.int8_rows import emit_int8_tile
+from octavo.kernels.cpu.int8_rows import MAX_INT8_SUMS, emit_int8_tile
 from octavo.kernels.cpu.jit import (
     POINTERS,
     Pointer,
@@ -89,6 +89,7 @@ def _multiply(boxed: Pointer) -> None:
                 right_stride,
                 panel_stride,
                 ahead + panel * panel_stride,
+                row // TILE_ROWS,
                 depth,
                 accumulate,
             )
@@ -103,13 +104,10 @@ def _largest_tile(_: Any, operands: Any, rows: Any, panels: Any) -> Any:
 
     def build(_: Any, builder: Any, __: Any, args: Any) -> Any:
         values = Operands(*cgutils.unpack_tuple(builder, args[0]))
-
-        def emit(height: int, width: int) -> None:
-            if kinds.right.dtype == types.uint8:
-                emit_int8_tile(builder, height, width, values)
-            else:
-                emit_float_tile(builder, height, width, values, elements)
-
+        if kinds.right.dtype == types.uint8:
+            emit = partial(emit_int8_tile, builder, operands=values)
+            return largest_that_fits(builder, args[1], args[2], emit, MAX_INT8_SUMS)
+        emit = partial(emit_float_tile, builder, operands=values, elements=elements)
         return largest_that_fits(builder, args[1], args[2], emit)
 
     return types.intp(operands, types.intp, types.intp), build

@@ -13,7 +13,7 @@ from octavo.kernels.cpu.vectors import FLOATS, INT32, INT64, LANES
 TILE_ROWS = 6
 
 # How many LANES-wide sums a tile of several panels can keep in registers, beside its operands.
-_MAX_ACCUMULATORS = 24 if vectors.HAS_AVX512 else 4
+MAX_SUMS = 24 if vectors.HAS_AVX512 else 4
 
 _PREFETCH_BYTES = 1024
 _UNROLL = 4
@@ -32,16 +32,17 @@ class Operands(NamedTuple):
     right_stride: Any
     panel_stride: Any
     ahead: Any  # panels like these, to prefetch; `right` itself if that is in the cache
+    turn: Any  # how many tiles of rows have passed over these panels
     depth: Any
     accumulate: Any
 
 
 def largest_that_fits(
-    builder: Any, rows: Any, panels: Any, emit: Callable[[int, int], None]
+    builder: Any, rows: Any, panels: Any, emit: Callable[[int, int], None], max_sums: int = MAX_SUMS
 ) -> Any:
     """Emit every tile, and run the widest of `rows` and at most `panels`. Gives its width."""
     heights = range(TILE_ROWS, 0, -1)
-    shapes = [(height, width) for height in heights for width in _tile_widths(height)]
+    shapes = [(height, width) for height in heights for width in _tile_widths(height, max_sums)]
     done = builder.append_basic_block()
     with builder.goto_block(done):
         covered = builder.phi(INT64)
@@ -59,10 +60,10 @@ def largest_that_fits(
     return covered
 
 
-def _tile_widths(height: int) -> tuple[int, ...]:
+def _tile_widths(height: int, max_sums: int) -> tuple[int, ...]:
     """In panels: the widest tile whose sums fit in registers, then one for what is left over."""
     for width in (4, 2):
-        if height * width <= _MAX_ACCUMULATORS:
+        if height * width <= max_sums:
             return width, 1
     return (1,)
 
@@ -72,13 +73,7 @@ def emit_float_tile(
 ) -> None:
     """Emit the loop over the depth for `height` rows and `width` panels, unrolled over both."""
     left_element, element = elements
-    cells = list(product(range(height), range(width)))
-    targets = {cell: output_vector(builder, operands[:2], *cell) for cell in cells}
-    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-    with builder.if_then(cgutils.is_not_null(builder, operands.accumulate)):
-        for cell in cells:
-            builder.store(builder.load(targets[cell], align=4), sums[cell])
-
+    sums = begin_sums(builder, operands, height, width)
     per_word = 2 if element == types.uint32 else 1
 
     def emit_step(operands: Operands, step: Any) -> None:
@@ -111,9 +106,23 @@ def emit_float_tile(
     with cgutils.for_range(builder, steps, start=unrolled) as loop:
         prefetch_step(builder, operands, loop.index, height, width)
         emit_step(operands, loop.index)
+    store_sums(builder, operands, sums)
 
-    for cell in cells:
-        builder.store(builder.load(sums[cell]), targets[cell], align=4)
+
+def begin_sums(builder: Any, operands: Operands, height: int, width: int) -> Sums:
+    """At zero, or else at what `out` holds."""
+    cells = product(range(height), range(width))
+    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
+    with builder.if_then(cgutils.is_not_null(builder, operands.accumulate)):
+        for cell, variable in sums.items():
+            target = output_vector(builder, operands[:2], *cell)
+            builder.store(builder.load(target, align=4), variable)
+    return sums
+
+
+def store_sums(builder: Any, operands: Operands, sums: Sums) -> None:
+    for cell, variable in sums.items():
+        builder.store(builder.load(variable), output_vector(builder, operands[:2], *cell), align=4)
 
 
 def panel_rows(builder: Any, operands: Operands, step: Any, width: int) -> list[Any]:
@@ -124,7 +133,13 @@ def panel_rows(builder: Any, operands: Operands, step: Any, width: int) -> list[
 
 def prefetch_step(builder: Any, operands: Operands, step: Any, height: int, width: int) -> None:
     ahead = operands.ahead
-    if height == TILE_ROWS:  # it has no registers to spare for more addresses
+    if height == TILE_ROWS:
+        # Memory would idle while many rows pass over the same panels. So their tiles take turns
+        # to fetch one panel of `ahead`. They have no registers for more addresses.
+        panel = builder.urem(operands.turn, INT64(width))
+        own = builder.gep(ahead, [builder.mul(panel, operands.panel_stride)])
+        [address] = panel_rows(builder, operands._replace(right=own), step, 1)
+        vectors.prefetch(builder, address, to_first_level=False)
         start = builder.bitcast(operands.right, cgutils.voidptr_t)
         ahead = builder.bitcast(builder.gep(start, [INT64(_PREFETCH_BYTES)]), ahead.type)
     for address in panel_rows(builder, operands._replace(right=ahead), step, width):

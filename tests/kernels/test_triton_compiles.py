@@ -20,15 +20,15 @@ def test_every_kernel_compiles_well(capability):
 
     kernels = {"attend", "_store_kv", "_add_norm", "_rotate", "_activate", "_tile_winners"}
     kernels |= {"_shrink", "_expand", "_survey_tiles", "merge_splits", "_cutoffs", "_norm_head"}
-    kernels |= {"_merge_tiles", "matmul", "_choose", "_sort", "_combine"}
+    kernels |= {"_merge_tiles", "matmul", "_choose", "_sort", "_combine", "attend_shared"}
     assert {report["kernel"] for report in reports} == kernels
     for report in reports:
         assert report["spilled_bytes"] == 0, report
         assert report["shared_bytes"] <= 99 * 1024, report  # the least that any Ampere GPU offers
-        if report["kernel"] in ("attend", "_shrink", "_expand", "matmul"):
+        if report["kernel"] in ("attend", "attend_shared", "_shrink", "_expand", "matmul"):
             is_half = report["dtype"] != "torch.float32"
             assert report["tensor_cores"] == is_half, report  # float32 must not be rounded to TF32
-        if report["kernel"] == "attend":
+        if report["kernel"] in ("attend", "attend_shared"):
             assert report["wide_loads"], report
             assert report["warp_groups"] == (
                 capability == 90 and report["constants"]["TILE_ROWS"] >= 64

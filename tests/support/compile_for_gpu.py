@@ -66,7 +66,7 @@ def compile_launch(kernel, *args, grid, warmup, **keywords):
     compiled = triton.compile(source, target=GPUTarget("cuda", CAPABILITY, 32), options=options)
     report = {
         "kernel": kernel.__name__,
-        "dtype": str(values.get("x", args[0]).dtype),
+        "dtype": str(values.get("queries", values.get("x", args[0])).dtype),
         "shared_bytes": compiled.metadata.shared,
         "tensor_cores": "mma" in compiled.asm["ptx"],
         "warp_groups": "wgmma" in compiled.asm["ptx"],

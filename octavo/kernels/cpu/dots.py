@@ -37,7 +37,7 @@ def int8(builder: Any, unsigned: Any, signed: Any, sums: Any) -> Any:
 
 def _int8_in_one_register(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     if _HAS_VNNI:
-        name = "vpdpbusd" if HAS_AVX512 else "$(vex$) vpdpbusd"
+        name = "vpdpbusd" if HAS_AVX512 else "{vex} vpdpbusd"
         return _instruction(builder, name, sums, unsigned, signed)
     names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
     if HAS_AVX512:

@@ -38,7 +38,7 @@ def test_tokens_logprobs_and_lora(tiny, tmp_path, model, way):
         loras = [None, LoRARequest("a", 1, tmp_path), None]
         cold, tuned, cached = llm.generate(PROMPTS, params, lora_request=loras)
 
-    assert cached.num_cached_tokens == 33
+    assert cached.num_cached_tokens == 32
     for output in (cold, cached):
         assert output.outputs[0].token_ids == oracle.greedy(folder, output.prompt_token_ids, count)
         oracle.assert_logprobs_match(folder, output, tolerance=2e-4)

@@ -1,22 +1,29 @@
 """The least time in which this machine could run some jobs exactly."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from octavo.bench.setting import Setting
 from octavo.bench.timing import seconds_of
 from octavo.bench.workloads import Job
+from octavo.engine.loading.formats.rounding import quantize
+from octavo.kernels import load_kernels
+from octavo.kernels.interface import LinearSpec
+from octavo.kernels.packing import Packing
 
 # In an encoder-decoder model, the weights that only the prompt passes through.
 _PROMPT_WEIGHTS = ("encoder.", "EncDecAttention.k", "EncDecAttention.v")
+_CPU = torch.device("cpu")
 
 
 def floor_seconds(model: str, jobs: list[Job], setting: Setting) -> float:
-    """Matrix products at torch's best rate, or else one read of the stored weights per step.
+    """Matrix products at the best known rate, or else one read of the stored weights per step.
 
     Shared prefixes count once. Attention and everything else count as free.
     """
@@ -76,9 +83,26 @@ def _weights_per_token(config: Any) -> tuple[int, int]:
 
 
 def _multiplications_per_s(dtype: torch.dtype) -> float:
-    square = torch.randn(1024, 1024).to(dtype)
-    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
-    return len(square) ** 3 / _best_time(lambda: multiply(square, square))
+    """By the faster of torch and Octavo. torch is far from the peak on AMD, and without VNNI."""
+    square = torch.randn(1024, 1024)
+    products = (_torch_product(square, dtype), _own_product(square, dtype))
+    return len(square) ** 3 / min(map(_best_time, products))
+
+
+def _torch_product(square: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+    square = square.to(dtype)
+    return partial(torch._int_mm if dtype == torch.int8 else torch.mm, square, square)
+
+
+def _own_product(square: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+    packing = Packing("int8", may_round_inputs=True) if dtype == torch.int8 else None
+    square = square if packing else square.to(dtype)
+    size = len(square)
+    spec = LinearSpec(size, size, False, square.dtype, square.dtype, _CPU, packing)
+    linear = load_kernels("cpu", _CPU).allocate_linear(spec)
+    weight = quantize(square, "int8", slice(None), _CPU) if packing else square
+    linear.weight.write(slice(0, size), weight)
+    return partial(linear, square)
 
 
 def _bytes_per_s() -> float:

@@ -3,9 +3,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 
-from octavo.bench import engines
+from octavo.bench import engines, floor
 from octavo.bench.floor import count_unshared_tokens
 from octavo.bench.setting import Setting
 from octavo.bench.workloads import Job
@@ -29,6 +30,13 @@ def test_the_floor_counts_each_distinct_prefix_once():
     prompts = [[1, 2, 3], [4], [1, 2], [1, 5, 3], [1, 2, 3], [1, 2, 4, 4]]
     prefixes = {tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))}
     assert count_unshared_tokens(prompts) == len(prefixes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_the_floor_times_a_whole_product_in_each_precision(dtype):
+    square = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) / 8
+    product = floor._own_product(square, dtype)()
+    torch.testing.assert_close(product.float(), square @ square.T, rtol=0, atol=0.02)
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ def _load(folder: str, precision: str, prefix_caching: bool) -> Any:
     scheduler.max_num_batched_tokens = 256
     scheduler.cache_size = 2  # GB
     scheduler.enable_prefix_caching = prefix_caching
+    if "BF16" not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        precision = "f32"  # it would widen its arithmetic, and then refuse a 16-bit cache
     # Left alone, it would lower both.
     properties = {"INFERENCE_PRECISION_HINT": precision, "KV_CACHE_PRECISION": precision}
     return genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)

@@ -3,11 +3,12 @@
 import os
 import uuid
 import weakref
-from asyncio import to_thread
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, nullcontext
+from asyncio import shield, to_thread
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from itertools import count
+from typing import TYPE_CHECKING, Any, Self
 
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Call
@@ -15,16 +16,29 @@ from octavo.calls.lora import LoRARequest, adapter_of
 from octavo.calls.outputs import RequestOutput, request_output
 from octavo.calls.progress import Progress
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
-from octavo.engine.commands import ResetCache
+from octavo.engine.commands import (
+    CheckWeights,
+    Pause,
+    PauseMode,
+    ResetCache,
+    Resume,
+    Sleep,
+    UpdateWeights,
+    Wake,
+)
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import EngineError, InvalidRequestError
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
+from octavo.engine.versions import WeightVersion, as_label
 from octavo.replicas.process.client import EngineClient
 from octavo.replicas.process.request_stream import RequestStream
 from octavo.text.streams import coalesce
 from octavo.text.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from octavo.engine.loading.staging import WeightSource
 
 
 class AsyncLLM:
@@ -39,6 +53,7 @@ class AsyncLLM:
         self._close = weakref.finalize(self, self._client.close)
         self._requests = RequestBuilder(self._tokenizer, self._client.limits, self.config.seed)
         self._streams: dict[str, RequestStream] = {}
+        self._serials = count(1)
 
     async def generate(
         self,
@@ -71,6 +86,54 @@ class AsyncLLM:
         """Later requests find nothing cached. Those that are running go on."""
         await self._client.control(ResetCache())
         return True
+
+    async def update_weights(
+        self, source: "WeightSource", *, version: str | int | None = None
+    ) -> str:
+        """Like `LLM`'s. Running requests finish on the old weights, and new ones wait.
+
+        Once the tensors have been copied, the update goes on even if this is cancelled.
+        """
+        from octavo.engine.loading.staging import staged  # only this needs torch
+
+        label = as_label("version", version)
+        staging = ExitStack()
+        weights = await to_thread(staging.enter_context, staged(source, is_shared=True))
+
+        async def commit() -> None:
+            with staging:
+                await self._client.control(CheckWeights(weights))  # a bad one holds up no request
+                new_version = WeightVersion(label, next(self._serials))
+                await self._client.control(UpdateWeights(weights, new_version))
+
+        await shield(commit())
+        return label
+
+    @property
+    def weight_version(self) -> str:
+        return self._client.status.version.label
+
+    async def sleep(self, level: int = 1) -> None:
+        """Like `LLM`'s. Running requests finish first."""
+        await self._client.control(Sleep(level))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await self._client.control(Wake.of(tags))
+
+    async def is_sleeping(self) -> bool:
+        return bool(self._client.status.asleep)
+
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", clear_cache: bool = True
+    ) -> None:
+        """Running requests are ended by `abort`, finished by `wait`, and frozen by `keep`."""
+        await self._client.control(Pause(mode, clear_cache))
+
+    async def resume_generation(self) -> None:
+        await self._client.control(Resume())
+
+    async def is_paused(self) -> bool:
+        return self._client.status.pause is not None
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this model."""

@@ -20,6 +20,7 @@ from octavo.api.arguments import (
     one_per_prompt,
 )
 from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
+from octavo.api.scoring import ScoreCollector
 from octavo.calls.blocking_loop import run_blocking
 from octavo.calls.call import Call
 from octavo.calls.likelihood import Loglikelihood, Perplexity, ScoresById, ScoringJob
@@ -27,16 +28,17 @@ from octavo.calls.lora import LoRARequest, adapter_of
 from octavo.calls.outputs import RequestOutput, request_output
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.calls.scoring import ScoringPlanner, Text
-from octavo.engine.commands import ResetCache
+from octavo.engine.commands import Command, ResetCache, Sleep, UpdateWeights, Wake
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.errors import EngineError, InvalidRequestError, for_each
+from octavo.engine.loading.staging import WeightSource, staged
 from octavo.engine.models.description import describe
 from octavo.engine.request import Delta, Request
 from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.scores import TokenScores
 from octavo.engine.structured import Guide
+from octavo.engine.versions import WeightVersion, as_label
 from octavo.text.chat import ChatOptions, Message
 from octavo.text.tokenizer import load_tokenizer
 
@@ -188,9 +190,35 @@ class LLM:
         return self._requests.require_tokenizer("get_tokenizer").pretrained
 
     def reset_prefix_cache(self) -> bool:
-        with self._turn():
-            self._engine.execute(ResetCache())
+        self._execute(ResetCache())
         return True
+
+    def update_weights(self, source: WeightSource, *, version: str | int | None = None) -> str:
+        """Replace all weights, from a folder or from named tensors. Returns the version's label.
+
+        A bad update raises `ValueError`, and changes nothing.
+        """
+        label = as_label("version", version)
+        is_shared = self.config.tensor_parallel_size > 1
+        with staged(source, is_shared=is_shared) as weights, self._turn():
+            serial = self._engine.status.version.serial + 1
+            self._engine.execute(UpdateWeights(weights, WeightVersion(label, serial)))
+        return label
+
+    @property
+    def weight_version(self) -> str:
+        return self._engine.status.version.label
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the KV cache. Level 1 moves the weights to the host, and level 2 discards them."""
+        self._execute(Sleep(level))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """`tags` may name only "weights", or only "kv_cache"."""
+        self._execute(Wake.of(tags))
+
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.status.asleep)
 
     def close(self) -> None:
         """Free the weights and the KV cache."""
@@ -217,6 +245,10 @@ class LLM:
                 yield
             finally:
                 self._is_busy = False
+
+    def _execute(self, command: Command) -> None:
+        with self._turn():
+            self._engine.execute(command)
 
     @property
     def _engine(self) -> Engine:
@@ -251,27 +283,9 @@ class LLM:
         use_tqdm: bool,
         on_result: Callable[[int, T], None] | None = None,
     ) -> list[T]:
-        owned = [(request, owner) for owner, job in enumerate(jobs) for request in job.requests]
-        # Sorted, so that a shared prefix is used up before it can be evicted.
-        owned.sort(key=lambda pair: (pair[0].encoder_token_ids, pair[0].prompt_token_ids))
-        scores: list[dict[str, TokenScores | None]] = [{} for _ in jobs]
-        results = {}
-
-        def finish_if_whole(owner: int) -> None:
-            if len(scores[owner]) == len(jobs[owner].requests):
-                results[owner] = summarize(jobs[owner], scores[owner])
-                if on_result is not None:
-                    on_result(owner, results[owner])
-
-        def finish(index: int, deltas: list[Delta], _: Exception | None) -> None:
-            request, owner = owned[index]
-            scores[owner][request.request_id] = deltas[0].prompt_scores
-            finish_if_whole(owner)
-
-        for owner in range(len(jobs)):
-            finish_if_whole(owner)  # it may have nothing to score
-        self._run([request for request, _ in owned], use_tqdm, finish)
-        return [results[owner] for owner in range(len(jobs))]
+        collector = ScoreCollector(jobs, summarize, on_result)
+        self._run(collector.requests, use_tqdm, collector.add)
+        return collector.results()
 
     def _run(
         self,

@@ -125,6 +125,9 @@ def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> Row
         # Like a timestamp, the counts of cached and draft tokens would vary between runs.
         content["usage"].pop("prompt_tokens_details", None)
         content["usage"].pop("completion_tokens_details", None)
+        del content["weight_version"]  # a job has only its checkpoint's
+        for choice in content.get("choices", ()):
+            del choice["weight_versions"]
         return {"response": {"status_code": 200, "request_id": key, "body": content}, "error": None}
 
     return RowPlan(reply.requests, render)

@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 from octavo.calls.call import Call, Update
 from octavo.calls.progress import Progress
-from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.engine.errors import EngineError, InvalidRequestError, WeightsChangedError
 from octavo.engine.request import Request
 
 # Between bursts, gRPC works off the events of those cancels. Other callers' would queue behind.
@@ -154,6 +154,10 @@ class RunningCall:
         while request is not None:
             try:
                 return await self._attempt(index, sender.send(request))
+            except WeightsChangedError:
+                if not self._call.restart(index):  # a stream cannot take back its tokens
+                    raise
+                request = self._call.remaining(index)
             except EngineError as error:
                 request = self._call.remaining(index)
                 if request is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from octavo.calls.call import Call
 from octavo.engine.engine import Engine
+from octavo.engine.errors import UnavailableError
 from octavo.engine.request import Delta, Request
 from octavo.engine.structured import Guide
 from octavo.text.streams import TextStream
@@ -18,6 +19,8 @@ def run_blocking(
     on_request_end: Callable[[int], None],
 ) -> None:
     """Step an idle engine until every request has ended. `on_request_end` gets its index."""
+    if engine.status.refusal is not None:
+        raise UnavailableError(engine.status.refusal)
     scheduler = engine.scheduler
     running: dict[str, tuple[int, TextStream, list[Delta]]] = {
         request.request_id: (index, TextStream(request, tokenizer, scheduler.abort), [])

@@ -118,6 +118,8 @@ class Call:
         self._keep_going = keep_going
         # By request, then by sample. A request is listed from its first delta on.
         self._unfinished: dict[int, dict[int, _Sample]] = {}
+        self._weight_serials: dict[int, int] = {}  # by request: the newest that it has seen
+        self._read: set[int] = set()  # the requests of which something was taken
         self._unread: defaultdict[tuple[int, int], _Unread] = defaultdict(_Unread)
         self._num_prompt = sum(len(request.input_token_ids) for request in requests)
         self._num_cached = 0
@@ -142,6 +144,8 @@ class Call:
         for delta in by_sample:
             self._count(unfinished[delta.index], delta)
             self._unread[index, delta.index].add(delta)
+            if delta.weight_serial >= self._weight_serials.get(index, 0):
+                self._weight_serials[index] = delta.weight_serial
             if delta.finish_reason is not None:
                 del unfinished[delta.index]
         if failure is not None:
@@ -161,6 +165,7 @@ class Call:
             self._num_accepted,
         )
         backlog = Backlog(self._unread, usage)
+        self._read.update(index for index, _ in self._unread)
         self._unread = defaultdict(_Unread)
         return backlog
 
@@ -168,7 +173,8 @@ class Call:
         """What a retry sends: the unfinished samples, each with the tokens that it has delivered.
 
         Sampling noise depends only on the seed and the position, and the next engine rebuilds the
-        text from the same tokens, so the output goes on as if nothing had happened.
+        text from the same tokens, so the output goes on as if nothing had happened. For that, it
+        must have the same weights.
         """
         request = self.requests[index]
         unfinished = self._unfinished.get(index)
@@ -177,7 +183,19 @@ class Call:
         if not unfinished:
             return None
         resumed = {number: list(sample.token_ids) for number, sample in unfinished.items()}
-        return replace(request, resumed=resumed)
+        return replace(request, resumed=resumed, weight_serial=self._weight_serials.get(index))
+
+    def restart(self, index: int) -> bool:
+        """Forget a request's output, so that all of it remains. False if some has been taken."""
+        if index in self._read:
+            return False
+        for number in self.requests[index].samples:
+            unread = self._unread.pop((index, number), None)
+            if unread is not None:
+                self._uncount(unread.deltas())
+        self._unfinished.pop(index, None)
+        self._weight_serials.pop(index, None)
+        return True
 
     def _unfinished_samples(self, index: int) -> dict[int, _Sample]:
         if index not in self._unfinished:
@@ -196,6 +214,15 @@ class Call:
         self._num_generated += len(delta.token_ids)
         self._num_drafted += delta.num_drafted
         self._num_accepted += delta.num_accepted
+
+    def _uncount(self, deltas: list[Delta]) -> None:
+        """All of one sample's."""
+        if deltas[0].index == 0:
+            self._num_cached -= deltas[0].num_cached_tokens
+        for delta in deltas:
+            self._num_generated -= len(delta.token_ids)
+            self._num_drafted -= delta.num_drafted
+            self._num_accepted -= delta.num_accepted
 
 
 def _first_failure(deltas: list[Delta]) -> Exception | None:

@@ -1,6 +1,6 @@
 """Why a cluster may not serve a request."""
 
-from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.engine.errors import EngineError, InvalidRequestError, UnavailableError
 
 
 class BodyError(ValueError):
@@ -8,10 +8,6 @@ class BodyError(ValueError):
 
 
 class UnknownModelError(InvalidRequestError):
-    pass
-
-
-class UnavailableError(EngineError):
     pass
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from octavo.calls.logprobs import Logprobs
 from octavo.engine.request import Delta, FinishReason, Request
 from octavo.engine.scores import TokenScores
+from octavo.engine.versions import VersionHistory, VersionSpan, newest_version
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -23,6 +24,7 @@ class CompletionOutput:
     logits: np.ndarray | None = field(default=None, compare=False)  # [tokens, vocab] float32
     num_draft_tokens: int = field(default=0, compare=False)
     num_accepted_tokens: int = field(default=0, compare=False)
+    weight_versions: list[VersionSpan] = field(default_factory=list, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -40,6 +42,7 @@ class RequestOutput:
     decoder_prompt_token_ids: list[int] | None = None
     error: str | None = None
     prompt_logits: np.ndarray | None = field(default=None, compare=False)  # row i predicts i + 1
+    weight_version: str | None = field(default=None, compare=False)  # the newest of its samples'
 
 
 def request_output(
@@ -75,6 +78,7 @@ def request_output(
         decoder_prompt_token_ids=request.prompt_token_ids if request.encoder_token_ids else None,
         error=None if failure is None else str(failure),
         prompt_logits=first.prompt_logits,
+        weight_version=newest_version(samples),
     )
 
 
@@ -98,4 +102,5 @@ def _completion(request: Request, sample: Delta, tokenizer: Tokenizer | None) ->
         logits=sample.logits,
         num_draft_tokens=sample.num_drafted,
         num_accepted_tokens=sample.num_accepted,
+        weight_versions=VersionHistory([sample]).spans(),
     )

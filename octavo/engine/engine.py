@@ -4,14 +4,28 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from octavo.engine.commands import Command, Reply, ResetCache
+from octavo.engine.commands import (
+    TAGS,
+    CheckWeights,
+    Command,
+    Pause,
+    Reply,
+    ResetCache,
+    Resume,
+    Sleep,
+    Status,
+    UpdateWeights,
+    Wake,
+)
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.models.description import ModelDescription, describe
 from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.ranks.workers import WorkerRanks
 from octavo.engine.request import Delta
+from octavo.engine.runtime.residency import Residency
 from octavo.engine.runtime.startup import start_runner
 from octavo.engine.scheduling.scheduler import Scheduler
 from octavo.engine.step import StepResult
@@ -34,6 +48,8 @@ class Engine:
             self.runner, self.limits = start_runner(config, description, Group())
         else:
             self._start_group(description)
+        self._residency = Residency(self.runner, config, self.limits.num_kv_blocks)
+        self.status = Status()
         # A CPU has finished a step when the launch returns, so overlap would only delay its result.
         overlaps = config.overlap_steps
         if overlaps is None:
@@ -43,7 +59,8 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._retired)
+        """Requests that are frozen do not count."""
+        return (self.status.can_step and self.scheduler.has_work) or bool(self._retired)
 
     def reset(self) -> None:
         """Drop every request and the prefix cache.
@@ -63,8 +80,9 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Launch step N + 1, then retire step N, so that the device never waits for Python."""
-        with self._stepping():
-            self._step()
+        if self.status.can_step:
+            with self._stepping():
+                self._step()
         deltas = self._retired
         self._retired = []
         return deltas
@@ -76,23 +94,63 @@ class Engine:
                 self._retire_oldest()
 
     def execute(self, command: Command) -> Reply:
-        """Carry out a command between two steps, and wait for every rank."""
+        """Carry out a command between two steps, and wait for every rank.
+
+        It does not wait for running requests. Whoever wants them finished first steps until then.
+        """
         if not isinstance(command, Command):
             raise TypeError(f"{command!r} is not a command")
         self.finish_steps()
-        if self._workers is None:
-            ranks = [execute_on_rank(self.runner, command)]
-        else:
-            with self._all_ranks() as workers:
-                workers.send_command(command)
-                ranks = [execute_on_rank(self.runner, command)]
-                ranks += workers.answers(self._config.stall_timeout_s)
-        if isinstance(command, ResetCache):
-            self.scheduler.reset_prefix_cache()
-        return Reply(ranks)
+        self._prepare(command)
+        reply = self._on_all_ranks(command)
+        self._conclude(command)
+        return reply
 
     def close(self) -> None:
         self._end_workers()
+
+    def _prepare(self, command: Command) -> None:
+        """What the ranks may destroy is given up first, in case they are interrupted."""
+        match command:
+            case UpdateWeights(weights):
+                self._on_all_ranks(CheckWeights(weights))  # every rank, before any writes
+                self.scheduler.drop_device_state()
+                self.status = replace(self.status, has_weights=False)
+            case Sleep(level):
+                self.scheduler.drop_device_state()
+                has_weights = self.status.has_weights and level == 1
+                self.status = replace(self.status, asleep=list(TAGS), has_weights=has_weights)
+
+    def _conclude(self, command: Command) -> None:
+        match command:
+            case ResetCache():
+                self.scheduler.reset_prefix_cache()
+            case UpdateWeights(_, version):
+                self.status = replace(self.status, version=version, has_weights=True)
+            case Wake(tags):
+                asleep = [tag for tag in self.status.asleep if tag not in tags]
+                self.status = replace(self.status, asleep=asleep)
+            case Pause(mode, clear_cache):
+                if mode == "abort":
+                    self._report(self.scheduler.abort_all())
+                if clear_cache:
+                    self.scheduler.reset_prefix_cache()
+                self.status = replace(self.status, pause=mode)
+            case Resume():
+                self.status = replace(self.status, pause=None)
+
+    def _on_all_ranks(self, command: Command) -> Reply:
+        if self._workers is None:
+            ranks = [execute_on_rank(self._residency, command)]
+        else:
+            with self._all_ranks() as workers:
+                workers.send_command(command)
+                ranks = [execute_on_rank(self._residency, command)]
+                ranks += workers.answers(self._config.stall_timeout_s)
+        for rank in ranks:
+            if rank.refusal is not None:
+                raise ConfigError(rank.refusal)
+        return Reply(ranks)
 
     def _step(self) -> None:
         plan = self.scheduler.plan()
@@ -105,7 +163,15 @@ class Engine:
 
     def _retire_oldest(self) -> None:
         wait_for_result = self._in_flight.popleft()
-        self._retired += self.scheduler.retire(wait_for_result())
+        self._report(self.scheduler.retire(wait_for_result()))
+
+    def _report(self, deltas: list[Delta]) -> None:
+        """Only here is it certain which weights made a token: no step outlasts an update."""
+        version = self.status.version
+        for delta in deltas:
+            delta.weight_version = version.label
+            delta.weight_serial = version.serial
+        self._retired += deltas
 
     def _start_group(self, description: ModelDescription) -> None:
         config = self._config

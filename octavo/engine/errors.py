@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class ConfigError(ValueError):
-    """The engine cannot start with these options or this checkpoint."""
+    """The engine cannot start with these options, or cannot take this checkpoint."""
 
 
 class InvalidRequestError(ValueError):
@@ -41,6 +41,14 @@ class ContextLengthError(InvalidRequestError):
 
 class EngineError(RuntimeError):
     """A request that was accepted could not be finished."""
+
+
+class UnavailableError(EngineError):
+    """Nothing is wrong with the request, and it may succeed later."""
+
+
+class WeightsChangedError(UnavailableError):
+    """The request was to be resumed, but the weights that began it are gone."""
 
 
 class EngineLostError(EngineError):

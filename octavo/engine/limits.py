@@ -33,6 +33,8 @@ class Limits:
     # The checkpoint's, for every request.
     stop_strings: list[str] = field(default_factory=list)
     suppressed_ids: list[int] = field(default_factory=list)
+    dtype: str = "float32"
+    num_parameters: int = 0  # with tied weights counted under each of their names
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""

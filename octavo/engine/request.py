@@ -6,11 +6,24 @@ from typing import Literal
 import numpy as np
 
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.engine.errors import (
+    EngineError,
+    InvalidRequestError,
+    UnavailableError,
+    WeightsChangedError,
+)
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scores import TokenScores
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+ErrorKind = Literal["failed", "unavailable", "weights_changed"]
+VersionRun = tuple[str, int, int]  # a version's label and serial, and how many tokens it made
+
+_ERRORS: dict[ErrorKind, type[EngineError]] = {
+    "failed": EngineError,
+    "unavailable": UnavailableError,
+    "weights_changed": WeightsChangedError,
+}
 
 
 @dataclass(slots=True)
@@ -25,6 +38,7 @@ class Request:
     first_scored: int = 0  # the scores of prompt tokens before this one will not be read
     # After a failover: the samples that are unfinished, each with the tokens it has delivered.
     resumed: dict[int, list[int]] | None = None
+    weight_serial: int | None = None  # after a failover: of the only weights that may go on
     adapter: Adapter | None = None
     prompt_table: np.ndarray | None = None  # [rows, hidden] float32; id vocab_size + i is row i
     draft_token_ids: list[int] = field(default_factory=list)  # the caller's draft of the output
@@ -41,6 +55,11 @@ class Request:
     def input_token_ids(self) -> list[int]:
         """What users call the prompt: for an encoder-decoder model, the encoder's input."""
         return self.encoder_token_ids or self.prompt_token_ids
+
+    def failed(self, error: str, kind: ErrorKind = "failed") -> "Delta":
+        """Its last delta."""
+        index = min(self.samples)
+        return Delta(self.request_id, index, finish_reason="error", error=error, error_kind=kind)
 
 
 @dataclass(slots=True)
@@ -63,10 +82,15 @@ class Delta:
     error: str | None = None  # ends the whole request
     error_param: str | None = None  # the field at fault, if the request was invalid
     text: str = ""  # added outside the engine, which knows only tokens
+    # Of the weights that made its last token. Plain values, since every step sends hundreds.
+    weight_version: str | None = None
+    weight_serial: int = 0
+    earlier_versions: list[VersionRun] | None = None  # if it was joined across an update
+    error_kind: ErrorKind = "failed"
 
     def failure(self) -> Exception | None:
         if self.error is None:
             return None
         if self.error_param:
             return InvalidRequestError(self.error_param, self.error)
-        return EngineError(self.error)
+        return _ERRORS[self.error_kind](self.error)

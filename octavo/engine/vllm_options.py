@@ -13,8 +13,8 @@ logger = logging.getLogger("octavo")
 _SWITCHES = """aggregate_engine_logging async_scheduling disable_async_output_proc
     disable_cascade_attn disable_custom_all_reduce disable_hybrid_kv_cache_manager
     disable_log_requests disable_log_stats disable_mm_preprocessor_cache enable_chunked_prefill
-    enable_log_requests fully_sharded_loras ray_workers_use_nsight use_tqdm_on_load
-    use_v2_block_manager""".split()
+    enable_log_requests enable_sleep_mode fully_sharded_loras ray_workers_use_nsight
+    use_tqdm_on_load use_v2_block_manager""".split()
 _TUNING = """compilation_config cpu_offload_gb cudagraph_capture_sizes
     long_prefill_token_threshold lora_extra_vocab_size max_context_len_to_capture max_cpu_loras
     max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills
@@ -31,7 +31,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "disable_sliding_window": (False,),
     "distributed_executor_backend": ("mp", "ray", "uni"),
     "enable_prompt_embeds": (False,),
-    "enable_sleep_mode": (False,),
     "hf_overrides": ({},),
     "kv_cache_memory_bytes": (),
     "limit_mm_per_prompt": ({},),

@@ -86,6 +86,11 @@ class PackedParameter:
         even_inputs = inputs + inputs % 2
         self.groups = torch.zeros(num_experts, even_inputs, dtype=torch.int32, device=self._device)
 
+    @property
+    def storage(self) -> list[Tensor]:
+        planes = (self.codes, self.scales, self.zeros, self.row_scales)
+        return [self.groups, *(plane.tensor for plane in planes if plane is not None)]
+
     def write(self, at: slice, values: Packed) -> None:
         codes = values.codes.to(self._device)
         if self._is_4_bit:

@@ -22,6 +22,10 @@ class Parameter(Protocol[Values]):
         Writing values of any other type would round them more than the model's dtype asks for.
         """
 
+    @property
+    def storage(self) -> list[Tensor]:
+        """Every tensor that a write may change."""
+
     def write(self, at: slice, values: Values) -> None:
         """Overwrite a range of the first axis, from any device, float type and strides."""
 
@@ -47,6 +51,10 @@ class DenseParameter:
     @property
     def narrowed_to(self) -> None:
         return None
+
+    @property
+    def storage(self) -> list[Tensor]:
+        return [self.tensor]
 
     def write(self, at: slice, values: Tensor) -> None:
         target = self.tensor[at]

@@ -12,8 +12,9 @@ from fastapi.security import HTTPBearer
 
 from octavo import __version__
 from octavo.calls.catalog import Catalog
-from octavo.calls.errors import UnavailableError, UnknownModelError
+from octavo.calls.errors import UnknownModelError
 from octavo.calls.model import Model
+from octavo.engine.errors import UnavailableError
 from octavo.protocols.drain import Drain
 from octavo.protocols.http.bodies import BodyRoute, MsgpackRoute
 from octavo.protocols.http.errors import handle_errors

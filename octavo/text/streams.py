@@ -7,6 +7,7 @@ import numpy as np
 
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
+from octavo.engine.versions import VersionHistory
 from octavo.text.detokenizer import Detokenizer
 from octavo.text.stop_strings import StopStrings, hidden_tokens
 from octavo.text.tokenizer import Tokenizer
@@ -100,7 +101,7 @@ def joined(parts: list[Delta]) -> Delta:
         return parts[0]
     scores = [part.scores for part in parts if part.scores is not None]
     logits = [part.logits for part in parts if part.logits is not None]
-    return replace(
+    whole = replace(
         parts[-1],
         token_ids=[token_id for part in parts for token_id in part.token_ids],
         scores=TokenScores.join(scores) if scores else None,
@@ -112,3 +113,8 @@ def joined(parts: list[Delta]) -> Delta:
         num_accepted=sum(part.num_accepted for part in parts),
         text="".join(part.text for part in parts),
     )
+    first = parts[0]
+    has_one_version = first.weight_serial == whole.weight_serial and not first.earlier_versions
+    if not has_one_version or whole.weight_version is None:  # a caller's abort has none
+        VersionHistory(parts).stamp(whole)
+    return whole

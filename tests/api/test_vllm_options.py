@@ -82,6 +82,6 @@ def test_flags(tiny):
 
     flags = ["--swap-space", "4", "--disable-log-stats", "--pipeline-parallel-size", "1"]
     assert run(*flags, "--no-enable-chunked-prefill") == run() != ""
-    for flag in (["--tokenizer-mode", "slow"], ["--enable-sleep-mode"]):
+    for flag in (["--tokenizer-mode", "slow"], ["--enable-prompt-embeds"]):
         with pytest.raises(ConfigError, match="is not supported with"):
             run(*flag)

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from octavo import LLM, SamplingParams
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Call
-from octavo.calls.errors import NoReplicaError, ReplicaLostError, UnavailableError
+from octavo.calls.errors import NoReplicaError, ReplicaLostError
 from octavo.calls.progress import Progress
 from octavo.cluster.gateway.failover import Failover
+from octavo.engine.errors import UnavailableError
 from octavo.replicas.process import wire
 from octavo.text.streams import TextStream
 

@@ -5,14 +5,9 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from octavo.calls.errors import (
-    NonRetryableError,
-    NoReplicaError,
-    ReplicaLostError,
-    UnavailableError,
-)
+from octavo.calls.errors import NonRetryableError, NoReplicaError, ReplicaLostError
 from octavo.calls.progress import Progress
-from octavo.engine.errors import EngineError
+from octavo.engine.errors import EngineError, UnavailableError, WeightsChangedError
 from octavo.engine.request import Request
 
 # Takes a request, and the seconds that it may wait to be routed.
@@ -62,6 +57,9 @@ class Failover:
     async def send(self, request: Request) -> AsyncGenerator[Progress, None]:
         async with aclosing(self._generate(request, self._deadline.remaining_s)) as stream:
             async for progress in stream:
+                last = progress.deltas[-1]
+                if last.error_kind == "weights_changed":  # the call may yet start it again
+                    raise WeightsChangedError(last.error)
                 self._on_progress(progress)
                 yield progress
 

@@ -134,7 +134,7 @@ class RequestRecord:
         self._replica: str | None = None
         self._num_cached = 0
         self._num_generated = 0
-        self._num_unfinished = request.params.n
+        self._unfinished = set(request.samples)
         self._error: str | None = None
 
     def add(self, progress: Progress) -> None:
@@ -160,8 +160,9 @@ class RequestRecord:
                 metrics.drafted.inc(delta.num_drafted)
                 metrics.accepted.inc(delta.num_accepted)
             self._error = self._error or delta.error
-            if delta.finish_reason is not None and delta.error is None:
-                self._num_unfinished -= 1
+            has_ended = delta.finish_reason is not None and delta.error is None
+            if has_ended and delta.index in self._unfinished:  # a restart ends a sample twice
+                self._unfinished.remove(delta.index)
                 metrics.finished.labels(*metrics.labels, delta.finish_reason).inc()
 
     def failed_over(self, loss: Exception) -> None:
@@ -177,9 +178,9 @@ class RequestRecord:
         if self._error or isinstance(error, Exception):
             outcome = f"failed ({self._error or error})"
             metrics.failed.inc()
-        elif self._num_unfinished:
+        elif self._unfinished:
             outcome = "aborted"
-            metrics.finished.labels(*metrics.labels, "abort").inc(self._num_unfinished)
+            metrics.finished.labels(*metrics.labels, "abort").inc(len(self._unfinished))
         else:
             outcome = "finished"
             metrics.latency.observe(seconds)

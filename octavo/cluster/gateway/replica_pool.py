@@ -13,12 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from octavo.calls.errors import (
-    NonRetryableError,
-    NoReplicaError,
-    ReplicaLostError,
-    UnavailableError,
-)
+from octavo.calls.errors import NonRetryableError, NoReplicaError, ReplicaLostError
 from octavo.calls.progress import FeedMessage, Progress
 from octavo.calls.sizes import request_bytes
 from octavo.cluster.config.options import ModelConfig
@@ -27,7 +22,7 @@ from octavo.cluster.gateway.silence import Addressed, SilenceWatch
 from octavo.cluster.routing.policy import RoutingInfo
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.commands import Command, Reply
-from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError
+from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError, UnavailableError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.replicas.process import wire

@@ -38,6 +38,12 @@ class LoraSlots:
         if self._holders[slot] == 0:
             del self._holders[slot]
 
+    def clear(self) -> None:
+        """The device has lost what was in its slots. None may be in use."""
+        assert not self._holders
+        self._slots.clear()
+        self._loads.clear()
+
     def take_loads(self) -> dict[int, Adapter]:
         """By slot. The next step must begin with them."""
         loads = self._loads

@@ -18,7 +18,7 @@ from octavo.engine.loading.checkpoint import ALL
 from octavo.engine.loading.names import HEAD
 from octavo.engine.loading.products import Part, ProductBuilder
 from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
-from octavo.engine.loading.table import Binding, Header, Weight, WeightTable
+from octavo.engine.loading.table import Binding, Weight, WeightTable
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Activation, HeadNorm, Kernels, Linear, RoutingSpec
 from octavo.kernels.packing import Encoding
@@ -34,7 +34,6 @@ class LayerBuilder:
     """
 
     table: WeightTable
-    checkpoint: Mapping[str, Header]  # empty for dummy weights
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device
@@ -152,7 +151,7 @@ class LayerBuilder:
         """The embedding and the output head. A stored head wins over a config that ties them."""
         # A small model's head is much of what a step reads. fp8 would cost it too much precision.
         products = self._products("int8" if self.quantization == "int8" else None)
-        if tied and HEAD not in self.checkpoint:
+        if tied and HEAD not in self.table.headers:
             linear = products.linear([self._rows(name, Axis(count), size)], packed=False)
             embed = self._over_all_tokens(linear.rows, count)
         else:
@@ -221,7 +220,6 @@ class LayerBuilder:
     ) -> ProductBuilder:
         return ProductBuilder(
             self.table,
-            self.checkpoint,
             self.kernels,
             self.dtype,
             self.device,
@@ -242,7 +240,7 @@ class LayerBuilder:
         return vector
 
     def _declare(self, name: str, *shape: int) -> Weight:
-        return self.table.declare(name, shape, self.checkpoint)
+        return self.table.declare(name, shape)
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)

@@ -61,9 +61,12 @@ class FileTensor:
 
     def _read(self, start: int, shape: tuple[int, ...]) -> Tensor:
         values = torch.empty(shape, dtype=self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * self.dtype.itemsize)
-            num_bytes = file.readinto(values.view(-1).view(torch.uint8).numpy().data)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * self.dtype.itemsize)
+                num_bytes = file.readinto(values.view(-1).view(torch.uint8).numpy().data)
+        except OSError as error:
+            raise ConfigError(f"{self.path} cannot be read: {error.strerror}") from None
         if num_bytes < values.nbytes:
             raise ConfigError(f"{self.path} was cut short while it was being read")
         return values
@@ -93,6 +96,8 @@ def _open_safetensors(path: Path) -> dict[str, FileTensor]:
                 tensors[name] = FileTensor(path, name, tuple(entry["shape"]), dtype, offset)
     except SafetensorError as error:
         raise ConfigError(f"{path} is damaged or not a safetensors file: {error}") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror or error}") from None
     return tensors
 
 

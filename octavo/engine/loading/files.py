@@ -77,8 +77,7 @@ class ModelFiles:
                 return [single_file]
             index = self.read_json(index_name)
             if index:
-                shards = sorted(set(index["weight_map"].values()))
-                return [self._shard(shard) for shard in shards]
+                return [self._shard(shard) for shard in self._shards_in(index, index_name)]
         raise ConfigError(f"model {self.model!r} has no weights: no {' or '.join(_WEIGHT_FILES)}")
 
     def adapter_weights(self) -> Path:
@@ -168,6 +167,12 @@ class ModelFiles:
     def _cached(self, name: str) -> object:
         """A path, None if the cache knows nothing, or else a mark that there is no such file."""
         return try_to_load_from_cache(self.model, name, revision=self.revision)
+
+    def _shards_in(self, index: dict[str, Any], index_name: str) -> list[str]:
+        by_weight = index.get("weight_map")
+        if not isinstance(by_weight, dict) or set(map(type, by_weight.values())) != {str}:
+            raise ConfigError(f"the {index_name} of {self.model!r} has no valid weight_map")
+        return sorted(set(by_weight.values()))
 
     def _shard(self, name: str) -> Path:
         shard = self.find(name)

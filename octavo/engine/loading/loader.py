@@ -1,8 +1,8 @@
 """Builds a model on one rank, and loads its first weights."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import torch
 
@@ -15,7 +15,7 @@ from octavo.engine.loading.merge import merge_adapter
 from octavo.engine.loading.names import Naming
 from octavo.engine.loading.source import ModelSource
 from octavo.engine.loading.standard import standard_tensors
-from octavo.engine.loading.table import WeightTable, checked, load, read_headers
+from octavo.engine.loading.table import Headers, WeightTable, checked, load, read_headers
 from octavo.engine.loading.ties import without_copies
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Kernels
@@ -40,30 +40,45 @@ def open_weights(
     return without_copies(tensors, naming)
 
 
-def load_model(
-    build_model: Callable[[LayerBuilder], ModelT],
-    tensors: Mapping[str, StoredTensor] | None,
-    naming: Naming,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    device: torch.device,
-    group: Group,
-    *,
-    schemes: tuple[Scheme, ...] = (),
-    quantization: Encoding | None = None,
-    expert_parallel: bool = False,
-) -> tuple[ModelT, WeightTable]:
-    """Without `tensors`, the weights are random. Pass the table to `load` to replace them."""
-    table = WeightTable(naming, schemes)
-    headers = read_headers(tensors or {})
-    builder = LayerBuilder(
-        table, headers, kernels, dtype, device, group, quantization, expert_parallel
-    )
-    if tensors is not None:
-        # A dry run finds whatever is wrong with the checkpoint, before any memory is taken.
-        dry_table = WeightTable(naming, schemes)
-        build_model(replace(builder, table=dry_table, kernels=ReferenceKernels(), device=_META))
-        checked(dry_table, tensors)
-    model = build_model(builder)
-    load(table, tensors or dummy_weights(table, dtype, device))
-    return model, table
+@dataclass(frozen=True)
+class ModelFactory(Generic[ModelT]):
+    """All that it takes to build one rank's model, at the start and again after sleep."""
+
+    build_model: Callable[[LayerBuilder], ModelT]
+    naming: Naming
+    kernels: Kernels
+    dtype: torch.dtype
+    device: torch.device
+    group: Group
+    schemes: tuple[Scheme, ...] = ()
+    quantization: Encoding | None = None
+    expert_parallel: bool = False
+
+    def loaded(self, tensors: Mapping[str, StoredTensor] | None) -> tuple[ModelT, WeightTable]:
+        """Without `tensors`, the weights are random. Pass the table to `load` to replace them."""
+        headers = read_headers(tensors or {})
+        if tensors is not None:
+            # This finds whatever is wrong with the checkpoint, before any memory is taken.
+            _, dry_table = self.without_memory(headers)
+            checked(dry_table, tensors)
+        model, table = self.empty(headers)
+        load(table, tensors or dummy_weights(table, self.dtype, self.device))
+        return model, table
+
+    def empty(self, headers: Headers) -> tuple[ModelT, WeightTable]:
+        """With storage that suits such a checkpoint. `headers` is empty for dummy weights."""
+        table = WeightTable(self.naming, self.schemes, headers)
+        builder = LayerBuilder(
+            table,
+            self.kernels,
+            self.dtype,
+            self.device,
+            self.group,
+            self.quantization,
+            self.expert_parallel,
+        )
+        return self.build_model(builder), table
+
+    def without_memory(self, headers: Headers) -> tuple[ModelT, WeightTable]:
+        """The model cannot run, but its table can check a checkpoint."""
+        return replace(self, kernels=ReferenceKernels(), device=_META).empty(headers)

@@ -1,7 +1,7 @@
 """Makes matrix products, and binds stored matrices to their rows: plain, packed or rounded."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -16,7 +16,7 @@ from octavo.engine.layers.projection import side_by_side
 from octavo.engine.loading.checkpoint import ALL
 from octavo.engine.loading.formats.quantized import StoredPacking
 from octavo.engine.loading.formats.rounding import quantize
-from octavo.engine.loading.table import Binding, Header, WeightTable
+from octavo.engine.loading.table import Binding, WeightTable
 from octavo.kernels.interface import GroupedLinear, Kernels, Linear, LinearSpec
 from octavo.kernels.packing import Encoding, Packed, Packing
 from octavo.kernels.parameter import Parameter
@@ -41,7 +41,6 @@ class ProductBuilder:
     """A product has the rows of its parts, end to end."""
 
     table: WeightTable
-    checkpoint: Mapping[str, Header]  # empty for dummy weights
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device
@@ -81,10 +80,11 @@ class ProductBuilder:
     def declare(self, parts: Sequence[Part]) -> None:
         for part in parts:
             shape = (part.inputs, part.outputs) if self.transposed else (part.outputs, part.inputs)
-            self.table.declare(f"{part.name}.weight", shape, self.checkpoint)
+            self.table.declare(f"{part.name}.weight", shape)
 
     def _stored_packing(self, part: Part) -> StoredPacking | None:
-        return self.checkpoint[f"{part.name}.weight"].packing if self.checkpoint else None
+        headers = self.table.headers
+        return headers[f"{part.name}.weight"].packing if headers else None
 
     def _packing(self, part: Part, stored: StoredPacking | None) -> Packing | None:
         if stored is not None:
@@ -111,9 +111,9 @@ class ProductBuilder:
         return common
 
     def _stored_dtype(self, parts: Sequence[Part]) -> torch.dtype:
-        if not self.checkpoint:
+        if not self.table.headers:
             return self.dtype
-        dtypes = {self.checkpoint[f"{part.name}.weight"].dtype for part in parts}
+        dtypes = {self.table.headers[f"{part.name}.weight"].dtype for part in parts}
         return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def _spec(self, parts: Sequence[Part], stored: StoredPacking | None) -> LinearSpec:
@@ -149,7 +149,7 @@ class ProductBuilder:
                 weight.bindings.append(Binding(parameter, at, shard, transform))
                 if bias is not None:
                     name = f"{part.name}.bias"
-                    stored_bias = self.table.declare(name, (part.outputs,), self.checkpoint)
+                    stored_bias = self.table.declare(name, (part.outputs,))
                     stored_bias.bindings.append(Binding(bias, at, (rows,)))
 
     def _upright(self, stored: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What a model's name stands for: a checkpoint, or a PEFT adapter and the base that it names."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,22 @@ def _check_can_merge(config: dict[str, Any]) -> None:
     task = config.get("task_type")
     if task not in _GENERATING_TASKS:
         raise ConfigError(f"the adapter has task_type {task}, which is not supported")
+
+
+def files_of_update(location: str) -> list[Path]:
+    """A checkpoint's folder or single file. Its config is not read: the model keeps its own."""
+    path = os.path.abspath(os.path.expanduser(location))
+    if os.path.isfile(path):
+        return [Path(path)]
+    if not location or not os.path.isdir(path):
+        raise ConfigError(f"{location[:1000]!r} is neither a folder nor a file")
+    files = ModelFiles(path)
+    if files.has_adapter_weights():
+        raise ConfigError(
+            f"{location!r} holds an adapter, which is not supported as an update. Load it as a"
+            " LoRA adapter, or save the merged model in a folder of its own"
+        )
+    return files.weights()
 
 
 def fingerprint(model: str) -> str | None:

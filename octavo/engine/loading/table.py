@@ -1,10 +1,12 @@
 """Where each of a checkpoint's tensors goes, and the one function that puts them there."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from octavo.engine.adapters import projection_name
 from octavo.engine.errors import ConfigError
@@ -32,6 +34,9 @@ class Header(NamedTuple):
     packing: StoredPacking | None = None
 
 
+Headers = Mapping[str, Header]
+
+
 class Binding(NamedTuple):
     """Loading runs `parameter.write(at, transform(stored[shard]))`."""
 
@@ -57,22 +62,29 @@ class WeightTable:
 
     naming: Naming
     schemes: tuple[Scheme, ...] = ()  # by which its checkpoints are quantized
+    headers: Headers = field(default_factory=dict)  # of the checkpoint that it was laid out for
     weights: dict[str, Weight] = field(default_factory=dict)
 
-    def declare(
-        self, name: str, shape: tuple[int, ...], checkpoint: Mapping[str, Header]
-    ) -> Weight:
-        """`checkpoint` is empty for dummy weights."""
-        if checkpoint:
-            _check_stored(name, shape, checkpoint)
+    def declare(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if self.headers:  # dummy weights have none
+            _check_stored(name, shape, self.headers)
         return self.weights.setdefault(name, Weight(shape))
 
     def encodings(self) -> set[Encoding]:
         """Of the weights that are held packed."""
-        parameters = (
-            each.parameter for weight in self.weights.values() for each in weight.bindings
-        )
-        return {each.packing.encoding for each in parameters if isinstance(each, PackedParameter)}
+        packed = (each for each in self._parameters() if isinstance(each, PackedParameter))
+        return {each.packing.encoding for each in packed}
+
+    def storage(self) -> list[Tensor]:
+        """All that `load` writes to, in an order that depends only on the layout."""
+        return [tensor for parameter in self._parameters() for tensor in parameter.storage]
+
+    def count_parameters(self) -> int:
+        """Of the whole model, as in a `state_dict`: a tied weight counts under each name."""
+        shapes = [weight.shape for weight in self.weights.values()]
+        num_copies = len(set(self.naming.tied) - self.weights.keys())
+        shapes += [self.weights[self.naming.embedding].shape] * num_copies
+        return sum(map(math.prod, shapes))
 
     def lora_sites(self) -> dict[str, LoraSite]:
         """By the names that adapters use."""
@@ -82,18 +94,38 @@ class WeightTable:
             if weight.lora_site is not None
         }
 
+    def _parameters(self) -> list[Parameter[Any]]:
+        """Each once, though several weights may share it."""
+        bindings = (each for weight in self.weights.values() for each in weight.bindings)
+        return list({id(each.parameter): each.parameter for each in bindings}.values())
+
+
+def load(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
+    """The names may be any that a trainer saves. If the tensors are refused, nothing is written."""
+    write(table, checked(table, tensors))
+
 
 @torch.inference_mode()
-def load(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
+def write(table: WeightTable, tensors: dict[str, StoredTensor]) -> None:
     """Overwrite every weight in place, reading only this rank's shards, one at a time.
 
-    The names may be any that a trainer saves. If `checked` refuses the tensors, nothing has been
-    written. KV that was computed with the old weights is the caller's to drop.
+    It empties `tensors`, which `checked` has made. KV of the old weights is the caller's to drop.
     """
-    tensors = checked(table, tensors)
+    if would_round(table, tensors):
+        raise ConfigError("the weights would be rounded: their storage is for another 16-bit type")
     for name, weight in table.weights.items():
+        stored = tensors.pop(name)
         for binding in weight.bindings:
-            _write(binding, weight, tensors[name])
+            _write(binding, weight, stored)
+
+
+def would_round(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> bool:
+    """Beyond what the model's dtype asks for, because a weight is held in its checkpoint's type."""
+    return any(
+        binding.parameter.narrowed_to not in (None, tensors[name].dtype)
+        for name, weight in table.weights.items()
+        for binding in weight.bindings
+    )
 
 
 def checked(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -104,7 +136,6 @@ def checked(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> dict[str
     for name, weight in table.weights.items():
         _check_stored(name, weight.shape, headers)
         _check_packing(name, weight, headers[name])
-        _check_precision(name, weight, headers[name].dtype)
     _check_no_extras(table, standard)
     return standard
 
@@ -117,7 +148,7 @@ def read_headers(tensors: Mapping[str, StoredTensor]) -> dict[str, Header]:
     return headers
 
 
-def _check_stored(name: str, shape: tuple[int, ...], headers: Mapping[str, Header]) -> None:
+def _check_stored(name: str, shape: tuple[int, ...], headers: Headers) -> None:
     if name not in headers:
         raise ConfigError(f"the checkpoint lacks the weight {name}")
     found = headers[name]
@@ -134,17 +165,6 @@ def _check_packing(name: str, weight: Weight, header: Header) -> None:
         )
 
 
-def _check_precision(name: str, weight: Weight, dtype: torch.dtype) -> None:
-    """Widening the storage instead would move it, and double its size."""
-    for binding in weight.bindings:
-        narrow = binding.parameter.narrowed_to
-        if narrow is not None and dtype != narrow:
-            raise ConfigError(
-                f"the weight {name} is {dtype}, and would be rounded: it is held in {narrow}, like"
-                " the checkpoint that the engine started with. Convert it, or start a new engine"
-            )
-
-
 def _check_no_extras(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> None:
     def is_placeholder(name: str) -> bool:
         """AutoGPTQ gives every quantized module a bias, of zeros if the model has none."""
@@ -159,6 +179,8 @@ def _check_no_extras(table: WeightTable, tensors: Mapping[str, StoredTensor]) ->
     shown = ", ".join(extras[:_NAMES_SHOWN])
     if len(extras) > _NAMES_SHOWN:
         shown += f" and {len(extras) - _NAMES_SHOWN} more"
+    if extras[0] in table.naming.tied:
+        shown += f". It is tied to {table.naming.embedding}, so it must equal that"
     raise ConfigError(f"the checkpoint has unexpected weights: {shown}")
 
 

@@ -65,7 +65,7 @@ class T5:
 def _own_embedding(config: Any, build: LayerBuilder, side: str) -> TokenEmbedding | None:
     """Fine-tuning may have parted it from the shared one."""
     name = f"{side}.embed_tokens"
-    if f"{name}.weight" not in build.checkpoint:
+    if f"{name}.weight" not in build.table.headers:
         return None
     return build.token_embedding(name, config.vocab_size, config.d_model)
 

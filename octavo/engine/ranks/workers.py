@@ -28,6 +28,7 @@ from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.ranks.watchdog import Watchdog, group_failure, send_heartbeats
+from octavo.engine.runtime.residency import Residency
 from octavo.engine.runtime.startup import choose_devices, start_runner
 from octavo.engine.step import StepPlan
 from octavo.kernels.collectives import Group
@@ -173,13 +174,14 @@ def _work(pipe: Connection) -> None:
             torch.cuda.set_device(device)
         send(RankInfo(rank, os.getpid()))
         group = _connect(config, rendezvous_file, rank, device)
-        runner, _ = start_runner(config, description, group)
+        runner, limits = start_runner(config, description, group)
+        residency = Residency(runner, config, limits.num_kv_blocks)
         while True:
             message = inbox.get()
             if isinstance(message, StepPlan):
                 runner.launch(message)
             else:
-                send(execute_on_rank(runner, message))
+                send(execute_on_rank(residency, message))
     except Exception as error:
         kind = ConfigError if isinstance(error, ConfigError) else EngineError
         send(kind(f"rank {rank} failed: {error}"))

@@ -18,10 +18,9 @@ class AdapterSlots:
     first targets its projection, and touches only the slots that are used.
     """
 
-    def __init__(
-        self, sites: Mapping[str, LoraSite], kernels: Kernels, count: int, max_rank: int
-    ) -> None:
-        self._sites = sites
+    def __init__(self, kernels: Kernels, count: int, max_rank: int, enabled: bool) -> None:
+        self._sites: Mapping[str, LoraSite] = {}
+        self._is_wanted = enabled
         self._kernels = kernels
         self.count = count
         self._max_rank = max_rank
@@ -34,6 +33,11 @@ class AdapterSlots:
     def num_bytes(self) -> int:
         banks = [site.bank for site in self._sites.values() if site.bank is not None]
         return sum(bank.a.nbytes + bank.b.nbytes for bank in banks)
+
+    def attach(self, sites: Mapping[str, LoraSite]) -> None:
+        """To a new model, whose slots are all empty."""
+        if self._is_wanted:
+            self._sites = sites
 
     def reserve(self, count: int) -> None:
         """That many empty slots, instead of those that there were."""

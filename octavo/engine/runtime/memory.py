@@ -42,7 +42,7 @@ def count_kv_blocks(
     else:
         budget = int(free_host_memory() * config.cpu_memory_utilization / runner.group.size)
         remedy = "raise cpu_memory_utilization"
-    budget = _least_of_ranks(budget, runner.group, runner.device)
+    budget = least_of_ranks(budget, runner.group, runner.device)
     caches = [layer.kv for layer in runner.layer_caches]
     block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in caches)
     affordable = budget // block_bytes - 1  # the null block takes one
@@ -75,7 +75,7 @@ def check_weights_fit(needed: int, group: Group) -> None:
 
     The ranks share one host, so they need room for all shards. None loads before all have looked.
     """
-    free = _least_of_ranks(free_host_memory(), group, torch.device("cpu"))
+    free = least_of_ranks(free_host_memory(), group, torch.device("cpu"))
     if needed > free:
         raise ConfigError(
             f"the weights need at least {needed / 1e9:.1f} GB of memory,"
@@ -92,9 +92,17 @@ def keep_freed_host_memory() -> None:
 
 
 def release_memory() -> None:
-    """Hand what a dropped engine held back to the system."""
+    """Hand what a dropped engine, model or cache held back to the system."""
     gc.collect()
     torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return "allocate memory" in str(error)  # a CPU's allocator has no class of its own
 
 
 def reserved_in_use() -> int:
@@ -103,7 +111,7 @@ def reserved_in_use() -> int:
     return torch.cuda.memory_reserved()
 
 
-def _least_of_ranks(value: int, group: Group, device: torch.device) -> int:
+def least_of_ranks(value: int, group: Group, device: torch.device) -> int:
     values = group.gather(torch.tensor([value], device=device))
     return min(int(each) for each in values)
 
@@ -137,7 +145,7 @@ def _graph_bytes(runner: Runner) -> int:
     runner.capture_graphs()
     in_torch = reserved_in_use() - reserved
     in_driver = free - torch.cuda.mem_get_info()[0] - in_torch
-    runner.graphs = None
+    runner.drop_graphs()
     release_memory()
     return in_torch + min(max(in_driver, 0), _MOST_FOR_GRAPH_DRIVER)
 
@@ -146,7 +154,7 @@ def _add_lora_slots(runner: Runner, wanted: int, budget: int) -> int:
     """Returns what is left. LoRA is on by default, so it must not crowd out the KV cache."""
     slot_bytes = runner.adapters.num_bytes
     affordable = int((budget + slot_bytes) * _LORA_SHARE) // slot_bytes
-    count = _least_of_ranks(min(max(affordable, 1), wanted), runner.group, runner.device)
+    count = least_of_ranks(min(max(affordable, 1), wanted), runner.group, runner.device)
     if count < wanted and budget > 0 and runner.group.rank == 0:
         logger.warning(
             "warning: a batch holds at most %d adapters, and not max_loras=%d, to leave room for"

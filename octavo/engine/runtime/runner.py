@@ -15,6 +15,7 @@ from octavo.engine.cache_groups import CacheGroup, split_groups
 from octavo.engine.layers.batch import LayerCache
 from octavo.engine.layers.blocks import declare_cache_groups
 from octavo.engine.layers.experts import Experts
+from octavo.engine.loading.loader import ModelFactory
 from octavo.engine.loading.table import WeightTable
 from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
@@ -27,8 +28,7 @@ from octavo.engine.runtime.scoring import DeviceScores, score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import FAILED, Candidates, Spans, StepPlan, StepResult
-from octavo.kernels.collectives import Group
-from octavo.kernels.interface import CacheShape, Kernels, KVCache, Recorder
+from octavo.kernels.interface import CacheShape, KVCache, Recorder
 
 _LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**26}
 
@@ -53,28 +53,25 @@ class _Samples(NamedTuple):
 class Runner:
     def __init__(
         self,
+        factory: ModelFactory[Model],
         model: Model,
-        kernels: Kernels,
-        group: Group,
+        weights: WeightTable,
         adapters: AdapterSlots,
         *,
-        weights: WeightTable,
         vocab_size: int,
         num_rows: int,
         token_budget: int,
         block_size: int,
-        dtype: torch.dtype,
         cache_dtype: torch.dtype,
-        device: torch.device,
     ) -> None:
-        self.model = model
-        self.weights = weights
-        self.kernels = kernels
-        self.group = group
+        device = factory.device
+        self.factory = factory
+        self.kernels = factory.kernels
+        self.group = factory.group
         self.adapters = adapters
         self.vocab_size = vocab_size
         self.token_budget = token_budget
-        self.dtype = dtype
+        self.dtype = factory.dtype
         self.cache_dtype = cache_dtype
         self.device = device
         self.cache_shape = CacheShape(block_size, model.kv_heads, model.head_dim)
@@ -82,9 +79,9 @@ class Runner:
         self.caches: list[KVCache] = []
         self.layer_caches: list[LayerCache] = []  # each names one of `caches`
         self.graphs: StepGraphs | StepReplays | None = None
-        self._encoder = model if isinstance(model, Encoder) else None
+        self.set_model(model, weights)
         self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
-        self._sampler = Sampler(kernels, num_rows, vocab_size, self.rows.token_ids)
+        self._sampler = Sampler(self.kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prompt_top_k = np.zeros(num_rows, np.int32)
         self._returns_logits = np.zeros(num_rows, np.bool_)
         self.slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
@@ -93,6 +90,14 @@ class Runner:
     def expert_layers(self) -> list[Experts]:
         sublayers = (block.feed_forward for block in self.model.decoder.blocks)
         return [sublayer for sublayer in sublayers if isinstance(sublayer, Experts)]
+
+    def set_model(self, model: Model, weights: WeightTable) -> None:
+        """One that `factory` has built. Graphs and loaded adapters go with the one before."""
+        self.drop_graphs()
+        self.model = model
+        self.weights = weights
+        self.adapters.attach(weights.lora_sites())
+        self._encoder = model if isinstance(model, Encoder) else None
 
     def allocate_cache(self, num_kv_blocks: int) -> None:
         """Take the memory of that many blocks of every layer, for all cache groups to share."""
@@ -128,6 +133,11 @@ class Runner:
         """From any thread. No CUDA graph can run afterwards, unless they are captured again."""
         if self.graphs is not None:
             self.graphs.free()
+
+    def drop_graphs(self) -> None:
+        """With their buffers. Steps then run eagerly."""
+        self.free_graphs()
+        self.graphs = None
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Calling the result waits for it."""

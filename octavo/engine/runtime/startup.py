@@ -1,6 +1,7 @@
 """From options to a warm runner."""
 
 import os
+from collections.abc import Iterable
 from copy import copy
 from functools import partial
 
@@ -10,16 +11,18 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
 from octavo.engine.loading.checkpoint import StoredTensor
-from octavo.engine.loading.loader import load_model, open_weights
+from octavo.engine.loading.loader import ModelFactory, open_weights
 from octavo.engine.loading.names import Naming
 from octavo.engine.loading.source import ModelSource
 from octavo.engine.models.description import ModelDescription
+from octavo.engine.models.interface import Model
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.memory import (
     check_weights_fit,
     count_kv_blocks,
+    is_out_of_memory,
     keep_freed_host_memory,
     reserved_in_use,
     weight_bytes,
@@ -46,7 +49,7 @@ def start_runner(
                 group.on_abort = runner.free_graphs
             num_blocks = _warm_up(runner, config, reserved_before)
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         has_slots = config.enable_lora and device.type == "cuda"
         parts = ", its LoRA slots (see enable_lora)" if has_slots else ""
@@ -73,6 +76,8 @@ def start_runner(
         cache_groups=runner.cache_groups,
         stop_strings=generation.stop_strings,
         suppressed_ids=[each for each in generation.suppressed_token_ids if each in token_ids],
+        dtype=str(runner.dtype).removeprefix("torch."),
+        num_parameters=runner.weights.count_parameters(),
     )
 
 
@@ -94,10 +99,22 @@ def stored_weights(
     config: EngineConfig, description: ModelDescription, source: ModelSource
 ) -> dict[str, StoredTensor]:
     """Downloaded, but not read."""
-    paths = source.all_weights()
-    if config.load_format == "safetensors" and any(path.suffix == ".bin" for path in paths):
-        raise ConfigError(f"load_format is safetensors, but {config.model!r} has a .bin file")
+    check_load_format(config, map(str, source.all_weights()))
     return open_weights(source, _naming_of(description), description.schemes)
+
+
+def check_load_format(config: EngineConfig, paths: Iterable[str]) -> None:
+    for path in paths:
+        if config.load_format == "safetensors" and path.endswith(".bin"):
+            raise ConfigError(f"load_format is safetensors, but {path} is a .bin file")
+
+
+def prepare_graphs(runner: Runner, config: EngineConfig) -> None:
+    """Once the weights, the LoRA slots and the KV cache are where they will stay."""
+    if _captures_graphs(runner, config):
+        runner.capture_graphs()
+    elif runner.device.type == "cpu" and not config.enforce_eager:
+        runner.record_steps()
 
 
 def _naming_of(description: ModelDescription) -> Naming:
@@ -125,9 +142,8 @@ def _load(
         if source.adapter_config is not None and naming.embedding in tensors:
             model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
     build = partial(family, model_config, max_length=config.max_model_len)
-    model, weights = load_model(
+    factory: ModelFactory[Model] = ModelFactory(
         build,
-        tensors,
         naming,
         kernels,
         dtype,
@@ -137,20 +153,15 @@ def _load(
         quantization=_encoding_at_load(config, description),
         expert_parallel=config.enable_expert_parallel,
     )
-    lora_sites = weights.lora_sites() if config.enable_lora else {}
     return Runner(
-        model,
-        kernels,
-        group,
-        AdapterSlots(lora_sites, kernels, config.max_loras, config.max_lora_rank),
-        weights=weights,
+        factory,
+        *factory.loaded(tensors),
+        AdapterSlots(kernels, config.max_loras, config.max_lora_rank, config.enable_lora),
         vocab_size=model_config.vocab_size,
         num_rows=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],
         block_size=config.block_size,
-        dtype=dtype,
         cache_dtype=FP8 if config.kv_cache_dtype == "fp8" else dtype,
-        device=device,
     )
 
 
@@ -165,9 +176,8 @@ def _encoding_at_load(config: EngineConfig, description: ModelDescription) -> En
 def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     """Returns the number of KV blocks."""
     on_gpu = runner.device.type == "cuda"
-    tuned_gpu = on_gpu and runner.kernels.capturable
-    with_graphs = tuned_gpu and not config.enforce_eager
-    if tuned_gpu:
+    with_graphs = _captures_graphs(runner, config)
+    if on_gpu and runner.kernels.capturable:
         warmup.check_kernels(runner, config.batch_invariant)
     if on_gpu:  # the budget adds the others, if they fit
         runner.adapters.reserve(1 if config.num_kv_blocks is None else config.max_loras)
@@ -179,20 +189,16 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     if num_blocks is None:
         num_blocks = count_kv_blocks(runner, config, reserved_before, with_graphs)
     runner.allocate_cache(num_blocks)
+    prepare_graphs(runner, config)
     if with_graphs:
-        runner.capture_graphs()
         warmup.check_graphs(runner)
-    if not on_gpu and not config.enforce_eager:
-        runner.record_steps()
     if not on_gpu:
         keep_freed_host_memory()
     return num_blocks
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return "allocate memory" in str(error)  # a CPU's allocator has no class of its own
+def _captures_graphs(runner: Runner, config: EngineConfig) -> bool:
+    return runner.device.type == "cuda" and runner.kernels.capturable and not config.enforce_eager
 
 
 def _choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.dtype:

@@ -33,6 +33,8 @@ class _Finished(NamedTuple):
 class BeamSearch:
     def __init__(self, root: Sequence) -> None:
         self.prompt_delta = root.new_delta()  # what is reported about the prompt, once it has run
+        self.request = root.request
+        self.first_guide = None if root.guide is None else root.guide.copy()  # to begin again
         self._params = root.request.params
         self._width = self._params.beam_width or 1
         self._max_length = root.stop_rule.max_length - root.tokens.prompt_length

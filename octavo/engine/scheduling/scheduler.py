@@ -20,7 +20,7 @@ from octavo.engine.scheduling.planning import PlanBuilder, PlannedSpan
 from octavo.engine.scheduling.prompt_scoring import PromptScoring
 from octavo.engine.scheduling.request_queue import RequestQueue
 from octavo.engine.scheduling.results import NO_CHOICE, Choice, ResultReader
-from octavo.engine.scheduling.sequence import Sequence, sequences_for
+from octavo.engine.scheduling.sequence import Sequence, aborted, sequences_for
 from octavo.engine.step import FAILED, StepPlan, StepResult
 from octavo.engine.structured import Guide
 
@@ -102,6 +102,27 @@ class Scheduler:
         for sequence in list(self._requests.get(request_id, ())):
             if index in (None, sequence.index):
                 self._finish(sequence)
+
+    def abort_all(self) -> list[Delta]:
+        """Returns the last delta of every sample. No plan may be out."""
+        deltas = []
+        for request_id, sequences in list(self._requests.items()):
+            deltas += aborted(list(sequences))
+            self.abort(request_id)
+        return deltas
+
+    def drop_device_state(self) -> None:
+        """Nothing that the device holds is used again: KV, scores or adapters. No plan may be out.
+
+        Sequences compute their KV anew. Searches begin again, as their scores would be stale too.
+        """
+        for search in list(self._searches.values()):
+            self.abort(search.request.request_id)
+            self.add(search.request, search.first_guide)
+        while self._queue.running:
+            self._queue.preempt_youngest()
+        self._cache.prefixes.reset()
+        self._cache.lora_slots.clear()
 
     def reset_prefix_cache(self) -> None:
         """No later request reuses KV or scores that depend on anything planned before now."""

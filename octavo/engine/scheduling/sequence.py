@@ -189,3 +189,20 @@ def sequences_for(
                 sequence.guide.advance(token_id)
         sequences.append(sequence)
     return sequences
+
+
+def aborted(sequences: list[Sequence]) -> list[Delta]:
+    """The last deltas of a request, given its unfinished sequences."""
+    request = sequences[0].request
+    params = request.params
+    if sequences[0].search is None:
+        deltas = [sequence.new_delta() for sequence in sequences]
+        owes_prompt = any(sequence.scoring is not None for sequence in sequences)
+    else:  # it reports nothing before its end
+        deltas = [Delta(request.request_id, index) for index in range(params.n)]
+        owes_prompt = params.prompt_logprobs is not None or params.return_prompt_logits
+    if owes_prompt:
+        return [request.failed("the engine was paused before the prompt was scored", "unavailable")]
+    for delta in deltas:
+        delta.finish_reason = "abort"
+    return deltas

@@ -51,6 +51,10 @@ class Int8Panels:
         self.codes = codes
         self.scales = torch.zeros(len(codes.tensor) * LANES, dtype=torch.float32)
 
+    @property
+    def storage(self) -> list[Tensor]:
+        return [self.codes.tensor, self.scales]
+
     def write(self, at: slice, values: Packed) -> None:
         self.codes.write(at, F.pad(values.codes, (0, -values.codes.shape[1] % GROUP)))
         self.scales[at] = (values.scales * values.row_scales)[:, 0]

@@ -1,5 +1,7 @@
 """bfloat16 products of many rows through oneDNN, for Intel's AMX and Arm's matrix units."""
 
+import weakref
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,13 +26,19 @@ class CopyBudget:
     def __init__(self) -> None:
         self._bytes_left: float | None = None
 
-    def take(self, num_bytes: int) -> bool:
+    def take(self, num_bytes: int, holder: object) -> bool:
+        """They come back when `holder` is dropped, as in sleep."""
         if self._bytes_left is None:
             self._bytes_left = _SHARE_FOR_COPIES * free_host_memory()
         fits = num_bytes <= self._bytes_left
         if fits:
             self._bytes_left -= num_bytes
+            weakref.finalize(holder, self._give_back, num_bytes)
         return fits
+
+    def _give_back(self, num_bytes: int) -> None:
+        assert self._bytes_left is not None
+        self._bytes_left += num_bytes
 
 
 class OneDnnProduct:
@@ -49,7 +57,8 @@ class OneDnnProduct:
     def __call__(self, x: Tensor) -> Tensor:
         if self._packed_after != self._panels.num_writes:
             self._packed_after = self._panels.num_writes
-            has_room = self._packed is not None or self._budget.take(self._panels.tensor.nbytes)
+            num_bytes = self._panels.tensor.nbytes
+            has_room = self._packed is not None or self._budget.take(num_bytes, self)
             if CAN_PACK and has_room:
                 weight = self._weight().contiguous()
                 self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))

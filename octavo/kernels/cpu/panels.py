@@ -22,6 +22,10 @@ class Panels:
         # What the tile points to. It knows int8 by its bytes, and pairs of bfloat16 by their words.
         self.words = self.tensor.view(torch.uint32) if per_word == 2 else self.tensor
 
+    @property
+    def storage(self) -> list[Tensor]:
+        return [self.tensor]
+
     def write(self, at: slice, values: Tensor) -> None:
         self.num_writes += 1
         start = at.start or 0

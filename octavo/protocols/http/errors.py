@@ -14,10 +14,14 @@ from octavo.calls.errors import (
     DrainingError,
     NonRetryableError,
     OverloadedError,
-    UnavailableError,
     UnknownModelError,
 )
-from octavo.engine.errors import ContextLengthError, EngineError, InvalidRequestError
+from octavo.engine.errors import (
+    ContextLengthError,
+    EngineError,
+    InvalidRequestError,
+    UnavailableError,
+)
 
 logger = logging.getLogger("ray.serve")
 

@@ -49,24 +49,36 @@ class InferRequest:
             raise BodyError("the message is not a ModelInferRequest") from None
 
 
-def unary_response(request: InferRequest, tensors: Mapping[str, Any]) -> bytes:
+def unary_response(
+    request: InferRequest, tensors: Mapping[str, Any], weight_version: str | None = None
+) -> bytes:
     """`tensors` lack the batch axis."""
-    return _joined(_response_parts(request, tensors, {}))
+    return _joined(_response_parts(request, tensors, {}, weight_version))
 
 
 def stream_response(
-    request: InferRequest, tensors: Mapping[str, Any], is_last: bool, error: str = ""
+    request: InferRequest,
+    tensors: Mapping[str, Any],
+    is_last: bool,
+    error: str = "",
+    weight_version: str | None = None,
 ) -> bytes:
-    parts = _response_parts(request, tensors, {"triton_final_response": {"bool_param": is_last}})
+    parameters = {"triton_final_response": {"bool_param": is_last}}
+    parts = _response_parts(request, tensors, parameters, weight_version)
     wrapper = service_pb2.ModelStreamInferResponse(error_message=error).SerializeToString()
     header = _field_header(_RESPONSE, sum(map(len, parts)))
     return _joined([wrapper, header, *parts])
 
 
 def _response_parts(
-    request: InferRequest, tensors: Mapping[str, Any], parameters: dict[str, Any]
+    request: InferRequest,
+    tensors: Mapping[str, Any],
+    parameters: dict[str, Any],
+    weight_version: str | None,
 ) -> list[Any]:
     """Buffers that join to a `ModelInferResponse`."""
+    if weight_version is not None:
+        parameters = parameters | {"weight_version": {"string_param": weight_version}}
     response = service_pb2.ModelInferResponse(
         model_name=request.message.model_name,
         model_version="1",

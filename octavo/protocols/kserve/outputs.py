@@ -27,6 +27,7 @@ class Replies:
     """Of one inference: one for all beams, one per sample, or when streaming one per delta."""
 
     def __init__(self, inference: Inference, limits: Limits) -> None:
+        self.weight_version: str | None = None  # of the latest tokens
         self._inference = inference
         request = inference.request
         self._request = request
@@ -44,6 +45,7 @@ class Replies:
 
     def add(self, delta: Delta) -> Iterator[OutputTensors]:
         sample = self._samples[delta.index]
+        self.weight_version = delta.weight_version or self.weight_version
         if delta.index == 0:
             self._num_cached = delta.num_cached_tokens
         if delta.prompt_logits is not None:

@@ -12,14 +12,14 @@ from tritonclient.grpc import service_pb2
 
 from octavo import __version__
 from octavo.calls.catalog import Catalog, Target
-from octavo.calls.errors import BodyError, OverloadedError, UnavailableError, UnknownModelError
-from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.calls.errors import BodyError, OverloadedError, UnknownModelError
+from octavo.engine.errors import EngineError, InvalidRequestError, UnavailableError
 from octavo.protocols.drain import Drain
 from octavo.protocols.kserve.contract import TENSOR_OF_PARAM
 from octavo.protocols.kserve.inputs import Inference, read_inferences
 from octavo.protocols.kserve.messages import InferRequest, stream_response, unary_response
 from octavo.protocols.kserve.metadata import model_config, model_metadata
-from octavo.protocols.kserve.responses import Responses
+from octavo.protocols.kserve.responses import Responses, why_several
 from octavo.protocols.kserve.stops import Stops
 from octavo.protocols.kserve.tensors import asks_to_stop, count_rows
 
@@ -175,13 +175,7 @@ class _Stream:
 
 
 def _check_single(inferences: list[Inference]) -> None:
-    params = inferences[0].request.params
-    asks_for_several = {
-        "input_ids": len(inferences) > 1,
-        "streaming": inferences[0].streams,
-        "num_return_sequences": params.n > 1 and not params.beam_width,
-    }
-    for name, asks in asks_for_several.items():
+    for name, asks in why_several(inferences).items():
         if asks:
             raise InvalidRequestError(name, "asks for several responses; use ModelStreamInfer")
 

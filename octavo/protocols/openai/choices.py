@@ -12,6 +12,7 @@ from octavo.calls.streamed_logprobs import StreamedLogprobs, decoding_context, m
 from octavo.calls.tools import Toolbox
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
+from octavo.engine.versions import VersionHistory
 from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.logprob_columns import LogprobColumns, label
@@ -81,6 +82,7 @@ class Choice(ABC):
         self._prompt = prompt
         self._index = index
         self._logprobs = StreamedLogprobs(prompt.context, prompt.tokenizer)
+        self._versions = VersionHistory()
         self._is_first = True
 
     def render(self, delta: Delta) -> Json:
@@ -93,6 +95,9 @@ class Choice(ABC):
         }
         if self._body.return_token_ids or self._prompt.tokenizer is None:
             choice["token_ids"] = delta.token_ids
+        self._versions.add(delta)
+        if delta.finish_reason is not None:
+            choice["weight_versions"] = self._versions.spans()
         if self._is_first:
             choice |= self._prompt.reply_fields
         self._is_first = False

@@ -27,15 +27,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         guided_decoding_backend guided_whitespace_pattern kv_transfer_params logits_processors
         logprob_token_ids lora_request media_io_kwargs mm_processor_kwargs moderation priority
         prompt_embeds reasoning_effort repetition_detection return_logits return_prompt_logits
-        return_prompt_text return_token_offsets return_weight_versions routed_experts_prompt_start
+        return_prompt_text return_token_offsets routed_experts_prompt_start
         sampling_params store structural_tag suffix verbosity vllm_xargs watermarking
         web_search_options""".split(),
         (False, "", [], {}),
     ),
 }
-# Labels, and hints about where and how to cache. No server lets them change the reply.
+# Labels, hints about where and how to cache, and a switch for what every reply has.
 _WITHOUT_EFFECT = """metadata prompt_cache_key prompt_cache_options prompt_cache_retention
-    safety_identifier service_tier session_id user""".split()
+    return_weight_versions safety_identifier service_tier session_id user""".split()
 _FIELDS_OF_ANY_ROUTE = {
     *ChatBody.model_fields,
     *CompletionBody.model_fields,

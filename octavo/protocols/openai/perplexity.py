@@ -12,7 +12,8 @@ from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
 from octavo.calls.sizes import check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError
+from octavo.engine.errors import InvalidRequestError, WeightsChangedError
+from octavo.engine.versions import newest_version
 from octavo.protocols.http.fields import Body, example
 from octavo.protocols.http.formats import Json
 from octavo.protocols.openai.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
@@ -81,11 +82,15 @@ class PerplexityReply:
         self.prompt_output = Counter({"prompt": score_bytes})
 
     def whole(self, update: Update) -> Json:
+        deltas = [delta for _, delta in update.deltas]
+        if len({delta.weight_serial for delta in deltas}) > 1:  # their sum would mean nothing
+            raise WeightsChangedError("the weights changed while these texts were being scored")
         scores = prompt_scores(self.requests, update)
         results = [job.perplexity(scores) for job in self._jobs]
         return self._envelope | {
             **Perplexity.of_corpus(results).to_json(),
             "data": [{"index": index, **result.to_json()} for index, result in enumerate(results)],
+            "weight_version": newest_version(deltas),
             "usage": {
                 "prompt_tokens": update.usage.prompt_tokens,
                 "total_tokens": update.usage.prompt_tokens,

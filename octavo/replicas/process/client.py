@@ -15,7 +15,7 @@ from typing import Any
 
 from octavo.engine.adapters import AdapterCache
 from octavo.engine.children import Owner, start_module
-from octavo.engine.commands import Command, Reply
+from octavo.engine.commands import Command, Reply, Status
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
 from octavo.engine.models.description import describe
@@ -72,6 +72,11 @@ class EngineClient:
         self._stall_timeout_s = config.stall_timeout_s
         ours.settimeout(config.stall_timeout_s)  # ends `messages`
         threading.Thread(target=self._receive, args=(messages,), daemon=True).start()
+
+    @property
+    def status(self) -> Status:
+        """It shows the effect of every command that has returned."""
+        return self.heartbeat.status
 
     def text_stream(self, request: Request) -> TextStream:
         """For a resumed request, this takes as long as its tokens so far took to decode."""
@@ -157,9 +162,7 @@ class EngineClient:
                     self.stats = message.stats
                     self.heartbeat = message
                 case ControlReply():
-                    reply = self._replies.pop(message.control_id, None)
-                    if reply is not None:
-                        reply.set_result(message.reply)
+                    self._answer(message)
                 case Failure():
                     self.failure = message.message
                     break
@@ -172,6 +175,15 @@ class EngineClient:
                 stream.loop.call_soon_threadsafe(stream.fail, self.failure)
         for reply in list(self._replies.values()):
             reply.set_exception(EngineLostError(self.failure))
+
+    def _answer(self, message: ControlReply) -> None:
+        reply = self._replies.pop(message.control_id, None)
+        if reply is None:  # its caller was cancelled
+            return
+        if message.refusal is None:
+            reply.set_result(message.reply)
+        else:
+            reply.set_exception(ConfigError(message.refusal))
 
     def _dispatch(self, deltas: list[Delta]) -> None:
         """Wake each event loop once per step, however many streams it has."""

@@ -1,4 +1,7 @@
-"""Hands an engine process's messages to its scheduler. Grammars compile beside the steps."""
+"""Hands an engine process's requests to its scheduler, holds them back, or refuses them.
+
+Grammars compile beside the steps.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,16 +9,18 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from octavo.engine.adapters import AdapterCache
+from octavo.engine.engine import Engine
 from octavo.engine.errors import EngineError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.scheduling.scheduler import Scheduler
 from octavo.engine.structured import Guide
 from octavo.replicas.process.messages import Abort
 
 if TYPE_CHECKING:
     from octavo.text.grammars import Grammars
+
+_WEIGHTS_CHANGED = "its replica was lost, and the weights that began this request were replaced"
 
 
 class Compiled(NamedTuple):
@@ -24,15 +29,23 @@ class Compiled(NamedTuple):
 
 
 class Dispatcher:
+    """Its methods return the last deltas of the requests that cannot start."""
+
     def __init__(
-        self, scheduler: Scheduler, adapters: AdapterCache, requeue: Callable[[Compiled], None]
+        self, engine: Engine, adapters: AdapterCache, requeue: Callable[[Compiled], None]
     ) -> None:
-        self._scheduler = scheduler
+        self.is_draining = False  # a command waits for the requests that the scheduler has
+        self._engine = engine
         self._adapters = adapters
         self._requeue = requeue
         self._grammars: Grammars | None = None
         self._compiler = ThreadPoolExecutor(1)
         self._compiling: dict[str, Future[Guide]] = {}
+        self._held: dict[str, tuple[Request, Guide | None]] = {}
+
+    @property
+    def num_held(self) -> int:
+        return len(self._held)
 
     def index_vocabulary(self, tokenizer_json: str, limits: Limits) -> None:
         """At start-up, because on first use it would stall every stream."""
@@ -42,41 +55,58 @@ class Dispatcher:
             self._grammars = Grammars(tokenizer_json, limits)
 
     def dispatch(self, message: Request | Abort | Compiled) -> list[Delta]:
-        """Returns the last delta of a request that cannot start."""
         match message:
             case Request():
-                self._add(message)
+                return self._add(message)
             case Abort():
                 self._abort(message)
             case Compiled(request, guide):
                 return self._add_guided(request, guide)
         return []
 
-    def _add(self, request: Request) -> None:
+    def release_held(self) -> list[Delta]:
+        """After a command. Those that still have to wait are held again."""
+        held = self._held
+        self._held = {}
+        return [delta for entry in held.values() for delta in self._admit(*entry)]
+
+    def _add(self, request: Request) -> list[Delta]:
         if request.adapter is not None:
             request.adapter = self._adapters.use(request.adapter)
         if request.params.structured_outputs is None:
-            self._scheduler.add(request)
-            return
+            return self._admit(request, None)
         guide = self._compiler.submit(self._compile, request.params)
         self._compiling[request.request_id] = guide
         guide.add_done_callback(lambda done: self._requeue(Compiled(request, done)))
-
-    def _abort(self, abort: Abort) -> None:
-        guide = self._compiling.pop(abort.request_id, None)
-        if guide is not None:
-            guide.cancel()
-        self._scheduler.abort(abort.request_id, abort.index)
+        return []
 
     def _add_guided(self, request: Request, guide: Future[Guide]) -> list[Delta]:
         if self._compiling.pop(request.request_id, None) is None:  # aborted meanwhile
             return []
         error = guide.exception()
         if error is not None:
-            index = min(request.samples)
-            return [Delta(request.request_id, index, finish_reason="error", error=str(error))]
-        self._scheduler.add(request, guide.result())
+            return [request.failed(str(error))]
+        return self._admit(request, guide.result())
+
+    def _admit(self, request: Request, guide: Guide | None) -> list[Delta]:
+        status = self._engine.status
+        began_on_these_weights = request.weight_serial == status.version.serial
+        if status.refusal is not None and status.pause != "keep":
+            return [request.failed(status.refusal, "unavailable")]
+        if status.pause == "keep" or (self.is_draining and not began_on_these_weights):
+            self._held[request.request_id] = request, guide
+        elif request.weight_serial is None or began_on_these_weights:
+            self._engine.scheduler.add(request, guide)
+        else:
+            return [request.failed(_WEIGHTS_CHANGED, "weights_changed")]
         return []
+
+    def _abort(self, abort: Abort) -> None:
+        guide = self._compiling.pop(abort.request_id, None)
+        if guide is not None:
+            guide.cancel()
+        self._held.pop(abort.request_id, None)
+        self._engine.scheduler.abort(abort.request_id, abort.index)
 
     def _compile(self, params: SamplingParams) -> Guide:
         if self._grammars is None:

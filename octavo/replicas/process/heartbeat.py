@@ -1,7 +1,8 @@
 """What an engine says about itself a few times a second, to routers, the autoscaler and metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from octavo.engine.commands import Status
 from octavo.engine.limits import Limits
 from octavo.engine.scheduling.scheduler import Stats
 
@@ -15,6 +16,7 @@ class Heartbeat:
     stats: Stats
     queued_tokens: int  # known and not yet computed
     bloom_filter: bytes  # of the prefix cache, as it was after `stats.num_steps` steps
+    status: Status = field(default_factory=Status)
 
     @property
     def kv_usage(self) -> float:

@@ -2,14 +2,28 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from octavo.engine.adapters import AdapterCache
-from octavo.engine.commands import Ping
+from octavo.engine.commands import (
+    CheckWeights,
+    Command,
+    Pause,
+    Ping,
+    Reply,
+    ResetCache,
+    Sleep,
+    UpdateWeights,
+)
 from octavo.engine.engine import Engine
+from octavo.engine.errors import ConfigError
+from octavo.engine.request import Delta
+from octavo.engine.scheduling.scheduler import Stats
 from octavo.replicas.process.channel import Channel
 from octavo.replicas.process.dispatcher import Dispatcher
 from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
@@ -22,10 +36,11 @@ class EngineLoop:
         self._inbox = inbox
         self._engine = Engine(start.config, start.description)
         adapters = AdapterCache(start.config.max_lora_bytes)
-        self._dispatcher = Dispatcher(self._engine.scheduler, adapters, requeue=inbox.put)
+        self._dispatcher = Dispatcher(self._engine, adapters, requeue=inbox.put)
         if start.tokenizer_json is not None:
             self._dispatcher.index_vocabulary(start.tokenizer_json, self._engine.limits)
         self._heartbeat_due = 0.0
+        self._queued_commands: deque[Control] = deque()  # the first waits for running requests
 
     def run(self) -> NoReturn:
         engine = self._engine
@@ -40,11 +55,12 @@ class EngineLoop:
             refusals = []
             for message in messages:
                 if isinstance(message, Control):
-                    self._control(message)
+                    self._take_command(message)
                 else:
                     refusals += self._dispatcher.dispatch(message)
-            deltas = engine.step()
-            self._channel.send(StepReport(refusals + deltas, engine.scheduler.stats()))
+            self._report(refusals + engine.step())
+            if self._queued_commands:
+                self._run_queued_commands()
 
     def _take_messages(self) -> list[Any]:
         """All that have arrived. An idle engine waits for one, but not past a heartbeat."""
@@ -58,12 +74,37 @@ class EngineLoop:
             messages.append(self._inbox.get())
         return messages
 
+    def _report(self, deltas: list[Delta]) -> None:
+        self._channel.send(StepReport(deltas, self._stats()))
+
+    def _take_command(self, control: Control) -> None:
+        if isinstance(control.command, Ping | ResetCache | CheckWeights):  # order does not matter
+            self._control(control)
+        else:
+            self._queued_commands.append(control)
+            self._run_queued_commands()
+
+    def _run_queued_commands(self) -> None:
+        engine = self._engine
+        while self._queued_commands:
+            command = self._queued_commands[0].command
+            if _is_waiting_pause(command) and engine.status.pause != "wait":
+                engine.execute(Pause("wait", clear_cache=False))  # it refuses requests from now on
+            self._dispatcher.is_draining = _drains(command) and engine.has_work
+            if self._dispatcher.is_draining:
+                return
+            self._control(self._queued_commands.popleft())
+            self._report(self._dispatcher.release_held())
+
     def _control(self, control: Control) -> None:
         self._engine.finish_steps()  # without heartbeats: a step that hangs is still a stall
         with self._heartbeats_from_a_thread():
-            reply = self._engine.execute(control.command)
+            try:
+                reply = ControlReply(control.control_id, self._engine.execute(control.command))
+            except ConfigError as error:
+                reply = ControlReply(control.control_id, Reply([]), refusal=str(error))
         self._send_heartbeat()  # so that whoever has the reply sees the command's effect
-        self._channel.send(ControlReply(control.control_id, reply))
+        self._channel.send(reply)
 
     @contextmanager
     def _heartbeats_from_a_thread(self) -> Iterator[None]:
@@ -92,7 +133,22 @@ class EngineLoop:
         return Heartbeat(
             limits=self._engine.limits,
             on_cpu=self._engine.runner.device.type == "cpu",
-            stats=scheduler.stats(),
+            stats=self._stats(),
             queued_tokens=scheduler.queued_tokens(),
             bloom_filter=scheduler.bloom_filter(),
+            status=self._engine.status,
         )
+
+    def _stats(self) -> Stats:
+        stats = self._engine.scheduler.stats()
+        num_held = self._dispatcher.num_held
+        return replace(stats, num_waiting=stats.num_waiting + num_held) if num_held else stats
+
+
+def _drains(command: Command) -> bool:
+    """Whether the requests that came before it finish first."""
+    return isinstance(command, UpdateWeights | Sleep) or _is_waiting_pause(command)
+
+
+def _is_waiting_pause(command: Command) -> bool:
+    return isinstance(command, Pause) and command.mode == "wait"

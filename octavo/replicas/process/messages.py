@@ -34,6 +34,7 @@ class Control:
 class ControlReply:
     control_id: str
     reply: Reply
+    refusal: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

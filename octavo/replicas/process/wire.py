@@ -16,7 +16,19 @@ import numpy as np
 from octavo.calls.progress import FeedMessage, Progress
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache_groups import CacheGroup
-from octavo.engine.commands import Ping, RankInfo, Reply, ResetCache
+from octavo.engine.commands import (
+    CheckWeights,
+    Pause,
+    Ping,
+    RankInfo,
+    Reply,
+    ResetCache,
+    Resume,
+    Sleep,
+    Status,
+    UpdateWeights,
+    Wake,
+)
 from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
 from octavo.engine.models.description import ModelDescription
@@ -25,6 +37,8 @@ from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.engine.scores import TokenScores
+from octavo.engine.staged_weights import SharedWeights, WeightFiles
+from octavo.engine.versions import WeightVersion
 from octavo.replicas.process.heartbeat import Heartbeat
 from octavo.replicas.process.messages import (
     Abort,
@@ -63,6 +77,16 @@ _TYPES: tuple[type, ...] = (
     ModelDescription,
     GenerationConfig,
     FeedMessage,
+    CheckWeights,
+    Pause,
+    Resume,
+    SharedWeights,
+    Sleep,
+    Status,
+    UpdateWeights,
+    Wake,
+    WeightFiles,
+    WeightVersion,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from octavo.calls.errors import UnavailableError
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.commands import Ping, RankInfo, Reply
+from octavo.engine.errors import UnavailableError
 from octavo.replicas.process import wire
 
 

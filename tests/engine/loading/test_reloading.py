@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from octavo import LLM, ConfigError, SamplingParams
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.checkpoint import FileTensor, open_checkpoint
-from octavo.engine.loading.loader import load_model, open_weights
+from octavo.engine.loading.loader import ModelFactory, open_weights
 from octavo.engine.loading.table import load
 from octavo.engine.models.description import describe
 from octavo.engine.models.registry import model_class
@@ -53,9 +53,8 @@ def start(folder, backend="cpu", dtype=torch.float32, rank=0, size=1, dummy=Fals
     naming = family.naming.with_tied_head() if is_tied else family.naming
     tensors = None if dummy else open_weights(description.source(str(folder)), naming)
     with torch.inference_mode():  # as an engine does
-        return load_model(
-            build, tensors, naming, load_kernels(backend, CPU), dtype, CPU, Group(rank, size)
-        )
+        kernels = load_kernels(backend, CPU)
+        return ModelFactory(build, naming, kernels, dtype, CPU, Group(rank, size)).loaded(tensors)
 
 
 def held_tensors(model):
@@ -176,10 +175,7 @@ def test_onednn_multiplies_by_the_new_weights(tiny, tmp_path, monkeypatch, as_wi
         ),
         (lambda update: update.update({LAST: update[LAST].T}), rf"{LAST} has shape \(72, 48\)"),
         (lambda update: update.update({LAST: update[LAST].char()}), f"{LAST} is torch.int8"),
-        (
-            lambda update: update.update({LAST: update[LAST].float()}),
-            f"{LAST} is torch.float32, and would be rounded: it is held in torch.bfloat16",
-        ),
+        (lambda update: update.update({LAST: update[LAST].float()}), "would be rounded"),
         (lambda update: update.update({LAST: update[LAST].half()}), "would be rounded"),
     ],
 )

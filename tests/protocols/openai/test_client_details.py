@@ -5,7 +5,8 @@ import openai
 import pytest
 
 from octavo import __version__
-from octavo.calls.errors import NonRetryableError, UnavailableError
+from octavo.calls.errors import NonRetryableError
+from octavo.engine.errors import UnavailableError
 from octavo.protocols.http.errors import error_response
 
 MESSAGES = [{"role": "user", "content": "Hi"}]

@@ -1,0 +1,130 @@
+"""What one rank holds in memory: it replaces the weights, frees them and the KV, and restores them.
+
+An update writes in place, so graphs stay valid. Sleep drops the whole model, and waking builds it
+again, so no layer needs to know how to free its storage.
+"""
+
+import torch
+from torch import Tensor
+
+from octavo.engine.commands import Tag
+from octavo.engine.config import EngineConfig
+from octavo.engine.errors import ConfigError
+from octavo.engine.loading.checkpoint import StoredTensor
+from octavo.engine.loading.staging import open_staged
+from octavo.engine.loading.table import Headers, checked, read_headers, would_round, write
+from octavo.engine.runtime.memory import (
+    check_weights_fit,
+    is_out_of_memory,
+    least_of_ranks,
+    release_memory,
+    weight_bytes,
+)
+from octavo.engine.runtime.runner import Runner
+from octavo.engine.runtime.startup import check_load_format, prepare_graphs
+from octavo.engine.staged_weights import LocalWeights, StagedWeights, WeightFiles
+from octavo.kernels.collectives import Group
+
+
+class Residency:
+    def __init__(self, runner: Runner, config: EngineConfig, num_kv_blocks: int) -> None:
+        self.runner = runner
+        self._config = config
+        self._num_kv_blocks = num_kv_blocks
+        self._asleep: set[Tag] = set()
+        self._has_storage = True  # for the weights
+        self._host_copy: list[Tensor] | None = None  # of a GPU's storage, during level 1 sleep
+
+    def check(self, weights: StagedWeights) -> dict[str, StoredTensor]:
+        """Returns them in standard form. A `ConfigError` from here has changed nothing."""
+        if isinstance(weights, WeightFiles):
+            check_load_format(self._config, weights.paths)
+        tensors = checked(self.runner.weights, open_staged(weights))
+        if would_round(self.runner.weights, tensors):  # the narrow storage frees the other half
+            check_weights_fit(weight_bytes(tensors, self._config) // 2, Group())
+        return tensors
+
+    def update(self, weights: StagedWeights) -> None:
+        tensors = self.check(weights)
+        if isinstance(weights, LocalWeights):
+            weights.tensors.clear()  # or none could be freed before all are written
+        if would_round(self.runner.weights, tensors):
+            self._free_storage()  # a CPU kept the last checkpoint in 16 bits; this one has more
+        self._host_copy = None
+        try:
+            if not self._has_storage:
+                self._allocate_storage(read_headers(tensors))
+            write(self.runner.weights, tensors)
+        except (ConfigError, torch.OutOfMemoryError) as error:
+            raise ConfigError(f"{error}. The old weights are lost; update them again") from None
+        if "weights" in self._asleep:
+            self._move_to_host()
+        self._prepare_graphs()
+
+    def sleep(self, level: int) -> None:
+        self._asleep = {"weights", "kv_cache"}
+        self.runner.drop_graphs()
+        self.runner.allocate_cache(0)
+        if level == 1:
+            self._move_to_host()
+        else:
+            self._host_copy = None
+            self._free_storage()
+        release_memory()
+
+    def wake(self, tags: list[Tag]) -> None:
+        """On all ranks or on none: a trainer may still hold the memory of one."""
+        runner = self.runner
+        waking = self._asleep.intersection(tags)
+        problem = self._try_to_allocate(waking)
+        if not least_of_ranks(int(problem is None), runner.group, runner.device):
+            self._undo_allocation(waking)
+            raise ConfigError(f"there is no memory to wake up in: {problem or 'on another rank'}")
+        if "weights" in waking and self._host_copy is not None:
+            for tensor, saved in zip(runner.weights.storage(), self._host_copy, strict=True):
+                tensor.copy_(saved)
+            self._host_copy = None
+        self._asleep -= waking
+        self._prepare_graphs()
+
+    def _try_to_allocate(self, tags: set[Tag]) -> str | None:
+        """Returns the allocator's complaint, if it has one."""
+        try:
+            if "weights" in tags and not self._has_storage:
+                self._allocate_storage(self.runner.weights.headers)
+            if "kv_cache" in tags:
+                self.runner.allocate_cache(self._num_kv_blocks)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return str(error)
+        return None
+
+    def _undo_allocation(self, tags: set[Tag]) -> None:
+        if "weights" in tags and self.runner.device.type != "cpu":
+            self._free_storage()
+        if "kv_cache" in tags:
+            self.runner.allocate_cache(0)
+        release_memory()
+
+    def _move_to_host(self) -> None:
+        if self._has_storage and self.runner.device.type != "cpu":
+            self._host_copy = [tensor.cpu() for tensor in self.runner.weights.storage()]
+            self._free_storage()
+
+    def _free_storage(self) -> None:
+        runner = self.runner
+        runner.set_model(*runner.factory.without_memory(runner.weights.headers))
+        self._has_storage = False
+        release_memory()
+
+    def _allocate_storage(self, headers: Headers) -> None:
+        runner = self.runner
+        runner.set_model(*runner.factory.empty(headers))
+        self._has_storage = True
+        if runner.device.type != "cpu":
+            runner.adapters.reserve(runner.adapters.count)
+
+    def _prepare_graphs(self) -> None:
+        if not self._asleep and self.runner.graphs is None:
+            prepare_graphs(self.runner, self._config)

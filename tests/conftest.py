@@ -38,7 +38,13 @@ _LONGEST_GROUPS = [
     "test_bench",
 ]
 # Serve's tests come before Ray Data's, whose idle workers may have loaded torch.
-_ORDER_ON_SHARED_RAY = ["test_cluster", "test_scaling", "test_lost_replicas", "test_on_ray"]
+_ORDER_ON_SHARED_RAY = [
+    "test_cluster",
+    "test_scaling",
+    "test_lost_replicas",
+    "test_rollouts",
+    "test_on_ray",
+]
 
 _running_rays = []
 _ray_cleanup = ExitStack()

@@ -102,11 +102,17 @@ def commands():
 
 
 def protocols():
-    spec = create_app(Catalog([]), ServeConfig.parse({"model": "m"}), bytes).openapi()
+    spec = create_app(
+        Catalog([]), ServeConfig.parse({"model": "m", "enable_rl": True}), bytes
+    ).openapi()
     yield from (f"{verb.upper()} {path}" for path, verbs in spec["paths"].items() for verb in verbs)
     for name, schema in spec["components"]["schemas"].items():
         if name.endswith("Body"):
             yield from (f"http {name} {field}" for field in schema["properties"])
+    for path, verbs in spec["paths"].items():
+        for operation in verbs.values():
+            queries = (each for each in operation.get("parameters", ()) if each["in"] == "query")
+            yield from (f"http {path}?{each['name']}" for each in queries)
     for name, spec in (contract.INPUTS | contract.OUTPUTS).items():
         yield f"grpc {name} {' '.join(spec.types)} {spec.shape}"
 

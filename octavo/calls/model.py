@@ -1,13 +1,16 @@
 """A served model, as the protocols see it. The gateway implements these interfaces."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterable, Mapping
 from typing import Protocol
 
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.prompts import RequestBuilder
 from octavo.engine.adapters import Adapter
+from octavo.engine.commands import Pause, Resume, Sleep, Status, Wake
+from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
+from octavo.engine.sampling_params import LogprobsMode
 
 
 class AdapterRegistry(Protocol):
@@ -29,12 +32,38 @@ class AdapterRegistry(Protocol):
     def task(self, task_id: int) -> Adapter: ...
 
 
+class TrainerControl(Protocol):
+    """Each change returns once every replica has made it. A `ConfigError` has changed none."""
+
+    async def status(self) -> Status: ...
+
+    async def change(self, command: Pause | Resume | Sleep | Wake) -> Status: ...
+
+    async def reset_cache(self) -> None: ...
+
+    async def update_from_disk(self, location: str, label: str) -> None: ...
+
+    async def update_from_bytes(self, chunks: AsyncIterable[bytes], label: str) -> None:
+        """They join to a safetensors file."""
+
+
 class Model(Protocol):
     @property
     def name(self) -> str: ...
 
     @property
     def loras(self) -> AdapterRegistry: ...
+
+    @property
+    def control(self) -> TrainerControl | None:
+        """None without `enable_rl`."""
+
+    @property
+    def engine_config(self) -> EngineConfig: ...
+
+    @property
+    def logprobs_mode(self) -> LogprobsMode:
+        """For HTTP requests that name none."""
 
     @property
     def is_available(self) -> bool:

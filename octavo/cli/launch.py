@@ -105,7 +105,7 @@ def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], bool]:
 
         resources = divide(config, torch.cuda.device_count(), torch.get_num_threads())
         fetched = _fetch_all(config)
-    if not any(model.enable_lora_routes for model in config.models):
+    if not any(model.loads_adapters for model in config.models):
         os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
     return resources, fetched[0].can_chat
 

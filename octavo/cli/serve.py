@@ -61,6 +61,12 @@ def serve(
     enable_lora_routes: Annotated[
         bool, Option(help="Let clients load adapters from this machine's folders or the hub.")
     ] = False,
+    enable_rl: Annotated[
+        bool, Option(help="Let clients replace the weights, load adapters, pause and sleep.")
+    ] = False,
+    logprobs_mode: Annotated[
+        str, Option(help="For HTTP requests that name none: raw_logprobs or processed_logprobs.")
+    ] = "raw_logprobs",
     served_model_name: Annotated[
         str | None, Option(help="The name clients use. Default: MODEL.")
     ] = None,

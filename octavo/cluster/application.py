@@ -9,6 +9,7 @@ from ray import serve
 
 from octavo.cluster.config.options import ModelConfig, ServeConfig
 from octavo.cluster.gateway.deployment import Gateway
+from octavo.cluster.rl.deployments import CoordinatorDeployment, FollowingReplica
 from octavo.cluster.routing.router import PrefixRouter
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
@@ -42,7 +43,9 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=config.drain_timeout_s,
         **_COMMON,
     )
-    return gateway.bind(config, *map(_replicas, config.models))
+    coordinators = {model.name: _coordinator(model) for model in config.models if model.enable_rl}
+    replicas = [_replicas(model, coordinators.get(model.name)) for model in config.models]
+    return gateway.bind(config, coordinators, *replicas)
 
 
 def deployment_name(model: ModelConfig) -> str:
@@ -56,11 +59,21 @@ def deployment_name(model: ModelConfig) -> str:
     return f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
 
 
-def _replicas(model: ModelConfig) -> serve.Application:
+def _coordinator(model: ModelConfig) -> serve.Application:
+    return serve.deployment(
+        CoordinatorDeployment,
+        name=f"{deployment_name(model)}-coordinator",
+        # Its files are on this node, and the cluster does not outlive it.
+        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE, **_ENVIRONMENT},
+        **_COMMON,
+    ).bind(lease_s=model.silence_timeout_s)
+
+
+def _replicas(model: ModelConfig, coordinator: serve.Application | None) -> serve.Application:
     engine = model.engine_config()
     bundle = _bundle(engine, model.cpus_per_replica)
     return serve.deployment(
-        Replica,
+        Replica if coordinator is None else FollowingReplica,
         name=deployment_name(model),
         # One bundle, so all ranks are on one machine, and the replica's actor holds their GPUs.
         placement_group_bundles=[bundle],
@@ -80,7 +93,7 @@ def _replicas(model: ModelConfig) -> serve.Application:
         **_scale(model, engine),
         **_COMMON,
     ).bind(
-        engine,
+        *((engine,) if coordinator is None else (engine, coordinator)),
         fingerprint=fingerprint(engine.model),
         cpus=bundle["CPU"],
         lora_modules=model.lora_modules,

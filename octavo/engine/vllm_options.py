@@ -54,7 +54,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 _COUNTERPARTS = {
     "data_parallel_size": "replicas of `octavo serve` or `octavo batch`",
     "kv_cache_memory_bytes": "num_kv_blocks",
-    "logprobs_mode": "logprobs_mode of SamplingParams",
+    "logprobs_mode": "logprobs_mode of SamplingParams, or of a served model",
     "num_gpu_blocks_override": "num_kv_blocks",
     "speculative_config": "prompt_lookup_tokens",
 }

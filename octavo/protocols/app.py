@@ -29,6 +29,9 @@ from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
 from octavo.protocols.openai.replies import Reply
 from octavo.protocols.openai.schemas import CompletionBody, GenerateBody
 from octavo.protocols.openai.tokens import token_routes
+from octavo.protocols.rl.control import control_routes
+from octavo.protocols.rl.generate import TokensBody, TokensReply
+from octavo.protocols.rl.updates import PUSH_PATH, update_routes
 
 T = TypeVar("T")
 
@@ -46,6 +49,10 @@ class HttpSettings(Protocol):
     @property
     def allowed_origins(self) -> Sequence[str]: ...
 
+    @property
+    def enable_rl(self) -> bool:
+        """For any model."""
+
 
 def create_app(
     catalog: Catalog,
@@ -57,7 +64,13 @@ def create_app(
     # `Guard` checks the key. This only gives /docs a button to enter it.
     security = [Depends(HTTPBearer(auto_error=False))] if config.key else []
     app = FastAPI(title="Octavo", version=__version__, dependencies=security, redoc_url=None)
-    app.add_middleware(Guard, api_key=config.key, max_body_bytes=config.max_body_bytes, drain=drain)
+    app.add_middleware(
+        Guard,
+        api_key=config.key,
+        max_body_bytes=config.max_body_bytes,
+        drain=drain,
+        with_own_limit=[PUSH_PATH],
+    )
     if config.allowed_origins:  # outside `Guard`: a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -67,21 +80,25 @@ def create_app(
             expose_headers=["retry-after", "x-should-retry", "x-octavo-replica", "x-request-id"],
         )
     handle_errors(app)
-    app.include_router(_generation_routes(catalog))
+    app.include_router(_generation_routes(catalog, config.enable_rl))
     app.include_router(token_routes(catalog))
     app.include_router(adapter_routes(catalog))
+    if config.enable_rl:
+        app.include_router(update_routes(catalog, config.max_body_bytes))
+        app.include_router(control_routes(catalog, config.allowed_origins))
     app.include_router(_status_routes(catalog, metrics_text, drain))
     app.openapi()  # cached, so that the first visit to /docs does not hold the loop
     return app
 
 
-def _generation_routes(catalog: Catalog) -> APIRouter:
+def _generation_routes(catalog: Catalog, enable_rl: bool) -> APIRouter:
     router = APIRouter(route_class=BodyRoute)
 
     async def prepare(reply_type: Callable[..., T], body: Body, **options: Any) -> tuple[T, Model]:
         """Find the body's model, and build its requests."""
         name, model, adapter = await catalog.find(body.model)
         options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
+        body.default_logprobs_mode(model.logprobs_mode)
         model.check_room(body.num_prompts)
         builder = await model.request_builder()
         reply = await body.off_the_loop(lambda: reply_type(body, builder, **options))
@@ -110,6 +127,13 @@ def _generation_routes(catalog: Catalog) -> APIRouter:
         reply, model = await prepare(PerplexityReply, body)
         return await send_whole(reply, model)
 
+    async def generate_tokens(body: TokensBody) -> Response:
+        """Token ids in; token ids and logprobs out, as vLLM has them."""
+        reply, model = await prepare(TokensReply, body)
+        return await send(reply, model)
+
+    if enable_rl:
+        router.add_api_route("/inference/v1/generate", generate_tokens, methods=["POST"])
     return router
 
 

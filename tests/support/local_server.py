@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx2 as httpx
 import openai
@@ -17,6 +18,11 @@ from octavo.cluster.gateway.http_server import HttpServer
 from octavo.cluster.gateway.metrics import Metrics
 from octavo.cluster.gateway.served_model import ServedModel
 from octavo.cluster.local.listener import Listener
+from octavo.cluster.rl.control import ClusterControl
+from octavo.cluster.rl.coordinator import Coordinator
+from octavo.cluster.rl.fetcher import Fetcher
+from octavo.cluster.rl.reconciler import Reconciler
+from octavo.cluster.rl.store import CheckpointStore
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.protocols.app import create_app
 from octavo.protocols.kserve.server import start_server
@@ -36,6 +42,12 @@ class LocalPool:
         self.replica_set = ReplicaSet()
         self.replica_set.update({"local": {"heartbeat": wire.pack(client.heartbeat)}})
 
+    async def limits(self, timeout_s):
+        return self._client.limits
+
+    async def control(self, command):
+        return await self._client.control(command)
+
     async def generate(self, request, timeout_s, send_slots):
         if request.adapter is not None:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
@@ -43,6 +55,14 @@ class LocalPool:
             async for deltas in stream:
                 *_, progress = map(wire.Joiner().feed, wire.split(Progress.local(deltas)))
                 yield progress
+
+
+class DirectLink:
+    def __init__(self, coordinator):
+        self.coordinator = coordinator
+
+    async def call(self, method, *arguments, timeout_s=None):
+        return await getattr(self.coordinator, method)(*arguments)
 
 
 @contextmanager
@@ -56,13 +76,20 @@ def local_server(model, serving=None, **options):
         engine = EngineClient(config.engine_config(), load_tokenizer(config.engine_config()))
     metrics = Metrics("local")
     adapters = AdapterStore({}, config.engine_config().max_lora_bytes)
-    served = ServedModel(config, engine.tokenizer, LocalPool(engine, adapters), adapters, metrics)
+    pool = LocalPool(engine, adapters)
+    served = ServedModel(config, engine.tokenizer, pool, adapters, metrics)
     catalog = Catalog([served])
     app = create_app(catalog, whole, lambda: metrics.cluster_text({"m": served.replica_set}, ()))
     servers = []
     started = threading.Event()
 
     async def serve(listener):
+        if config.enable_rl:
+            link = DirectLink(Coordinator(CheckpointStore(Path(scratch), "node"), lease_s=60))
+            served.control = ClusterControl(link, pool, served.wait_for_replica)
+            await Reconciler(
+                engine, link, "local", 60, Fetcher(link, "node", Path(scratch))
+            ).wait_until_current()
         service = InferenceService(catalog, Stops(lambda _: None))
         grpc = whole.grpc_port and await start_server(service, whole)
         servers.append(HttpServer(app, Listener(listener, None, None), "octavo"))
@@ -71,13 +98,14 @@ def local_server(model, serving=None, **options):
         if grpc:
             await grpc.stop(0)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener, TemporaryDirectory() as scratch:
         thread = threading.Thread(target=asyncio.run, args=(serve(listener),))
         thread.start()
         try:
             assert started.wait(60)
             with client_for(listener.getsockname()[1]) as client:
                 client.engine = engine
+                client.scratch = Path(scratch)
                 yield client
         finally:
             servers[0].stop_listening()

@@ -24,6 +24,12 @@ def logits(model, token_ids, encoder_token_ids=None, dtype="float32"):
     return peer(torch.tensor([encoder_token_ids]), decoder_input_ids=inputs).logits[0].float()
 
 
+def sampled_logprobs(model, prompt, token_ids):
+    """Of `token_ids`, as the continuation of `prompt`."""
+    rows = logits(model, prompt + token_ids)[len(prompt) - 1 : -1].log_softmax(dim=-1)
+    return rows[range(len(token_ids)), token_ids].tolist()
+
+
 def beams(model, prompt, width, max_tokens, **options):
     """The new tokens of each beam, best first, with its score."""
     peer, inputs = load(model, "float32"), torch.tensor([prompt])

@@ -19,6 +19,7 @@ from pydantic import (
 from octavo.cluster.routing.policy import Strategy
 from octavo.engine.config import EngineConfig, unknown_option_message
 from octavo.engine.errors import ConfigError, InvalidRequestError
+from octavo.engine.sampling_params import LogprobsMode
 from octavo.engine.vllm_options import without_vllm_options
 from octavo.text.chat import read_template
 
@@ -94,6 +95,8 @@ class ModelConfig(Section):
     chat_template: str | None = None
     lora_modules: dict[str, str] = {}
     enable_lora_routes: bool = False
+    enable_rl: bool = False
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     engine: dict[str, Any] = {}
 
     @property
@@ -111,6 +114,11 @@ class ModelConfig(Section):
         if self.autoscaling:
             return self.autoscaling.max_replicas
         return self.replicas or 1
+
+    @property
+    def loads_adapters(self) -> bool:
+        """Whether clients may load and unload them."""
+        return self.enable_lora_routes or self.enable_rl
 
     def engine_config(self) -> EngineConfig:
         return engine_config(self.model, self.engine)
@@ -167,6 +175,10 @@ class ServeConfig(Section):
     def drain_timeout_s(self) -> float:
         """A gateway serves every model, so it waits as long as any of them."""
         return max(model.drain_timeout_s for model in self.models)
+
+    @property
+    def enable_rl(self) -> bool:
+        return any(model.enable_rl for model in self.models)
 
     @property
     def key(self) -> str | None:

@@ -19,6 +19,8 @@ from octavo.cluster.gateway.peers import Peers
 from octavo.cluster.gateway.replica_pool import ReplicaPool
 from octavo.cluster.gateway.served_model import ServedModel
 from octavo.cluster.local.listener import offered_listener
+from octavo.cluster.rl.control import ClusterControl
+from octavo.cluster.rl.link import Link
 from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.engine.commands import Command, Controllable, Reply
 from octavo.protocols.app import create_app
@@ -35,12 +37,18 @@ _FLUSH_S = 2  # for an error to reach a client, or a status to follow its last r
 
 @serve.ingress()
 class Gateway:
-    async def __init__(self, config: ServeConfig, *handles: DeploymentHandle) -> None:  # type: ignore[misc]
-        """Takes one handle per model."""
+    async def __init__(  # type: ignore[misc]
+        self,
+        config: ServeConfig,
+        coordinators: dict[str, DeploymentHandle],
+        *handles: DeploymentHandle,
+    ) -> None:
+        """Takes one handle per model, and by name the coordinators of those with `enable_rl`."""
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         context = serve.get_replica_context()
         name = context.replica_id.unique_id
         self._config = config
+        self._coordinators = coordinators
         self._metrics = Metrics(name)
         self._drain = Drain()
         self._pools: dict[str, Controllable] = {}  # by model
@@ -123,7 +131,11 @@ class Gateway:
             tokenizer = load_tokenizer(engine)
         storage = shared_storage(handle.app_name, handle.deployment_name)
         adapters = AdapterStore(storage, engine.max_lora_bytes)
-        return ServedModel(model, tokenizer, pool, adapters, self._metrics, self._config.gateways)
+        served = ServedModel(model, tokenizer, pool, adapters, self._metrics, self._config.gateways)
+        if model.enable_rl:
+            link = Link(self._coordinators[model.name])
+            served.control = ClusterControl(link, pool, served.wait_for_replica)
+        return served
 
     def _metrics_text(self) -> bytes:
         peers = self._peers.metrics_texts if self._peers else ()

@@ -16,7 +16,7 @@ _TASK = "task/"
 class LoraRegistry:
     def __init__(self, config: ModelConfig, store: AdapterStore) -> None:
         self._store = store
-        self._allows_loading = config.enable_lora_routes
+        self._allows_loading = config.loads_adapters
         for name in set(store.names(_CONFIGURED)) - config.lora_modules.keys():
             store.remove(_CONFIGURED + name)  # left by an earlier configuration
         try:

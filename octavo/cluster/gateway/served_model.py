@@ -10,6 +10,7 @@ from weakref import WeakSet
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Call, OutputCap
 from octavo.calls.errors import NoReplicaError, OverloadedError
+from octavo.calls.model import TrainerControl
 from octavo.calls.prompts import RequestBuilder
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.admission import Admission
@@ -43,8 +44,10 @@ class ServedModel:
             tokenizer.pretrained.chat_template = template
         self.replica_set = pool.replica_set
         self.loras = LoraRegistry(config, adapters)
+        self.logprobs_mode = config.logprobs_mode
+        self.control: TrainerControl | None = None
         self._config = config
-        self._engine_config = config.engine_config()
+        self.engine_config = config.engine_config()
         self._pool = pool
         self._metrics = metrics.of_model(self.name)
         self._num_gateways = num_gateways
@@ -52,7 +55,7 @@ class ServedModel:
         self._running_calls: WeakSet[RunningCall] = WeakSet()
         self._waits_for_limits: WeakSet[asyncio.Task[Limits]] = WeakSet()
         self._failure: Exception | None = None
-        self._seed: int | str | None = self._engine_config.seed
+        self._seed: int | str | None = self.engine_config.seed
         if self._seed is not None and num_gateways > 1:  # or all would draw the same samples
             self._seed = f"{self._seed} {metrics.gateway}"
         self._builder: RequestBuilder | None = None
@@ -66,7 +69,7 @@ class ServedModel:
         limits = self._known_limits()
         if limits is None and self.replica_set.live:
             limits = await self._ask_limits()
-        return self._engine_config.max_model_len if limits is None else limits.max_model_len
+        return self.engine_config.max_model_len if limits is None else limits.max_model_len
 
     async def request_builder(self) -> RequestBuilder:
         limits = self._known_limits() or await self._ask_limits()
@@ -75,8 +78,12 @@ class ServedModel:
         self._builder.limits = limits
         return self._builder
 
+    async def wait_for_replica(self) -> None:
+        """Starts one, if the model is scaled to zero."""
+        await self._ask_limits()
+
     def check_room(self, num_requests: int) -> None:
-        max_running = len(self.replica_set.live) * self._engine_config.max_num_seqs
+        max_running = len(self.replica_set.live) * self.engine_config.max_num_seqs
         capacity = (max_running + self._config.max_queued_requests) / self._num_gateways
         wait_s = self._admission.wait_s(num_requests, capacity)
         if wait_s:
@@ -126,7 +133,7 @@ class ServedModel:
     def _max_running_per_call(self) -> int:
         """Enough requests to fill every engine, and as many waiting behind them."""
         num_replicas = max(len(self.replica_set.live), 1)
-        return 2 * num_replicas * self._engine_config.max_num_seqs
+        return 2 * num_replicas * self.engine_config.max_num_seqs
 
     def _known_limits(self) -> Limits | None:
         """Only a running engine knows them, and they may change in a rolling update."""

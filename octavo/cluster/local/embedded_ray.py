@@ -2,10 +2,11 @@
 
 import logging
 import os
+import shutil
 import site
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _EXIT_TIMEOUT_S = 3
 def embedded_ray(**options: Any) -> Iterator[str]:
     """Start Ray with `ray.init(**options)`, and yield the folder of its logs."""
     home = {"HOME": str(Path.home())}
-    with quiet_environment(), ending_new_processes() as before_shutdown:
+    with quiet_environment(), ExitStack() as files, ending_new_processes() as before_shutdown:
         import ray
 
         try:
@@ -34,6 +35,7 @@ def embedded_ray(**options: Any) -> Iterator[str]:
                 **options,
             )
             os.environ.update(home)
+            files.callback(shutil.rmtree, ray_internals.scratch_folder(), ignore_errors=True)
             yield os.path.join(context.address_info["session_dir"], "logs")
         finally:
             before_shutdown()

@@ -39,7 +39,12 @@ class Residency:
         """Returns them in standard form. A `ConfigError` from here has changed nothing."""
         if isinstance(weights, WeightFiles):
             check_load_format(self._config, weights.paths)
-        tensors = checked(self.runner.weights, open_staged(weights))
+        try:
+            tensors = checked(self.runner.weights, open_staged(weights))
+        except ConfigError:
+            raise
+        except Exception as error:  # however odd a file is, it must not end every replica
+            raise ConfigError(f"the update cannot be read: {error!r}") from error
         if would_round(self.runner.weights, tensors):  # the narrow storage frees the other half
             check_weights_fit(weight_bytes(tensors, self._config) // 2, Group())
         return tensors

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from octavo.calls.errors import (
     BodyError,
@@ -17,6 +18,7 @@ from octavo.calls.errors import (
     UnknownModelError,
 )
 from octavo.engine.errors import (
+    ConfigError,
     ContextLengthError,
     EngineError,
     InvalidRequestError,
@@ -56,6 +58,8 @@ def handle_errors(app: FastAPI) -> None:
 
     for kind in (
         BodyError,
+        ClientDisconnect,
+        ConfigError,
         InvalidRequestError,
         RequestValidationError,
         EngineError,
@@ -72,8 +76,10 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             return _error(404, str(error), error.param, code="model_not_found")
         case ContextLengthError():
             return _error(400, str(error), error.param, code="context_length_exceeded")
-        case BodyError():
+        case BodyError() | ConfigError():
             return _error(400, str(error))
+        case ClientDisconnect():  # nobody reads this, but it is no fault of ours to log
+            return _error(400, "the client left before the end of its body")
         case InvalidRequestError():
             return _error(400, str(error), error.param)
         case RequestValidationError():
@@ -95,11 +101,14 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:
     """The message and the field of pydantic's first complaint."""
     problem = error.errors()[0]
-    param, *path = problem["loc"]
+    location = problem["loc"]
+    if len(location) > 1 and location[0] == "query":
+        location = location[1:]
+    param, *path = location
     # For a union, pydantic complains once per alternative, and "not a string" alone would mislead.
     if path == ["str"] and param not in _OTHER_STRING_UNIONS:
         return f"{param} must be a string, a list of token ids, or a list of either", param
-    where = ".".join(str(part)[:200] for part in problem["loc"])
+    where = ".".join(str(part)[:200] for part in location)
     reason = problem["msg"].removeprefix("Value error, ")
     return f"{where}: {reason}", str(param)
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from octavo.engine.sampling_params import LogprobsMode
+
 T = TypeVar("T")
 
 
@@ -39,6 +41,9 @@ class Body(BaseModel):
     @property
     def needs_sandbox(self) -> bool:
         return False
+
+    def default_logprobs_mode(self, mode: LogprobsMode) -> None:
+        """Take the server's, if this body samples and names none."""
 
     async def off_the_loop(self, work: Callable[[], T]) -> T:
         """Run `work` on a thread, so that a long prompt or large schema stalls no other stream."""

@@ -1,5 +1,6 @@
 """Middleware that refuses a call before parsing it: no API key, too large, or during a drain."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 
 from starlette.exceptions import HTTPException
@@ -16,8 +17,15 @@ _OPEN_PATHS = ("/health", "/metrics", "/version", "/docs", "/openapi.json")
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, max_body_bytes: int, drain: Drain
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        max_body_bytes: int,
+        drain: Drain,
+        with_own_limit: Collection[str] = (),
     ) -> None:
+        """The paths in `with_own_limit` bound their bodies themselves."""
+        self._with_own_limit = with_own_limit
         self._app = app
         self._api_key = api_key
         self._max_bytes = max_body_bytes
@@ -30,8 +38,10 @@ class Guard:
             await response(scope, receive, send)
             return
         is_call = scope.get("method") == "POST"
+        if is_call and _path(scope) not in self._with_own_limit:
+            receive = self._limited(receive)
         with self._drain.call() if is_call else nullcontext():
-            await self._app(scope, self._limited(receive), send)
+            await self._app(scope, receive, send)
 
     def _limited(self, receive: Receive) -> Receive:
         """Counts the body as it arrives, since a chunked one states no length."""
@@ -49,13 +59,14 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> Exception | None:
         headers = dict(scope["headers"])
-        path = scope["path"].removeprefix(scope["root_path"])
+        path = _path(scope)
         key = None if path in _OPEN_PATHS else self._api_key
         if key and not is_authorized(key, headers.get(b"authorization", b"")):
             return HTTPException(401, REFUSAL, {"WWW-Authenticate": "Bearer"})
         if self._drain.has_begun and scope["method"] == "POST":
             return DrainingError()
-        if int(headers.get(b"content-length", 0)) > self._max_bytes:
+        is_large = int(headers.get(b"content-length", 0)) > self._max_bytes
+        if is_large and path not in self._with_own_limit:
             return self._too_large()
         return None
 
@@ -63,3 +74,8 @@ class Guard:
         return HTTPException(
             413, f"the body has more than {self._max_bytes:,} bytes (max_body_bytes)"
         )
+
+
+def _path(scope: Scope) -> str:
+    path: str = scope["path"].removeprefix(scope["root_path"])
+    return path

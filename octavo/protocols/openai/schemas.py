@@ -111,6 +111,10 @@ class GenerationBody(Body):
     def needs_sandbox(self) -> bool:
         return bool(self._structures())
 
+    def default_logprobs_mode(self, mode: LogprobsMode) -> None:
+        if self.logprobs_mode is None and not (self.beam_width or self.use_beam_search):
+            self.logprobs_mode = mode
+
     def own_prompt_fields(self, builder: RequestBuilder) -> dict[str, Any]:
         """What each of this body's prompts carries besides its tokens."""
         draft = self.draft_token_ids

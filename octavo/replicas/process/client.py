@@ -126,10 +126,10 @@ class EngineClient:
         finally:
             self._replies.pop(control_id, None)
 
-    def close(self) -> None:
+    def close(self, reason: str = "the engine was closed") -> None:
         if not self._owner.is_this_process:
             return
-        self.failure = self.failure or "the engine was closed"
+        self.failure = self.failure or reason
         self._end_processes()
         self._channel.close()
 

@@ -84,6 +84,7 @@ class Replica:
         """
         client = self._client
         request: Request = wire.unpack(packed)
+        self.check_may_serve(request)
         if acknowledge:
             yield wire.pack(Progress(self._name, client.stats.num_steps, []))
         text = None
@@ -115,6 +116,9 @@ class Replica:
                     yield piece
                 if deltas and self._pause_s():
                     await stream.gather(self._pause_s())
+
+    def check_may_serve(self, request: Request) -> None:
+        """A replica whose weights can change may be behind the others."""
 
     async def feed(self, gateway: str, name: str, *, replica: str) -> AsyncIterator[bytes]:
         """Yields `FeedMessage`s. The router reads `replica`; if it has gone, it picks another."""

@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -88,6 +89,19 @@ def start_router(handle: "DeploymentHandle") -> None:
 def streaming_handle(handle: "DeploymentHandle", method: str) -> "DeploymentHandle":
     """Over gRPC. A handle's default transport is that of the process that built the app."""
     return handle.options(method_name=method, stream=True, _by_reference=False)
+
+
+def unary_handle(handle: "DeploymentHandle", method: str) -> "DeploymentHandle":
+    """Over gRPC too, so that large arguments do not fill the object store."""
+    return handle.options(method_name=method, _by_reference=False)
+
+
+def scratch_folder() -> Path:
+    """For Octavo's files on this node. It is in Ray's folder of this cluster, beside the logs."""
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    return Path(node.get_session_dir_path(), "octavo")
 
 
 def deployment_of(router: "RequestRouter") -> str:

@@ -3,14 +3,12 @@
 import gc
 import shutil
 from functools import partial
-from pathlib import Path
 from types import FunctionType, ModuleType
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from octavo import LLM, ConfigError, SamplingParams
+from octavo import ConfigError
 from octavo.engine.config import EngineConfig
 from octavo.engine.loading.checkpoint import FileTensor, open_checkpoint
 from octavo.engine.loading.loader import ModelFactory, open_weights
@@ -20,29 +18,12 @@ from octavo.engine.models.registry import model_class
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import LinearSpec
-from tests.support.tiny_models import FAMILIES, TINY_MODELS, random_prompts
+from tests.support.checkpoints import save, tensors_in
+from tests.support.tiny_models import FAMILIES, TINY_MODELS
 
 MODELS = [*TINY_MODELS, *FAMILIES, "opt-350m"]
 CPU = torch.device("cpu")
 LAST = "model.layers.1.mlp.down_proj.weight"  # so that a write made too early would show
-
-
-def tensors_in(folder, dtype, seed=None):
-    """A checkpoint's tensors as `dtype`. With a seed, all their values are different."""
-    tensors = {}
-    for path in sorted(Path(folder).glob("*.safetensors")):
-        tensors |= load_file(path)
-    if seed is not None:
-        generator = torch.Generator().manual_seed(seed)
-        for name, tensor in tensors.items():
-            tensors[name] = tensor + 0.1 * torch.randn(tensor.shape, generator=generator)
-    return {name: tensor.to(dtype) for name, tensor in tensors.items()}
-
-
-def save(tensors, like, folder):
-    shutil.copytree(like, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 def start(folder, backend="cpu", dtype=torch.float32, rank=0, size=1, dummy=False):
@@ -112,56 +93,6 @@ def test_every_tensor_is_as_after_a_fresh_start_and_has_not_moved(
         load(table, open_checkpoint([new / "model.safetensors"]))
         assert bits(model) == bits(fresh)
         assert addresses(model) == before
-
-
-def generate(llm):
-    params = SamplingParams(seed=0, max_tokens=4, ignore_eos=True, logprobs=3)
-    [output] = llm.generate(random_prompts(21), params)
-    [sample] = output.outputs
-    return sample.token_ids, sample.logprobs.arrays.logprobs.tobytes()
-
-
-def engine(folder, **options):
-    return LLM(folder, device="cpu", enable_prefix_caching=False, num_kv_blocks=32, **options)
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-def test_an_engine_that_has_run_answers_like_a_fresh_one(tiny, tmp_path, name, backend, stored):
-    update = tensors_in(tiny(name), stored, seed=1)
-    old = save(tensors_in(tiny(name), stored), tiny(name), tmp_path / "old")
-    new = save(update, tiny(name), tmp_path / "new")
-    expected = generate(engine(new, kernel_backend=backend))
-    llm = engine(old, kernel_backend=backend)
-    assert generate(llm) != expected
-
-    load(llm._engine.runner.weights, update)
-    assert generate(llm) == expected
-
-
-@pytest.mark.parametrize(
-    ("options", "stored"),
-    [
-        ({"load_format": "dummy"}, torch.float32),
-        ({}, torch.bfloat16),  # into float32 storage, where a fresh start keeps 16 bits
-    ],
-)
-def test_the_first_weights_leave_no_trace(tiny, tmp_path, options, stored):
-    update = tensors_in(tiny("llama"), stored, seed=1)
-    llm = engine(tiny("llama"), **options)
-    load(llm._engine.runner.weights, update)
-    assert generate(llm) == generate(engine(save(update, tiny("llama"), tmp_path / "new")))
-
-
-def test_onednn_multiplies_by_the_new_weights(tiny, tmp_path, monkeypatch, as_with_amx):
-    monkeypatch.setattr("octavo.kernels.cpu.onednn.FEWEST_ROWS", 2)
-    update = tensors_in(tiny("gpt2"), torch.float32, seed=1)
-    new = save(update, tiny("gpt2"), tmp_path / "new")
-    llm = engine(tiny("gpt2"), dtype="bfloat16", enforce_eager=True)
-    generate(llm)
-    load(llm._engine.runner.weights, update)
-    assert generate(llm) == generate(engine(new, dtype="bfloat16", enforce_eager=True))
 
 
 @pytest.mark.parametrize(

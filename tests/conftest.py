@@ -17,6 +17,7 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray
 # Ray's workers and their engines would run at nice 15, and starve beside the other test worker.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 os.environ["HF_DATASETS_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each run
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+Place = tuple[str, list[int], int]  # a tensor's dtype, shape and offset
+
 
 @dataclass(frozen=True, slots=True)
 class WeightFiles:
@@ -14,7 +16,7 @@ class SharedWeights:
     """Tensors that lie end to end in memory that other processes can map."""
 
     path: str
-    index: dict[str, tuple[str, list[int], int]]  # by name: dtype, shape and offset
+    index: dict[str, Place]  # by name
 
 
 @dataclass(frozen=True, slots=True)

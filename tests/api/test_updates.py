@@ -1,6 +1,8 @@
 """After an update, an engine that has run answers like a fresh one, bit for bit."""
 
+import gc
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -82,6 +84,19 @@ def test_types_quantization_and_ranks(tiny, tmp_path, name, stored, update, opti
     tensors = tensors_in(tiny(name), getattr(torch, update), seed=1)
     new = save(tensors, tiny(name), tmp_path / "new")
     assert_like_a_fresh_start(old, new, reversed(tensors.items()), **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "mixtral"])
+def test_widening_frees_the_narrow_storage_at_once(tiny, tmp_path, name):
+    llm = engine(save(tensors_in(tiny(name), torch.bfloat16), tiny(name), tmp_path / "old"))
+    generate(llm)
+    storage = list(map(weakref.ref, llm._engine.runner.weights.storage()))
+    gc.disable()
+    try:
+        llm.update_weights(tiny(name))
+    finally:
+        gc.enable()
+    assert [each() for each in storage] == [None] * len(storage)
 
 
 def test_dummy_weights_leave_no_trace(tiny):

@@ -36,6 +36,13 @@ def test_a_suite_needs_no_flag_and_has_one_for_each_parameter(name):
         assert parameter.default is not parameter.empty
 
 
+@pytest.mark.slow
+def test_updates_are_measured_beside_a_restart(tiny):
+    result = bench("--suite", "updates", "--model", tiny("llama"), "--repeats", "1")
+    assert len(re.findall(r"\d+% of that; peak \+\d", result.stdout)) == 4
+    assert "Level 2 sleep" in result.stdout
+
+
 def test_the_command_prints_a_suites_report(monkeypatch):
     monkeypatch.setattr(engine, "_BACKLOGS", [(3, 64), (1000, 128)])
     result = bench("--suite", "scheduler", "--repeats", "1")

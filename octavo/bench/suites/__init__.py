@@ -18,6 +18,7 @@ SUITES = {
     "features": "features:features",
     "experts": "experts:experts",
     "quantization": "quantization:quantization",
+    "updates": "rl:updates",
     "serving": "serving:overhead",
     "serving-path": "path:serving_path",
     "soak": "soak:soak",

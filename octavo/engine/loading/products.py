@@ -16,7 +16,7 @@ from octavo.engine.layers.projection import side_by_side
 from octavo.engine.loading.checkpoint import ALL
 from octavo.engine.loading.formats.quantized import StoredPacking
 from octavo.engine.loading.formats.rounding import quantize
-from octavo.engine.loading.table import Binding, WeightTable
+from octavo.engine.loading.table import Binding, Transform, WeightTable
 from octavo.kernels.interface import GroupedLinear, Kernels, Linear, LinearSpec
 from octavo.kernels.packing import Encoding, Packed, Packing
 from octavo.kernels.parameter import Parameter
@@ -136,12 +136,15 @@ class ProductBuilder:
         first_row: int,
         bias: Parameter[Tensor] | None = None,
     ) -> None:
-        is_rounded = stored is None and self.quantization is not None
+        encoding = self.quantization if stored is None else None
         for part in parts:
             weight = self.table.weights[f"{part.name}.weight"]
             weight.packing = stored
-            columns = ALL if is_rounded else part.columns
-            transform = partial(self._rounded, part.columns) if is_rounded else self._upright
+            columns = ALL if encoding else part.columns
+            # Not a method: through `table`, that would make a cycle and delay freeing the weights.
+            transform: Transform = partial(_upright, self.transposed)
+            if encoding:
+                transform = partial(_rounded, transform, encoding, part.columns, self.device)
             for rows in part.rows:
                 at = slice(first_row, first_row + rows.stop - rows.start)
                 first_row = at.stop
@@ -152,9 +155,12 @@ class ProductBuilder:
                     stored_bias = self.table.declare(name, (part.outputs,))
                     stored_bias.bindings.append(Binding(bias, at, (rows,)))
 
-    def _upright(self, stored: Tensor) -> Tensor:
-        return stored.T if self.transposed else stored
 
-    def _rounded(self, columns: slice, stored: Tensor) -> Packed:
-        assert self.quantization is not None
-        return quantize(self._upright(stored), self.quantization, columns, self.device)
+def _upright(is_transposed: bool, stored: Tensor) -> Tensor:
+    return stored.T if is_transposed else stored
+
+
+def _rounded(
+    upright: Transform, encoding: Encoding, columns: slice, device: torch.device, stored: Tensor
+) -> Packed:
+    return quantize(upright(stored), encoding, columns, device)

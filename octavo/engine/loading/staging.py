@@ -4,10 +4,11 @@ import math
 import mmap
 import os
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, assert_never
+from types import GeneratorType
+from typing import Any, BinaryIO, TypeVar, assert_never
 
 import torch
 from torch import Tensor
@@ -15,11 +16,20 @@ from torch import Tensor
 from octavo.engine.errors import ConfigError
 from octavo.engine.loading.checkpoint import StoredTensor, open_checkpoint
 from octavo.engine.loading.source import files_of_update
-from octavo.engine.staged_weights import LocalWeights, SharedWeights, StagedWeights, WeightFiles
+from octavo.engine.staged_weights import (
+    LocalWeights,
+    Place,
+    SharedWeights,
+    StagedWeights,
+    WeightFiles,
+)
+
+T = TypeVar("T")
 
 WeightSource = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 _ALIGNMENT = 64
+_NAMED_PARAMETERS = torch.nn.Module.named_parameters.__code__
 
 
 @contextmanager
@@ -31,10 +41,10 @@ def staged(source: WeightSource, *, is_shared: bool) -> Iterator[StagedWeights]:
         # It has no name to leave behind after a crash, and no container's /dev/shm limits it.
         with open(os.memfd_create("octavo-weights"), "r+b") as file:
             yield _share(_named_tensors(source), file)
-    elif isinstance(source, Collection):
+    elif _holds_all_at_once(source):
         yield LocalWeights(dict(_named_tensors(source)))
-    else:  # a generator may fill the same buffer again, or free what it has gathered
-        yield LocalWeights({name: _copy_of(tensor) for name, tensor in _named_tensors(source)})
+    else:
+        yield LocalWeights(_copied_once(_named_tensors(source), _copy_of, lambda copy: copy))
 
 
 def open_staged(weights: StagedWeights) -> Mapping[str, StoredTensor]:
@@ -42,11 +52,17 @@ def open_staged(weights: StagedWeights) -> Mapping[str, StoredTensor]:
         case WeightFiles(paths):
             return open_checkpoint(map(Path, paths))
         case SharedWeights(path, index):
-            memory = torch.from_file(path, True, os.path.getsize(path), dtype=torch.uint8)
-            return {name: _view(memory, *entry) for name, entry in index.items()}
+            memory = _mapped(path)
+            return {name: _view(memory, place) for name, place in index.items()}
         case LocalWeights(tensors):
             return tensors
     assert_never(weights)
+
+
+def _holds_all_at_once(source: object) -> bool:
+    """Any other generator may fill the same buffer again, or free what it has gathered."""
+    is_torchs = isinstance(source, GeneratorType) and source.gi_code is _NAMED_PARAMETERS
+    return is_torchs or isinstance(source, Collection)
 
 
 def _named_tensors(source: Any) -> Iterator[tuple[str, Tensor]]:
@@ -75,6 +91,24 @@ def _with_values(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
+def _copied_once(
+    tensors: Iterable[tuple[str, Tensor]], copy: Callable[[Tensor], T], read: Callable[[T], Tensor]
+) -> dict[str, T]:
+    """Tied weights have one address, and get one copy. A reused buffer has one address too."""
+
+    def are_equal(earlier: Tensor, tensor: Tensor) -> bool:
+        return earlier.dtype == tensor.dtype and torch.equal(earlier, tensor.cpu())
+
+    copies = {}
+    by_address: dict[int, T] = {}
+    for name, tensor in tensors:
+        address = tensor.data_ptr()
+        if address not in by_address or not are_equal(read(by_address[address]), tensor):
+            by_address[address] = copy(tensor)
+        copies[name] = by_address[address]
+    return copies
+
+
 def _copy_of(tensor: Tensor) -> Tensor:
     """In a mapping of its own, so that its memory is given back as soon as it has been written."""
     memory = mmap.mmap(-1, max(tensor.nbytes, 1), mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
@@ -83,29 +117,25 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def _share(tensors: Iterable[tuple[str, Tensor]], file: BinaryIO) -> SharedWeights:
-    index = {}
-    offsets: dict[int, int] = {}  # by address
-    for name, tensor in tensors:
-        content = tensor.cpu().contiguous().view(-1).view(torch.uint8)
-        offset = offsets.get(tensor.data_ptr())
-        if offset is None or not _holds(file, offset, content):
-            offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-            file.write(content.numpy().data)
-            file.flush()
-        offsets[tensor.data_ptr()] = offset
-        index[name] = (str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset)
-    return SharedWeights(f"/proc/{os.getpid()}/fd/{file.fileno()}", index)
+    def append(tensor: Tensor) -> Place:
+        offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+        file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.truncate()  # it flushes, and even an empty tensor lies inside the file
+        return str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset
+
+    def read(place: Place) -> Tensor:
+        return _view(_mapped(path), place)
+
+    path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    return SharedWeights(path, _copied_once(tensors, append, read))
 
 
-def _holds(file: BinaryIO, offset: int, content: Tensor) -> bool:
-    """Tied weights have one address, and are stored once. But so does a buffer that is reused."""
-    if not 0 < offset + len(content) <= file.tell():
-        return False
-    memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-    return torch.equal(memory[offset : offset + len(content)], content)
+def _mapped(path: str) -> Tensor:
+    return torch.from_file(path, shared=True, size=os.path.getsize(path), dtype=torch.uint8)
 
 
-def _view(memory: Tensor, dtype_name: str, shape: list[int], offset: int) -> Tensor:
+def _view(memory: Tensor, place: Place) -> Tensor:
+    dtype_name, shape, offset = place
     dtype: torch.dtype = getattr(torch, dtype_name)
     content = memory[offset : offset + math.prod(shape) * dtype.itemsize]
     return content.view(dtype).view(shape)

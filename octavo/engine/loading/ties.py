@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping
 
 import torch
+from torch import Tensor
 
 from octavo.engine.loading.checkpoint import StoredTensor
 from octavo.engine.loading.names import Naming
@@ -41,6 +42,8 @@ def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
         return True
     if len(first.shape) != 2 or first.shape != second.shape or first.dtype != second.dtype:
         return False
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.is_set_to(second):
+        return True  # as in a `state_dict`
     for start in range(0, first.shape[0], _ROWS_PER_COMPARISON):
         rows = (slice(start, start + _ROWS_PER_COMPARISON),)
         if not torch.equal(first[rows], second[rows]):

@@ -95,6 +95,11 @@ def release_memory() -> None:
     """Hand what a dropped engine, model or cache held back to the system."""
     gc.collect()
     torch.cuda.empty_cache()
+    trim_host_memory()
+
+
+def trim_host_memory() -> None:
+    """glibc keeps what is freed in the middle of its heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

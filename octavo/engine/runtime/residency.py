@@ -18,6 +18,7 @@ from octavo.engine.runtime.memory import (
     is_out_of_memory,
     least_of_ranks,
     release_memory,
+    trim_host_memory,
     weight_bytes,
 )
 from octavo.engine.runtime.runner import Runner
@@ -64,6 +65,7 @@ class Residency:
             raise ConfigError(f"{error}. The old weights are lost; update them again") from None
         if "weights" in self._asleep:
             self._move_to_host()
+            release_memory()
         self._prepare_graphs()
 
     def sleep(self, level: int) -> None:
@@ -121,7 +123,7 @@ class Residency:
         runner = self.runner
         runner.set_model(*runner.factory.without_memory(runner.weights.headers))
         self._has_storage = False
-        release_memory()
+        trim_host_memory()
 
     def _allocate_storage(self, headers: Headers) -> None:
         runner = self.runner

@@ -38,7 +38,7 @@ class Rollouts:
         adapter = None
         if hasattr(model, "peft_config"):
             config = model.peft_config["default"].to_dict()
-            tensors = get_peft_model_state_dict(model)
+            tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
             adapter = LoRARequest("policy", lora_tensors=tensors, lora_config=config)
         else:
             self.llm.update_weights(model.state_dict(), version=trainer.state.global_step)
@@ -107,6 +107,7 @@ def main() -> None:
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
     # A small KV cache leaves the memory to the trainer.
     llm = LLM(arguments.model, dtype="float32", num_kv_blocks=256, generation_config="none", seed=0)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     rollouts = Rollouts(llm, arguments.compare)
     with llm, TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -129,7 +130,7 @@ def main() -> None:
             reward_funcs=short_words,
             args=config,
             train_dataset=Dataset.from_list(rows),
-            peft_config=LoraConfig(r=16, target_modules="all-linear") if arguments.lora else None,
+            peft_config=lora if arguments.lora else None,
             rollout_func=rollouts,
         )
         trainer.train()

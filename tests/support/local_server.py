@@ -86,7 +86,7 @@ def local_server(model, serving=None, **options):
     async def serve(listener):
         if config.enable_rl:
             link = DirectLink(Coordinator(CheckpointStore(Path(scratch), "node"), lease_s=60))
-            served.control = ClusterControl(link, pool, served.wait_for_replica)
+            served.control = ClusterControl(link, "another node", pool, served.wait_for_replica)
             await Reconciler(
                 engine, link, "local", 60, Fetcher(link, "node", Path(scratch))
             ).wait_until_current()

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -134,7 +135,8 @@ class Gateway:
         served = ServedModel(model, tokenizer, pool, adapters, self._metrics, self._config.gateways)
         if model.enable_rl:
             link = Link(self._coordinators[model.name])
-            served.control = ClusterControl(link, pool, served.wait_for_replica)
+            node_id = ray.get_runtime_context().get_node_id()
+            served.control = ClusterControl(link, node_id, pool, served.wait_for_replica)
         return served
 
     def _metrics_text(self) -> bytes:

@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from uuid import uuid4
 
 from octavo.cluster.rl.link import Link
-from octavo.cluster.rl.store import PIECE_BYTES
-from octavo.cluster.rl.wanted import Wanted
+from octavo.cluster.rl.store import PIECE_BYTES, append
+from octavo.cluster.rl.wanted import Checkpoint, Wanted
 from octavo.engine.commands import Controllable, Pause, ResetCache, Resume, Sleep, Status, Wake
 from octavo.engine.errors import UnavailableError
 
@@ -16,9 +15,14 @@ _ANSWER_TIMEOUT_S = 60  # for calls that wait for no replica
 
 class ClusterControl:
     def __init__(
-        self, link: Link, pool: Controllable, wait_for_replica: Callable[[], Awaitable[object]]
+        self,
+        link: Link,
+        node_id: str,
+        pool: Controllable,
+        wait_for_replica: Callable[[], Awaitable[object]],
     ) -> None:
         self._link = link
+        self._node_id = node_id
         self._pool = pool
         self._wait_for_replica = wait_for_replica  # only an engine can check an update
 
@@ -36,17 +40,23 @@ class ClusterControl:
         await self._link.call("update_from_disk", location, label)
 
     async def update_from_bytes(self, chunks: AsyncIterable[bytes], label: str) -> None:
-        upload = uuid4().hex
+        upload = await self._link.call("begin_upload", timeout_s=_ANSWER_TIMEOUT_S)
         try:
             async for piece in _in_pieces(chunks):
-                await self._link.call("append", upload, piece, timeout_s=_ANSWER_TIMEOUT_S)
+                await self._append(upload, piece)
             await self._wait_for_replica()
         except BaseException:  # a client that leaves cancels this
             await asyncio.shield(self._discard(upload))
             raise
         await self._link.call("update_from_upload", upload, label)
 
-    async def _discard(self, upload: str) -> None:
+    async def _append(self, upload: Checkpoint, piece: bytes) -> None:
+        if upload.node_id == self._node_id:  # several times as fast as through Serve
+            await asyncio.to_thread(append, upload, piece)
+        else:
+            await self._link.call("append", upload, piece, timeout_s=_ANSWER_TIMEOUT_S)
+
+    async def _discard(self, upload: Checkpoint) -> None:
         with suppress(UnavailableError):  # then a later update removes it
             await self._link.call("discard", upload, timeout_s=_ANSWER_TIMEOUT_S)
 

@@ -11,7 +11,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from octavo.cluster.rl.members import Members
-from octavo.cluster.rl.store import CheckpointStore
+from octavo.cluster.rl.store import CheckpointStore, append
 from octavo.cluster.rl.wanted import Checkpoint, Report, Wanted
 from octavo.engine.commands import TAGS, Pause, Resume, Sleep, Wake
 from octavo.engine.errors import ConfigError, UnavailableError
@@ -86,16 +86,18 @@ class Coordinator:
         checkpoint = await asyncio.to_thread(self._store.copy, location)
         await self._update(checkpoint, label)
 
-    @_uninterrupted
-    async def append(self, upload: str, piece: bytes) -> None:
-        await asyncio.to_thread(self._store.append, self._store.upload(upload), piece)
+    async def begin_upload(self) -> Checkpoint:
+        return await asyncio.to_thread(self._store.begin_upload)
+
+    async def append(self, upload: Checkpoint, piece: bytes) -> None:
+        await asyncio.to_thread(append, upload, piece)
+
+    async def discard(self, upload: Checkpoint) -> None:
+        await asyncio.to_thread(self._store.remove, upload)
 
     @_uninterrupted
-    async def update_from_upload(self, upload: str, label: str) -> None:
-        await self._update(self._store.upload(upload), label)
-
-    async def discard(self, upload: str) -> None:
-        await asyncio.to_thread(self._store.remove, self._store.upload(upload))
+    async def update_from_upload(self, upload: Checkpoint, label: str) -> None:
+        await self._update(upload, label)
 
     async def _update(self, checkpoint: Checkpoint, label: str) -> None:
         self._in_use.add(checkpoint.folder)

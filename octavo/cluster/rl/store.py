@@ -64,17 +64,12 @@ class CheckpointStore:
             raise ConfigError(f"the checkpoint could not be copied: {error}") from None
         return Checkpoint(str(folder), self._node_id, [path.name for path in paths])
 
-    def upload(self, name: str) -> Checkpoint:
-        """`name` is a gateway's, never a client's."""
-        return Checkpoint(str(self._folder / name), self._node_id, [_PUSHED_FILE])
-
-    def append(self, upload: Checkpoint, piece: bytes) -> None:
-        folder = Path(upload.folder)
+    def begin_upload(self) -> Checkpoint:
+        """An empty one, for `append`."""
+        folder = self._folder / uuid4().hex
         with _writing():
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / _PUSHED_FILE).open("ab") as file:
-                file.write(piece)
-            folder.touch()
+            folder.mkdir(parents=True)
+        return Checkpoint(str(folder), self._node_id, [_PUSHED_FILE])
 
     def read(self, checkpoint: Checkpoint, name: str, offset: int) -> bytes:
         with Path(checkpoint.folder, name).open("rb") as file:
@@ -91,6 +86,13 @@ class CheckpointStore:
 
     def remove_all(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def append(upload: Checkpoint, piece: bytes) -> None:
+    """From any process on its node."""
+    with _writing(), Path(upload.folder, _PUSHED_FILE).open("ab") as file:
+        file.write(piece)
+        Path(upload.folder).touch()  # it is not abandoned
 
 
 def _identity(path: Path) -> tuple[int, int, int]:

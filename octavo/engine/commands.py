@@ -29,6 +29,11 @@ class ResetCache:
 
 
 @dataclass(frozen=True, slots=True)
+class AbortAll:
+    """End every request that has begun or is queued, with the reason `abort`."""
+
+
+@dataclass(frozen=True, slots=True)
 class CheckWeights:
     """Changes nothing. It is refused if an update would be."""
 
@@ -92,7 +97,9 @@ class Resume:
     pass
 
 
-Command = Ping | ResetCache | CheckWeights | UpdateWeights | Sleep | Wake | Pause | Resume
+Command = (
+    Ping | ResetCache | AbortAll | CheckWeights | UpdateWeights | Sleep | Wake | Pause | Resume
+)
 
 
 @dataclass(frozen=True, slots=True)

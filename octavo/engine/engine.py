@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from octavo.engine.commands import (
     TAGS,
+    AbortAll,
     CheckWeights,
     Command,
     Pause,
@@ -125,6 +126,8 @@ class Engine:
         match command:
             case ResetCache():
                 self.scheduler.reset_prefix_cache()
+            case AbortAll():
+                self._report(self.scheduler.abort_all())
             case UpdateWeights(_, version):
                 self.status = replace(self.status, version=version, has_weights=True)
             case Wake(tags):

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 from uuid import uuid4
 
 from octavo.engine.errors import InvalidRequestError
@@ -30,6 +30,12 @@ class VersionSpan(TypedDict):
     end: int
 
 
+class _Stamp(NamedTuple):
+    has_output: bool
+    serial: int
+    label: str | None
+
+
 def as_label(param: str, given: object) -> str:
     """A step's number becomes text, and None a label that was never used."""
     if given is None:
@@ -45,10 +51,21 @@ def as_label(param: str, given: object) -> str:
 
 def newest_version(deltas: Iterable[Delta]) -> str | None:
     """None if no engine has seen any of them."""
-    stamped = [delta for delta in deltas if delta.weight_version is not None]
-    if not stamped:
-        return None
-    return max(stamped, key=lambda delta: delta.weight_serial).weight_version
+    return StreamVersions().label(deltas)
+
+
+class StreamVersions:
+    """Names each chunk's weights. One that only ends a sample may come after an update."""
+
+    def __init__(self) -> None:
+        self._newest = _Stamp(False, -1, None)
+
+    def label(self, deltas: Iterable[Delta] = ()) -> str | None:
+        """Of the newest that made any of their output, or else any output before."""
+        stamps = [_stamp_of(delta) for delta in deltas if delta.weight_version is not None]
+        own = max(stamps, default=self._newest)
+        self._newest = max(self._newest, own)
+        return own.label if own.has_output else self._newest.label
 
 
 class VersionHistory:
@@ -90,3 +107,8 @@ class VersionHistory:
             self.runs[-1] = (label, serial, last_count + count)
         elif count:
             self.runs.append((label, serial, count))
+
+
+def _stamp_of(delta: Delta) -> _Stamp:
+    has_output = bool(delta.token_ids) or delta.prompt_scores is not None
+    return _Stamp(has_output, delta.weight_serial, delta.weight_version)

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import psutil
 import pytest
 
 from octavo import AsyncLLM, ConfigError, EngineError, SamplingParams
@@ -165,3 +166,36 @@ async def test_sleep_lets_running_requests_finish(llm):
     assert await llm.is_sleeping()
     with pytest.raises(EngineError, match="asleep"):
         await last(begin(llm))
+
+
+async def test_an_abort_ends_the_requests_that_an_update_waits_for(llm, folders):
+    request = await running(llm, n=8)
+    update = asyncio.create_task(llm.update_weights(folders["new"], version="new"))
+    await asyncio.sleep(0.1)
+    await llm.pause_generation()
+    await update
+    assert (await request).outputs[-1].finish_reason == "abort"
+    assert ((await request).weight_version, llm.weight_version) == ("old", "new")
+
+
+async def test_an_abort_after_an_update_names_the_weights_that_made_the_tokens(llm, folders):
+    request = await running(llm, n=300)  # more than can begin
+    await llm.pause_generation(mode="keep")
+    await llm.update_weights(folders["new"], version="new")
+    await llm.pause_generation(mode="abort")
+    output = await request
+    assert (output.weight_version, output.outputs[-1].token_ids) == ("old", [])
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "stop")])
+async def test_a_request_whose_grammar_compiles_counts_as_running(llm, mode, reason):
+    guided = {"structured_outputs": {"regex": "[a-z]{200}"}, "ignore_eos": False}
+    engine = psutil.Process(llm._client.process.pid)
+    engine.suspend()  # so that it finds the request and the pause together
+    request = asyncio.create_task(last(begin(llm, **guided)))
+    await eventually(lambda: llm._streams, bool)
+    pausing = asyncio.create_task(llm.pause_generation(mode=mode))
+    await asyncio.sleep(0)
+    engine.resume()
+    await pausing
+    assert (await request).outputs[0].finish_reason == reason

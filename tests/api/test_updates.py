@@ -186,6 +186,11 @@ def _truncated(update, folder):
     return folder
 
 
+def _pickled_without_values(update, folder):
+    torch.save(update | {LAST: torch.ones(48, 72, device="meta")}, folder / "pytorch_model.bin")
+    return folder
+
+
 def _with_file(name, content):
     def source(_, folder):
         (folder / name).write_text(content)
@@ -217,6 +222,7 @@ def serving(request, tiny):
         (lambda *_: None, "pairs of a name and a tensor"),
         (lambda *_: {}, "lacks the weight"),
         (_truncated, "damaged"),
+        (_pickled_without_values, "holds its values"),
         (lambda _, folder: folder, "has no weights"),
         (lambda _, folder: folder / "absent", "neither a folder nor a file"),
         (_with_file("model.safetensors.index.json", '{"a": 1}'), "no valid weight_map"),

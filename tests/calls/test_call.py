@@ -19,6 +19,7 @@ from octavo.calls.progress import Progress
 from octavo.calls.sizes import TOKEN_BYTES
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
+from octavo.engine.versions import VersionHistory, newest_version
 from octavo.text.streams import joined
 from tests.support.waiting import eventually
 
@@ -300,3 +301,33 @@ async def test_long_joins_leave_the_loop(monkeypatch, num_tokens, logits, on_the
         [(_, whole)] = (await running.whole()).deltas
     assert whole.token_ids == [5] * num_tokens
     assert (threads[-1] is threading.current_thread()) == on_the_loop
+
+
+def stamped(index, token_ids, serial, **fields):
+    return Delta("r", index, token_ids, weight_version=f"v{serial}", weight_serial=serial, **fields)
+
+
+def test_a_restart_forgets_all_of_one_request_unless_some_was_read():
+    call = Call([new_request(n=2), new_request()])
+    call.feed(0, [stamped(0, [5, 6], 1, num_cached_tokens=2, finish_reason="stop")])
+    call.feed(0, [stamped(1, [7], 1, num_drafted=3, num_accepted=1)])
+    call.feed(1, [stamped(0, [8], 2, num_cached_tokens=1)])
+    assert [call.remaining(index).weight_serial for index in (0, 1)] == [1, 2]
+
+    assert call.restart(0)
+    assert call.remaining(0) == call.requests[0]
+    assert call.take() == ([(1, stamped(0, [8], 2, num_cached_tokens=1))], Usage(6, 1, 1, 0, 0))
+    assert not call.restart(1)
+    assert call.remaining(1).resumed == {0: [8]}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spans_do_not_depend_on_how_deltas_were_joined(seed):
+    rng = Random(seed)
+    parts = [stamped(0, [1], serial) for serial in (1, 1, 2, 4, 4, 4)]
+    parts.append(rng.choice([stamped(0, [], 5), Delta("r", 0)]))  # an abort, by either side
+    while len(parts) > 1:
+        start = rng.randrange(len(parts) - 1)
+        parts[start : start + 2] = [joined(parts[start : start + 2])]
+    spans = [tuple(span.values()) for span in VersionHistory(parts).spans()]
+    assert (spans, newest_version(parts)) == ([("v1", 0, 2), ("v2", 2, 3), ("v4", 3, 6)], "v4")

@@ -6,11 +6,21 @@ from contextlib import suppress
 
 from octavo.cluster.rl.link import Link
 from octavo.cluster.rl.store import PIECE_BYTES, append
-from octavo.cluster.rl.wanted import Checkpoint, Wanted
-from octavo.engine.commands import Controllable, Pause, ResetCache, Resume, Sleep, Status, Wake
+from octavo.cluster.rl.wanted import Checkpoint
+from octavo.engine.commands import (
+    AbortAll,
+    Controllable,
+    Pause,
+    ResetCache,
+    Resume,
+    Sleep,
+    Status,
+    Wake,
+)
 from octavo.engine.errors import UnavailableError
 
 _ANSWER_TIMEOUT_S = 60  # for calls that wait for no replica
+_ABORT_PERIOD_S = 1
 
 
 class ClusterControl:
@@ -27,10 +37,19 @@ class ClusterControl:
         self._wait_for_replica = wait_for_replica  # only an engine can check an update
 
     async def status(self) -> Status:
-        return _as_status(await self._link.call("wanted", timeout_s=_ANSWER_TIMEOUT_S))
+        status: Status = await self._link.call("status", timeout_s=_ANSWER_TIMEOUT_S)
+        return status
 
     async def change(self, command: Pause | Resume | Sleep | Wake) -> Status:
-        return _as_status(await self._link.call("change", command))
+        changing: asyncio.Task[Status] = asyncio.create_task(self._link.call("change", command))
+        aborts = isinstance(command, Pause) and command.mode == "abort"
+        # The change before this one may be waiting for the very requests that are to end.
+        while aborts and not changing.done():
+            _, pending = await asyncio.wait([changing], timeout=_ABORT_PERIOD_S)
+            if pending:
+                with suppress(UnavailableError):
+                    await self._pool.control(AbortAll())
+        return await changing
 
     async def reset_cache(self) -> None:
         await self._pool.control(ResetCache())  # a replica that starts later has nothing cached
@@ -70,8 +89,3 @@ async def _in_pieces(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
             yield bytes(piece)
             piece.clear()
     yield bytes(piece)
-
-
-def _as_status(wanted: Wanted) -> Status:
-    pause = None if wanted.pause is None else wanted.pause.mode
-    return Status(wanted.version, wanted.has_weights, wanted.asleep, pause)

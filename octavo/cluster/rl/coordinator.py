@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from octavo.cluster.rl.members import Members
 from octavo.cluster.rl.store import CheckpointStore, append
 from octavo.cluster.rl.wanted import Checkpoint, Report, Wanted
-from octavo.engine.commands import TAGS, Pause, Resume, Sleep, Wake
+from octavo.engine.commands import TAGS, Pause, Resume, Sleep, Status, Wake
 from octavo.engine.errors import ConfigError, UnavailableError
 from octavo.engine.versions import WeightVersion
 
@@ -41,6 +41,7 @@ class Coordinator:
         saved = store.load()
         self._members = Members(lease_s, has_predecessor=saved is not None)
         self._wanted = saved or Wanted()
+        self._answered_version = self._wanted.version
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()  # one change at a time, whichever gateway asks
         self._in_use: set[str] = set()  # the folders of updates that are not over
@@ -67,11 +68,14 @@ class Coordinator:
 
     # For gateways.
 
-    async def wanted(self) -> Wanted:
-        return self._wanted
+    async def status(self) -> Status:
+        """Its version is one that every replica has reached."""
+        wanted = self._wanted
+        pause = None if wanted.pause is None else wanted.pause.mode
+        return Status(self._answered_version, wanted.has_weights, wanted.asleep, pause)
 
     @_uninterrupted
-    async def change(self, command: Pause | Resume | Sleep | Wake) -> Wanted:
+    async def change(self, command: Pause | Resume | Sleep | Wake) -> Status:
         async with self._turn:
             before = self._wanted
             refusal = _first_refusal(await self._agree(**_changes(before, command)))
@@ -79,7 +83,7 @@ class Coordinator:
                 await self._agree(asleep=before.asleep)
                 raise ConfigError(refusal)
             await self._remove_if_replaced(before.checkpoint)
-            return self._wanted
+            return await self.status()
 
     @_uninterrupted
     async def update_from_disk(self, location: str, label: str) -> None:
@@ -105,12 +109,22 @@ class Coordinator:
             before = self._wanted.checkpoint
             try:
                 await self._check_everywhere(checkpoint)
-                version = WeightVersion(label, self._wanted.version.serial + 1)
-                # From here on there is no way back: a replica that fails is replaced.
-                await self._agree(version=version, checkpoint=checkpoint, has_weights=True)
+                await self._commit(checkpoint, label)
             finally:
                 self._in_use.remove(checkpoint.folder)
                 await self._remove_if_replaced(before, checkpoint)
+
+    async def _commit(self, checkpoint: Checkpoint, label: str) -> None:
+        """A replica that fails now is replaced. If all do, the update may be what ends them."""
+        before = self._wanted
+        version = WeightVersion(label, serial=before.revision + 1)
+        if await self._agree(version=version, checkpoint=checkpoint, has_weights=True):
+            self._answered_version = version
+            return
+        await self._agree(
+            version=before.version, checkpoint=before.checkpoint, has_weights=before.has_weights
+        )
+        raise UnavailableError("every replica was lost in the update, so it was taken back")
 
     async def _check_everywhere(self, checkpoint: Checkpoint) -> None:
         reports = await self._agree(candidate=checkpoint)

@@ -23,14 +23,20 @@ class CoordinatorDeployment(Coordinator):
     def __init__(self, lease_s: float) -> None:
         context = serve.get_replica_context()
         self._application = context.app_name
+        self._deployment = context.deployment
         name = quote(f"{context.app_name} {context.deployment}")
         node_id = ray.get_runtime_context().get_node_id()
         super().__init__(CheckpointStore(ray_internals.scratch_folder() / name, node_id), lease_s)
 
     def __del__(self) -> None:
-        """The weights outlive a redeployment, but not their application."""
+        """The weights outlive a redeployment, but not their model or their application."""
         application = serve.status().applications.get(self._application)
-        if application is None or application.status == ApplicationStatus.DELETING:
+        is_kept = (
+            application is not None
+            and application.status != ApplicationStatus.DELETING
+            and self._deployment in application.deployments
+        )
+        if not is_kept:
             self._store.remove_all()
 
 

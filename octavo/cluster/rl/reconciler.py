@@ -45,9 +45,8 @@ class Reconciler:
     def check_may_serve(self, weight_serial: int | None) -> None:
         """Without a lease, an update may have been answered that this replica does not have."""
         has_lease = time.monotonic() < self._lease_end
-        is_behind = self._report.revision < self._required_revision
-        lacks_weights = (weight_serial or 0) > self._client.status.version.serial
-        if not has_lease or is_behind or (lacks_weights and self._client.status.has_weights):
+        required_revision = max(self._required_revision, weight_serial or 0)
+        if not has_lease or self._report.revision < required_revision:
             raise EngineLostError("this replica may not have the current weights", accepted=False)
 
     async def stop(self) -> None:
@@ -125,6 +124,8 @@ class Reconciler:
             if tags:
                 await self._client.control(Wake(tags))
         except ConfigError as error:
+            if wanted.revision <= self._required_revision:  # nobody would read the refusal
+                raise
             return str(error)
         return None
 

@@ -20,7 +20,7 @@ class Wanted:
     """The state of every replica, whenever it starts."""
 
     revision: int = 0  # grows with every change
-    version: WeightVersion = FIRST_VERSION
+    version: WeightVersion = FIRST_VERSION  # its serial is the revision that brought it
     checkpoint: Checkpoint | None = None  # of `version`, unless that is the first
     has_weights: bool = True
     asleep: list[Tag] = field(default_factory=list)

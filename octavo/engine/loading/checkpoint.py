@@ -104,6 +104,17 @@ def _open_safetensors(path: Path) -> dict[str, FileTensor]:
 def open_pickle(path: Path) -> dict[str, Tensor]:
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return {name: tensor.detach() for name, tensor in content.items()}
+        tensors = {name: tensor.detach() for name, tensor in content.items()}
     except Exception:  # torch's own message would suggest turning `weights_only` off
         raise ConfigError(f"{path} is damaged, or holds more than tensors") from None
+    return {name: with_values(name, tensor) for name, tensor in tensors.items()}
+
+
+def with_values(name: str, tensor: Tensor) -> Tensor:
+    """Whatever could not be read later must be refused before the first write."""
+    if hasattr(tensor, "full_tensor"):
+        raise ConfigError(f"the weight {name} is sharded; gather it with full_tensor()")
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    if tensor.is_meta or not is_dense or (tensor.numel() and not tensor.untyped_storage().size()):
+        raise ConfigError(f"the weight {name} is not a dense tensor that holds its values")
+    return tensor.detach()

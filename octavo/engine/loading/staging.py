@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.loading.checkpoint import StoredTensor, open_checkpoint
+from octavo.engine.loading.checkpoint import StoredTensor, open_checkpoint, with_values
 from octavo.engine.loading.source import files_of_update
 from octavo.engine.staged_weights import (
     LocalWeights,
@@ -76,19 +76,9 @@ def _named_tensors(source: Any) -> Iterator[tuple[str, Tensor]]:
                 if name in names:
                     raise ConfigError(f"the update has the weight {name} twice")
                 names.add(name)
-                yield name, _with_values(name, tensor)
+                yield name, with_values(name, tensor)
             case _:
                 raise ConfigError(f"{expected}, but one is {reprlib.repr(pair)}")
-
-
-def _with_values(name: str, tensor: Tensor) -> Tensor:
-    """Whatever could not be read later must be refused before the first write."""
-    if hasattr(tensor, "full_tensor"):
-        raise ConfigError(f"the weight {name} is sharded; gather it with full_tensor()")
-    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
-    if tensor.is_meta or not is_dense or (tensor.numel() and not tensor.untyped_storage().size()):
-        raise ConfigError(f"the weight {name} is not a dense tensor that holds its values")
-    return tensor.detach()
 
 
 def _copied_once(

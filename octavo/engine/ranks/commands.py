@@ -4,6 +4,7 @@ import os
 from typing import assert_never
 
 from octavo.engine.commands import (
+    AbortAll,
     CheckWeights,
     Command,
     Pause,
@@ -35,7 +36,7 @@ def execute_on_rank(residency: Residency, command: Command) -> RankInfo:
 
 def _carry_out(residency: Residency, command: Command) -> None:
     match command:
-        case Ping() | ResetCache() | Pause() | Resume():
+        case Ping() | ResetCache() | AbortAll() | Pause() | Resume():
             pass  # requests and the prefix cache's index are the scheduler's
         case CheckWeights(weights):
             residency.check(weights)

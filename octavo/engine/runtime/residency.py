@@ -4,6 +4,9 @@ An update writes in place, so graphs stay valid. Sleep drops the whole model, an
 again, so no layer needs to know how to free its storage.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -36,28 +39,26 @@ class Residency:
         self._has_storage = True  # for the weights
         self._host_copy: list[Tensor] | None = None  # of a GPU's storage, during level 1 sleep
 
-    def check(self, weights: StagedWeights) -> dict[str, StoredTensor]:
-        """Returns them in standard form. A `ConfigError` from here has changed nothing."""
-        if isinstance(weights, WeightFiles):
-            check_load_format(self._config, weights.paths)
-        try:
-            tensors = checked(self.runner.weights, open_staged(weights))
-        except ConfigError:
-            raise
-        except Exception as error:  # however odd a file is, it must not end every replica
-            raise ConfigError(f"the update cannot be read: {error!r}") from error
+    def check(self, weights: StagedWeights) -> None:
+        """A `ConfigError` from here has changed nothing."""
+        tensors = self._open(weights)
         if would_round(self.runner.weights, tensors):  # the narrow storage frees the other half
             check_weights_fit(weight_bytes(tensors, self._config) // 2, Group())
-        return tensors
+        if not self._has_storage and self.runner.device.type != "cpu":
+            problem = _lack_of_memory(partial(self._allocate_storage, self.runner.weights.headers))
+            self._free_storage()
+            release_memory()
+            if problem is not None:
+                raise ConfigError(f"there is no memory for the update: {problem}")
 
     def update(self, weights: StagedWeights) -> None:
-        tensors = self.check(weights)
-        if isinstance(weights, LocalWeights):
-            weights.tensors.clear()  # or none could be freed before all are written
-        if would_round(self.runner.weights, tensors):
-            self._free_storage()  # a CPU kept the last checkpoint in 16 bits; this one has more
-        self._host_copy = None
         try:
+            tensors = self._open(weights)
+            if isinstance(weights, LocalWeights):
+                weights.tensors.clear()  # or none could be freed before all are written
+            self._host_copy = None
+            if would_round(self.runner.weights, tensors):
+                self._free_storage()  # a CPU kept the last checkpoint in 16 bits
             if not self._has_storage:
                 self._allocate_storage(read_headers(tensors))
             write(self.runner.weights, tensors)
@@ -66,7 +67,8 @@ class Residency:
         if "weights" in self._asleep:
             self._move_to_host()
             release_memory()
-        self._prepare_graphs()
+        if not self._asleep and self.runner.graphs is None:
+            prepare_graphs(self.runner, self._config)
 
     def sleep(self, level: int) -> None:
         self._asleep = {"weights", "kv_cache"}
@@ -80,34 +82,54 @@ class Residency:
         release_memory()
 
     def wake(self, tags: list[Tag]) -> None:
-        """On all ranks or on none: a trainer may still hold the memory of one."""
-        runner = self.runner
         waking = self._asleep.intersection(tags)
-        problem = self._try_to_allocate(waking)
-        if not least_of_ranks(int(problem is None), runner.group, runner.device):
-            self._undo_allocation(waking)
-            raise ConfigError(f"there is no memory to wake up in: {problem or 'on another rank'}")
-        if "weights" in waking and self._host_copy is not None:
-            for tensor, saved in zip(runner.weights.storage(), self._host_copy, strict=True):
-                tensor.copy_(saved)
+        problem = self._try_to_wake(waking) if waking else None
+        if problem is not None:
+            self._undo_waking(waking)
+            raise ConfigError(f"there is no memory to wake up in: {problem}")
+        if "weights" in waking:
             self._host_copy = None
         self._asleep -= waking
-        self._prepare_graphs()
 
-    def _try_to_allocate(self, tags: set[Tag]) -> str | None:
-        """Returns the allocator's complaint, if it has one."""
+    def _open(self, weights: StagedWeights) -> dict[str, StoredTensor]:
+        """In standard form, and checked against the model."""
+        if isinstance(weights, WeightFiles):
+            check_load_format(self._config, weights.paths)
         try:
-            if "weights" in tags and not self._has_storage:
-                self._allocate_storage(self.runner.weights.headers)
-            if "kv_cache" in tags:
-                self.runner.allocate_cache(self._num_kv_blocks)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return str(error)
+            return checked(self.runner.weights, open_staged(weights))
+        except ConfigError:
+            raise
+        except Exception as error:  # however odd a file is, it must not end every replica
+            raise ConfigError(f"the update cannot be read: {error!r}") from error
+
+    def _try_to_wake(self, tags: set[Tag]) -> str | None:
+        """On all ranks or on none: a trainer may still hold the memory of one."""
+        runner = self.runner
+        problem = _lack_of_memory(partial(self._restore, tags))
+        if runner.group.size > 1:
+            if problem is not None:
+                self._undo_waking(tags)  # the vote takes memory too
+            if not least_of_ranks(int(problem is None), runner.group, runner.device):
+                return problem or "on another rank"
+        if problem is not None or tags != self._asleep:
+            return problem
+        if runner.group.size == 1:
+            return _lack_of_memory(partial(prepare_graphs, runner, self._config))
+        prepare_graphs(runner, self._config)  # it runs collectives, so no rank can back out
         return None
 
-    def _undo_allocation(self, tags: set[Tag]) -> None:
+    def _restore(self, tags: set[Tag]) -> None:
+        runner = self.runner
+        if "weights" in tags and not self._has_storage:
+            self._allocate_storage(runner.weights.headers)
+            if self._host_copy is not None:
+                for tensor, saved in zip(runner.weights.storage(), self._host_copy, strict=True):
+                    tensor.copy_(saved)
+        if "kv_cache" in tags:
+            runner.allocate_cache(self._num_kv_blocks)
+
+    def _undo_waking(self, tags: set[Tag]) -> None:
+        self.runner.drop_graphs()
         if "weights" in tags and self.runner.device.type != "cpu":
             self._free_storage()
         if "kv_cache" in tags:
@@ -132,6 +154,13 @@ class Residency:
         if runner.device.type != "cpu":
             runner.adapters.reserve(runner.adapters.count)
 
-    def _prepare_graphs(self) -> None:
-        if not self._asleep and self.runner.graphs is None:
-            prepare_graphs(self.runner, self._config)
+
+def _lack_of_memory(action: Callable[[], None]) -> str | None:
+    """Runs it, and returns the allocator's complaint if it has one."""
+    try:
+        action()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return str(error)
+    return None

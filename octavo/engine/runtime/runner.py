@@ -104,6 +104,8 @@ class Runner:
         declared = declare_cache_groups(self.model.decoder.blocks, self.model.max_length)
         groups = split_groups(declared, num_kv_blocks, self.rows.block_size, self.token_budget)
         self.cache_groups = groups
+        self.layer_caches = []  # the old one goes first: there may be no room for both
+        self.caches = []
         self.caches = allocate_tensors(
             self.kernels, groups, num_kv_blocks, self.cache_shape, self.cache_dtype, self.device
         )

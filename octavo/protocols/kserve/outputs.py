@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta
+from octavo.engine.versions import StreamVersions
 from octavo.protocols.kserve.contract import CACHE_STATS
 from octavo.protocols.kserve.inputs import Inference
 
@@ -28,6 +29,7 @@ class Replies:
 
     def __init__(self, inference: Inference, limits: Limits) -> None:
         self.weight_version: str | None = None  # of the latest tokens
+        self._versions = StreamVersions()
         self._inference = inference
         request = inference.request
         self._request = request
@@ -45,7 +47,7 @@ class Replies:
 
     def add(self, delta: Delta) -> Iterator[OutputTensors]:
         sample = self._samples[delta.index]
-        self.weight_version = delta.weight_version or self.weight_version
+        self.weight_version = self._versions.label([delta])
         if delta.index == 0:
             self._num_cached = delta.num_cached_tokens
         if delta.prompt_logits is not None:

@@ -24,12 +24,12 @@ class Responses:
         self._on_stream = on_stream
         self._rows = [Replies(inference, limits) for inference in inferences]
         self._unfinished = set(self._rows)
-        self._is_single = not any(why_several(inferences).values())
+        self._streams = any(inference.streams for inference in inferences)
         option = request.message.parameters.get("triton_enable_empty_final_response")
         self._ends_empty = option is not None and option.bool_param
 
-    async def encoded(self, running: RunningCall) -> AsyncIterator[bytes]:
-        async for update in self._updates(running):
+    async def encoded(self, running: RunningCall, may_restart: bool) -> AsyncIterator[bytes]:
+        async for update in self._updates(running, may_restart):
             responses = self._encode_update(update)
             if self._is_small(update):
                 for response in responses:
@@ -41,9 +41,9 @@ class Responses:
             async for response in _on_a_thread(self._encode_stopped()):
                 yield response
 
-    async def _updates(self, running: RunningCall) -> AsyncIterator[Update]:
-        """A single response is not begun early, so its request can start again on new weights."""
-        if self._is_single:
+    async def _updates(self, running: RunningCall, may_restart: bool) -> AsyncIterator[Update]:
+        """A request can start again on new weights only while none of its output is taken."""
+        if may_restart and not self._streams:
             yield await running.whole()
         else:
             async for update in running:
@@ -77,16 +77,6 @@ class Responses:
         yield stream_response(self._request, reply, is_final, weight_version=row.weight_version)
         if is_last and self._ends_empty:
             yield stream_response(self._request, {}, is_last=True)
-
-
-def why_several(inferences: list[Inference]) -> dict[str, bool]:
-    """The inputs that can ask for several responses, and whether each does."""
-    params = inferences[0].request.params
-    return {
-        "input_ids": len(inferences) > 1,
-        "streaming": inferences[0].streams,
-        "num_return_sequences": params.n > 1 and not params.beam_width,
-    }
 
 
 async def _on_a_thread(responses: Iterator[bytes]) -> AsyncIterator[bytes]:

@@ -12,14 +12,14 @@ from tritonclient.grpc import service_pb2
 
 from octavo import __version__
 from octavo.calls.catalog import Catalog, Target
-from octavo.calls.errors import BodyError, OverloadedError, UnknownModelError
-from octavo.engine.errors import EngineError, InvalidRequestError, UnavailableError
+from octavo.calls.errors import BodyError, OverloadedError, UnavailableError, UnknownModelError
+from octavo.engine.errors import EngineError, InvalidRequestError
 from octavo.protocols.drain import Drain
 from octavo.protocols.kserve.contract import TENSOR_OF_PARAM
 from octavo.protocols.kserve.inputs import Inference, read_inferences
 from octavo.protocols.kserve.messages import InferRequest, stream_response, unary_response
 from octavo.protocols.kserve.metadata import model_config, model_metadata
-from octavo.protocols.kserve.responses import Responses, why_several
+from octavo.protocols.kserve.responses import Responses
 from octavo.protocols.kserve.stops import Stops
 from octavo.protocols.kserve.tensors import asks_to_stop, count_rows
 
@@ -135,11 +135,12 @@ class InferenceService:
             target.model.check_room(count_rows(request))
             builder = await target.model.request_builder()
             responses = await asyncio.to_thread(read)
+        may_restart = target.model.control is not None
         with target.model.start(responses.requests, responses.prompt_output) as running:
             stopping = asyncio.create_task(stopped.wait())
             stopping.add_done_callback(lambda _: running.cancel())
             try:
-                async for response in responses.encoded(running):
+                async for response in responses.encoded(running, may_restart):
                     yield response
             finally:
                 stopping.cancel()
@@ -175,7 +176,13 @@ class _Stream:
 
 
 def _check_single(inferences: list[Inference]) -> None:
-    for name, asks in why_several(inferences).items():
+    params = inferences[0].request.params
+    asks_for_several = {
+        "input_ids": len(inferences) > 1,
+        "streaming": inferences[0].streams,
+        "num_return_sequences": params.n > 1 and not params.beam_width,
+    }
+    for name, asks in asks_for_several.items():
         if asks:
             raise InvalidRequestError(name, "asks for several responses; use ModelStreamInfer")
 

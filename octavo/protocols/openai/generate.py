@@ -1,7 +1,5 @@
 """`/generate`: token ids in; token ids, logprobs and logits out."""
 
-from collections import defaultdict
-
 import numpy as np
 from fastapi import Request
 
@@ -13,7 +11,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
 from octavo.engine.scores import TokenScores
-from octavo.engine.versions import VersionHistory, newest_version
+from octavo.engine.versions import StreamVersions, VersionHistory
 from octavo.protocols.http.formats import JSON, MSGPACK, Format, Json, Tensor
 from octavo.protocols.openai.extra_fields import check_extra_fields
 from octavo.protocols.openai.schemas import GenerateBody
@@ -52,7 +50,8 @@ class GenerateReply:
                 error.param = "prompt_token_ids"
             raise
         self.requests = [request]
-        self._versions: defaultdict[int, VersionHistory] = defaultdict(VersionHistory)  # by sample
+        self._versions = StreamVersions()
+        self._histories = [VersionHistory() for _ in range(params.n)]
         self.has_unsent_prompt_output = True
         self.prompt_output = prompt_output_bytes(self.requests, builder.limits.vocab_size)
         self.prompt_output["prompt_token_ids"] = ID_BYTES * len(request.input_token_ids)
@@ -67,7 +66,7 @@ class GenerateReply:
         deltas = [delta for _, delta in update.deltas]
         deltas.sort(key=lambda delta: delta.index)
         content: Json = self._envelope | {"outputs": list(map(self._output, deltas))}
-        content["weight_version"] = newest_version(deltas)
+        content["weight_version"] = self._versions.label(deltas)
         if self.has_unsent_prompt_output and deltas[0].index == 0:
             self.has_unsent_prompt_output = False
             content |= self._about_prompt(deltas[0])
@@ -86,9 +85,9 @@ class GenerateReply:
             output |= score_columns(delta.scores or TokenScores.zeros(0, params.logprobs))
         if params.return_logits:
             output["logits"] = None if delta.logits is None else Tensor(delta.logits)
-        self._versions[delta.index].add(delta)
+        self._histories[delta.index].add(delta)
         if delta.finish_reason is not None:
-            output["weight_versions"] = self._versions[delta.index].spans()
+            output["weight_versions"] = self._histories[delta.index].spans()
         return output | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
     def _about_prompt(self, delta: Delta) -> Json:

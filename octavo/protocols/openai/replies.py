@@ -11,7 +11,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import ContextLengthError, InvalidRequestError, about_entry
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.versions import WeightVersion, newest_version
+from octavo.engine.versions import StreamVersions
 from octavo.protocols.http.formats import Json
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.choices import ChatChoice, Choice, CompletionChoice, PromptState
@@ -49,7 +49,7 @@ class Reply:
         self._prompts: list[PromptState] = []
         self._choices: dict[int, Choice] = {}  # those that a stream has begun
         self._usage = Usage()
-        self._newest: WeightVersion | None = None  # of a stream's chunks
+        self._versions = StreamVersions()
         self._toolbox: Toolbox | None = None
         check_extra_fields(body)
         try:
@@ -73,7 +73,7 @@ class Reply:
         deltas = sorted(self._receive(update).items())
         choices = (self._new_choice(index).render(delta) for index, delta in deltas)
         content = self._envelope | {"choices": choices, "usage": self._usage_json()}
-        content["weight_version"] = newest_version(delta for _, delta in deltas)
+        content["weight_version"] = self._versions.label(delta for _, delta in deltas)
         return content | self._chat_prompt_fields()
 
     def chunks(self, update: Update) -> Iterator[Json]:
@@ -83,9 +83,7 @@ class Reply:
             usage = self._usage_json() if self._options.continuous_usage_stats else None
             envelope = envelope | {"usage": usage}
         for index, delta in deltas.items():
-            envelope = envelope | {"weight_version": delta.weight_version}
-            if self._newest is None or delta.weight_serial > self._newest.serial:
-                self._newest = WeightVersion(str(delta.weight_version), delta.weight_serial)
+            envelope = envelope | {"weight_version": self._versions.label([delta])}
             if index not in self._choices:
                 prompt_fields = {} if self._choices else self._chat_prompt_fields()
                 self._choices[index] = self._new_choice(index)
@@ -98,7 +96,7 @@ class Reply:
         if not self._options.include_usage:
             return []
         closing = self._envelope | {"choices": [], "usage": self._usage_json()}
-        return [closing | {"weight_version": self._newest and self._newest.label}]
+        return [closing | {"weight_version": self._versions.label()}]
 
     def _add_completions(self, body: CompletionBody) -> None:
         if body.echo and self._builder.limits.decoder_start_token_id is not None:

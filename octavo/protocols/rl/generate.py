@@ -1,6 +1,5 @@
 """`/inference/v1/generate`: vLLM's route for token ids in, and token ids out."""
 
-from collections import defaultdict
 from typing import Literal
 
 from pydantic import ConfigDict, Field, StrictInt
@@ -14,7 +13,7 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
 from octavo.engine.sampling_params import LogprobsMode
-from octavo.engine.versions import VersionHistory, newest_version
+from octavo.engine.versions import StreamVersions, VersionHistory
 from octavo.protocols.http.fields import Body, Many, example
 from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.extra_fields import check_extra_fields
@@ -80,14 +79,15 @@ class TokensReply:
         self.streams = bool(body.stream)
         self.has_unsent_prompt_output = True
         self.prompt_output = prompt_output_bytes(self.requests, builder.limits.vocab_size)
-        self._versions: defaultdict[int, VersionHistory] = defaultdict(VersionHistory)  # by sample
+        self._versions = StreamVersions()
+        self._histories = [VersionHistory() for _ in range(params.n)]
 
     def whole(self, update: Update) -> Json:
         deltas = sorted((delta for _, delta in update.deltas), key=lambda delta: delta.index)
         usage = update.usage
         content: Json = self._envelope | {
             "choices": map(self._choice, deltas),
-            "weight_version": newest_version(deltas),
+            "weight_version": self._versions.label(deltas),
             "usage": {
                 "prompt_tokens": usage.prompt_tokens,
                 "completion_tokens": usage.generated_tokens,
@@ -117,9 +117,9 @@ class TokensReply:
             context = self.requests[0].prompt_token_ids[-1:]
             positions = StreamedLogprobs(context, None).push(delta)
             choice["logprobs"] = {"content": JsonArray(map(_position, positions))}
-        self._versions[delta.index].add(delta)
+        self._histories[delta.index].add(delta)
         if delta.finish_reason is not None:
-            choice["weight_versions"] = self._versions[delta.index].spans()
+            choice["weight_versions"] = self._histories[delta.index].spans()
         return choice | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
 

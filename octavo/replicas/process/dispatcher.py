@@ -34,18 +34,22 @@ class Dispatcher:
     def __init__(
         self, engine: Engine, adapters: AdapterCache, requeue: Callable[[Compiled], None]
     ) -> None:
-        self.is_draining = False  # a command waits for the requests that the scheduler has
+        self.is_draining = False  # a command waits for the requests that came before it
         self._engine = engine
         self._adapters = adapters
         self._requeue = requeue
         self._grammars: Grammars | None = None
         self._compiler = ThreadPoolExecutor(1)
         self._compiling: dict[str, Future[Guide]] = {}
-        self._held: dict[str, tuple[Request, Guide | None]] = {}
+        self._held: dict[str, Request] = {}
 
     @property
     def num_held(self) -> int:
         return len(self._held)
+
+    @property
+    def is_compiling(self) -> bool:
+        return bool(self._compiling)
 
     def index_vocabulary(self, tokenizer_json: str, limits: Limits) -> None:
         """At start-up, because on first use it would stall every stream."""
@@ -57,7 +61,9 @@ class Dispatcher:
     def dispatch(self, message: Request | Abort | Compiled) -> list[Delta]:
         match message:
             case Request():
-                return self._add(message)
+                if message.adapter is not None:  # now, in the order of the client's cache
+                    message.adapter = self._adapters.use(message.adapter)
+                return self._admit(message)
             case Abort():
                 self._abort(message)
             case Compiled(request, guide):
@@ -68,17 +74,28 @@ class Dispatcher:
         """After a command. Those that still have to wait are held again."""
         held = self._held
         self._held = {}
-        return [delta for entry in held.values() for delta in self._admit(*entry)]
+        return [delta for request in held.values() for delta in self._admit(request)]
 
-    def _add(self, request: Request) -> list[Delta]:
-        if request.adapter is not None:
-            request.adapter = self._adapters.use(request.adapter)
+    def _admit(self, request: Request) -> list[Delta]:
+        status = self._engine.status
+        began_on_these_weights = request.weight_serial == status.version.serial
+        if status.refusal is not None and status.pause != "keep":
+            return [request.failed(status.refusal, "unavailable")]
+        if status.pause == "keep" or (self.is_draining and not began_on_these_weights):
+            self._held[request.request_id] = request
+        elif request.weight_serial is None or began_on_these_weights:
+            self._start(request)
+        else:
+            return [request.failed(_WEIGHTS_CHANGED, "weights_changed")]
+        return []
+
+    def _start(self, request: Request) -> None:
         if request.params.structured_outputs is None:
-            return self._admit(request, None)
+            self._engine.scheduler.add(request)
+            return
         guide = self._compiler.submit(self._compile, request.params)
         self._compiling[request.request_id] = guide
         guide.add_done_callback(lambda done: self._requeue(Compiled(request, done)))
-        return []
 
     def _add_guided(self, request: Request, guide: Future[Guide]) -> list[Delta]:
         if self._compiling.pop(request.request_id, None) is None:  # aborted meanwhile
@@ -86,19 +103,7 @@ class Dispatcher:
         error = guide.exception()
         if error is not None:
             return [request.failed(str(error))]
-        return self._admit(request, guide.result())
-
-    def _admit(self, request: Request, guide: Guide | None) -> list[Delta]:
-        status = self._engine.status
-        began_on_these_weights = request.weight_serial == status.version.serial
-        if status.refusal is not None and status.pause != "keep":
-            return [request.failed(status.refusal, "unavailable")]
-        if status.pause == "keep" or (self.is_draining and not began_on_these_weights):
-            self._held[request.request_id] = request, guide
-        elif request.weight_serial is None or began_on_these_weights:
-            self._engine.scheduler.add(request, guide)
-        else:
-            return [request.failed(_WEIGHTS_CHANGED, "weights_changed")]
+        self._engine.scheduler.add(request, guide.result())
         return []
 
     def _abort(self, abort: Abort) -> None:

@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 
 from octavo.engine.adapters import AdapterCache
 from octavo.engine.commands import (
+    AbortAll,
     CheckWeights,
     Command,
     Pause,
+    PauseMode,
     Ping,
     Reply,
     ResetCache,
@@ -29,6 +31,9 @@ from octavo.replicas.process.dispatcher import Dispatcher
 from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S, Heartbeat
 from octavo.replicas.process.messages import Control, ControlReply, Start, StepReport
 
+_NEVER_QUEUED = Ping | ResetCache | AbortAll | CheckWeights  # they leave the status as it is
+_STALLS_PER_COMMAND = 5  # so many times `stall_timeout_s`, and a command counts as hung
+
 
 class EngineLoop:
     def __init__(self, start: Start, channel: Channel, inbox: SimpleQueue[Any]) -> None:
@@ -40,6 +45,7 @@ class EngineLoop:
         if start.tokenizer_json is not None:
             self._dispatcher.index_vocabulary(start.tokenizer_json, self._engine.limits)
         self._heartbeat_due = 0.0
+        self._longest_command_s = _STALLS_PER_COMMAND * start.config.stall_timeout_s
         self._queued_commands: deque[Control] = deque()  # the first waits for running requests
 
     def run(self) -> NoReturn:
@@ -78,7 +84,7 @@ class EngineLoop:
         self._channel.send(StepReport(deltas, self._stats()))
 
     def _take_command(self, control: Control) -> None:
-        if isinstance(control.command, Ping | ResetCache | CheckWeights):  # order does not matter
+        if isinstance(control.command, _NEVER_QUEUED):
             self._control(control)
         else:
             self._queued_commands.append(control)
@@ -86,15 +92,19 @@ class EngineLoop:
 
     def _run_queued_commands(self) -> None:
         engine = self._engine
+        dispatcher = self._dispatcher
         while self._queued_commands:
             command = self._queued_commands[0].command
-            if _is_waiting_pause(command) and engine.status.pause != "wait":
+            if _pauses(command, "wait") and engine.status.pause != "wait":
                 engine.execute(Pause("wait", clear_cache=False))  # it refuses requests from now on
-            self._dispatcher.is_draining = _drains(command) and engine.has_work
-            if self._dispatcher.is_draining:
+            waits_for_requests = _drains(command) and engine.has_work
+            dispatcher.is_draining = waits_for_requests or dispatcher.is_compiling
+            if dispatcher.is_draining:
+                if any(_pauses(each.command, "abort") for each in self._queued_commands):
+                    engine.execute(AbortAll())  # or it would wait for those that it is to end
                 return
             self._control(self._queued_commands.popleft())
-            self._report(self._dispatcher.release_held())
+            self._report(dispatcher.release_held())
 
     def _control(self, control: Control) -> None:
         self._engine.finish_steps()  # without heartbeats: a step that hangs is still a stall
@@ -111,9 +121,10 @@ class EngineLoop:
         """Or a long command would look like a stall."""
         heartbeat = self._heartbeat()
         done = threading.Event()
+        give_up = time.monotonic() + self._longest_command_s
 
         def repeat() -> None:
-            while not done.wait(HEARTBEAT_PERIOD_S):
+            while not done.wait(HEARTBEAT_PERIOD_S) and time.monotonic() < give_up:
                 self._channel.send(heartbeat)
 
         thread = threading.Thread(target=repeat, daemon=True)
@@ -147,8 +158,8 @@ class EngineLoop:
 
 def _drains(command: Command) -> bool:
     """Whether the requests that came before it finish first."""
-    return isinstance(command, UpdateWeights | Sleep) or _is_waiting_pause(command)
+    return isinstance(command, UpdateWeights | Sleep) or _pauses(command, "wait")
 
 
-def _is_waiting_pause(command: Command) -> bool:
-    return isinstance(command, Pause) and command.mode == "wait"
+def _pauses(command: Command, mode: PauseMode) -> bool:
+    return isinstance(command, Pause) and command.mode == mode

@@ -17,6 +17,7 @@ from octavo.calls.progress import FeedMessage, Progress
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.commands import (
+    AbortAll,
     CheckWeights,
     Pause,
     Ping,
@@ -77,6 +78,7 @@ _TYPES: tuple[type, ...] = (
     ModelDescription,
     GenerationConfig,
     FeedMessage,
+    AbortAll,
     CheckWeights,
     Pause,
     Resume,

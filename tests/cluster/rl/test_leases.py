@@ -22,6 +22,7 @@ class Replica:
     def __init__(self, cluster, name):
         self.status = Status()
         self.failure = None
+        self.num_updates = 0
         self.refuses = ()
         self.is_cut_off = False
         self.may_update = asyncio.Event()
@@ -45,6 +46,7 @@ class Replica:
             case UpdateWeights(_, version):
                 await self.may_update.wait()
                 self.status = replace(self.status, version=version)
+                self.num_updates += 1
             case Sleep():
                 self.status = replace(self.status, asleep=list(TAGS))
             case Wake():
@@ -134,11 +136,13 @@ async def test_a_long_drain_is_awaited_and_updates_take_turns(cluster):
     updates[0].cancel()  # its client has left
     await asyncio.sleep(1.5 * LEASE_S)
     assert not updates[1].done()
+    assert (await cluster.coordinator.status()).version.label == "default"
+    with pytest.raises(EngineLostError):  # for a request that the other has begun
+        slow.reconciler.check_may_serve(cluster.replicas[1].status.version.serial)
+    assert slow.serves
     slow.may_update.set()
     await updates[1]
-    await eventually(
-        lambda: [each.status.version.serial for each in cluster.replicas], [2, 2].__eq__
-    )
+    await eventually(lambda: [each.num_updates for each in cluster.replicas], [2, 2].__eq__)
 
 
 async def test_an_update_that_no_replica_has_checked_is_refused(cluster):
@@ -156,3 +160,23 @@ async def test_all_sleep_again_if_one_cannot_wake(cluster):
         await cluster.coordinator.change(Wake.of(None))
     await cluster.add()
     assert [replica.status.asleep for replica in cluster.replicas] == [list(TAGS)] * 3
+
+
+async def test_an_update_that_ends_every_replica_is_taken_back(cluster):
+    await cluster.update("1")
+    for replica in cluster.replicas:
+        replica.refuses = UpdateWeights
+    with pytest.raises(UnavailableError, match="taken back"):
+        await cluster.update("2")
+    assert (await cluster.add()).status.version.label == "1"
+
+
+async def test_a_replica_that_cannot_wake_after_the_others_is_ended(cluster):
+    await cluster.coordinator.change(Sleep(1))
+    _, absent = cluster.replicas
+    absent.is_cut_off = True
+    await cluster.coordinator.change(Wake.of(None))
+    absent.refuses = Wake
+    absent.is_cut_off = False
+    await eventually(lambda: absent.failure, bool)
+    assert not absent.serves

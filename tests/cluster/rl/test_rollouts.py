@@ -1,6 +1,7 @@
 """A trainer's updates on a real Ray. One replica is on the head node, and one on another."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -161,6 +162,7 @@ async def test_twenty_updates_under_load_with_an_engine_killed_in_one(
 
 
 async def test_bad_updates_leave_both_on_the_old_version(port, http, folders, tmp_path):
+    assert from_disk(http, folders["20"], "20").is_success
     good = tensors_in(folders["21"])
     truncated = shutil.copytree(folders["21"], tmp_path / "truncated")
     os.truncate(truncated / "model.safetensors", 50_000)
@@ -186,6 +188,11 @@ async def test_a_lost_replicas_requests_never_go_on_under_other_weights(port, ht
     def num_begun():
         return metric(port, "time_to_first_token_seconds_count")
 
+    def committed_version():
+        [state] = scratch_folder().rglob("wanted.json")
+        return json.loads(state.read_text())["version"]["label"]
+
+    assert from_disk(http, folders["20"], "20").is_success
     async with client_for(port, openai.AsyncOpenAI) as client:
         sending = []
         for stream in (True, True, False, False):  # in turn, so each replica has one of each
@@ -194,7 +201,7 @@ async def test_a_lost_replicas_requests_never_go_on_under_other_weights(port, ht
             sending.append(asyncio.create_task(request))
             await eventually(num_begun, before.__lt__)
         updating = asyncio.create_task(asyncio.to_thread(from_disk, http, folders["21"], "21"))
-        await eventually(lambda: http.get("/weight_info").json()["weight_version"], "21".__eq__)
+        await eventually(committed_version, "21".__eq__)
         doomed = processes(ENGINE)[0]
         with suspended([doomed]):
             await eventually(lambda: sum(task.done() for task in sending) >= 2, bool)
@@ -213,6 +220,7 @@ async def test_a_lost_replicas_requests_never_go_on_under_other_weights(port, ht
 
 
 async def test_the_weights_outlive_their_coordinator(port, http, folders):
+    assert from_disk(http, folders["21"], "21").is_success
     details = serve.context._get_global_client().get_serve_details()
     deployments = details["applications"]["octavo"]["deployments"]
     [name] = [name for name in deployments if name.endswith("coordinator")]

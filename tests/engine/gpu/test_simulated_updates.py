@@ -1,9 +1,12 @@
 """On the simulated GPU, an update keeps the graphs, and sleep gives the memory back."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from octavo import LLM, ConfigError, EngineError, SamplingParams
+from octavo.engine.runtime.graphs import StepGraphs
 from tests.support import peft_oracle
 from tests.support.checkpoints import tensors_in, trained
 from tests.support.simulated_engine import SMALL, SimulatedLLM, needs_interpreter
@@ -19,6 +22,11 @@ def generate(llm, **options):
     [output] = llm.generate(random_prompts(6), params, use_tqdm=False, **options)
     scores = (output.outputs[0].logprobs, output.prompt_logprobs)
     return [value for each in scores for value in each.arrays.logprobs.ravel().tolist()]
+
+
+def taking_all_but(num_bytes, device):
+    size = device.capacity - device.pool.used - num_bytes - 512
+    return torch.empty(size, dtype=torch.uint8, device="cuda:1")
 
 
 def served(simulated, **options):
@@ -43,7 +51,7 @@ def test_an_update_equals_a_fresh_start_and_captures_nothing(tiny, tmp_path, nam
     assert served(simulated) == expected
 
 
-def test_sleep_frees_the_device_and_waking_restores_the_latest_weights(tiny, tmp_path):
+def test_sleep_frees_the_device_and_waking_restores_the_latest_weights(tiny, tmp_path, monkeypatch):
     options = FEW_GRAPHS | {"enable_lora": True, "max_loras": 1, "quantization": "fp8"}
     simulated = SimulatedLLM(tiny("llama"), "cuda:1", capacity=2**24, **options)
     llm = simulated.llm
@@ -59,11 +67,21 @@ def test_sleep_frees_the_device_and_waking_restores_the_latest_weights(tiny, tmp
         llm.update_weights(new)
         llm.sleep(1)
         assert device.reserved < 0.02 * awake
-        trainer = torch.empty(device.capacity - awake // 2, dtype=torch.uint8, device="cuda:1")
-        with pytest.raises(ConfigError, match="no memory to wake up in"):
-            llm.wake_up()
-        assert llm.is_sleeping()
+        for spare in (0, awake // 2):
+            trainer = taking_all_but(spare, device)
+            with pytest.raises(ConfigError, match="no memory to wake up in"):
+                llm.wake_up()
+            assert device.reserved < trainer.nbytes + 0.02 * awake
+            del trainer
+        trainer = taking_all_but(1024, device)
+        with pytest.raises(ConfigError, match="no memory for the update"):
+            llm.update_weights(tiny("llama"))
         del trainer
+        with monkeypatch.context() as patch:
+            patch.setattr(StepGraphs, "capture", Mock(side_effect=torch.OutOfMemoryError))
+            with pytest.raises(ConfigError, match="no memory to wake up in"):
+                llm.wake_up()
+        assert llm.is_sleeping()
         llm.wake_up()
     assert served(simulated, lora_request=lora) == expected
 

@@ -214,6 +214,19 @@ def test_a_pause_aborts_streams_and_refuses_requests(server, http):
         server.completions.create(**rollout(PROMPT, 1))
 
 
+def test_an_abort_ends_the_requests_that_an_update_waits_for(server, http, folders):
+    stream = server.completions.create(**rollout(PROMPT, 60_000, stream=True))
+    next(stream)
+    with ThreadPoolExecutor() as threads:
+        updating = threads.submit(from_disk, http, folders["new"], "new")
+        time.sleep(0.3)
+        assert http.get("/weight_info").json() == {"weight_version": "old"}
+        assert http.post("/pause").is_success
+    assert updating.result().is_success
+    *_, end = stream
+    assert (end.choices[0].finish_reason, end.weight_version) == ("abort", "old")
+
+
 def test_an_adapter_is_loaded_while_requests_are_kept(server, http, long_llama):
     """As TRL's AsyncGRPOTrainer does it."""
     [lora, _] = peft_oracle.lora_requests(long_llama)

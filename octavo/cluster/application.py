@@ -45,7 +45,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
     )
     coordinators = {model.name: _coordinator(model) for model in config.models if model.enable_rl}
     replicas = [_replicas(model, coordinators.get(model.name)) for model in config.models]
-    return gateway.bind(config, coordinators, *replicas)
+    return gateway.bind(config, *replicas, coordinators=coordinators)
 
 
 def deployment_name(model: ModelConfig) -> str:
@@ -72,6 +72,7 @@ def _coordinator(model: ModelConfig) -> serve.Application:
 def _replicas(model: ModelConfig, coordinator: serve.Application | None) -> serve.Application:
     engine = model.engine_config()
     bundle = _bundle(engine, model.cpus_per_replica)
+    arguments = [engine] if coordinator is None else [engine, coordinator]
     return serve.deployment(
         Replica if coordinator is None else FollowingReplica,
         name=deployment_name(model),
@@ -93,7 +94,7 @@ def _replicas(model: ModelConfig, coordinator: serve.Application | None) -> serv
         **_scale(model, engine),
         **_COMMON,
     ).bind(
-        *((engine,) if coordinator is None else (engine, coordinator)),
+        *arguments,
         fingerprint=fingerprint(engine.model),
         cpus=bundle["CPU"],
         lora_modules=model.lora_modules,

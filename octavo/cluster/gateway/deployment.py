@@ -41,8 +41,8 @@ class Gateway:
     async def __init__(  # type: ignore[misc]
         self,
         config: ServeConfig,
-        coordinators: dict[str, DeploymentHandle],
         *handles: DeploymentHandle,
+        coordinators: dict[str, DeploymentHandle],
     ) -> None:
         """Takes one handle per model, and by name the coordinators of those with `enable_rl`."""
         sys.setswitchinterval(_SWITCH_INTERVAL_S)

@@ -57,9 +57,9 @@ class Failover:
     async def send(self, request: Request) -> AsyncGenerator[Progress, None]:
         async with aclosing(self._generate(request, self._deadline.remaining_s)) as stream:
             async for progress in stream:
-                last = progress.deltas[-1]
-                if last.error_kind == "weights_changed":  # the call may yet start it again
-                    raise WeightsChangedError(last.error)
+                for delta in progress.deltas:
+                    if delta.error_kind == "weights_changed":  # the call may yet start it again
+                        raise WeightsChangedError(delta.error)
                 self._on_progress(progress)
                 yield progress
 

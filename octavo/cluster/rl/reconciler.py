@@ -114,7 +114,7 @@ class Reconciler:
                 await self._client.control(Sleep(2))
         elif status.version != wanted.version:
             if wanted.checkpoint is None:
-                raise EngineError("the coordinator has lost its files")
+                raise EngineError("only a new replica can go back to the first weights")
             files = await self._fetcher.fetch(wanted.checkpoint)
             await self._client.control(UpdateWeights(files, wanted.version))
 

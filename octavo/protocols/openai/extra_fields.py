@@ -33,9 +33,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         (False, "", [], {}),
     ),
 }
-# Labels, hints about where and how to cache, and a switch for what every reply has.
+# Labels, and hints about where and how to cache. No server lets them change the reply.
 _WITHOUT_EFFECT = """metadata prompt_cache_key prompt_cache_options prompt_cache_retention
-    return_weight_versions safety_identifier service_tier session_id user""".split()
+    safety_identifier service_tier session_id user""".split()
 _FIELDS_OF_ANY_ROUTE = {
     *ChatBody.model_fields,
     *CompletionBody.model_fields,

@@ -68,6 +68,7 @@ class GenerationBody(Body):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    return_weight_versions: bool | None = None  # vLLM's; they always are
     request_id: str | None = Field(default=None, pattern=r"^[ -~]{0,256}$")  # it is logged
     cache_salt: str | None = None
     prediction: Prediction | None = None

@@ -53,7 +53,7 @@ def test_it_passes_without_ray_pydantic_numba_or_the_hub(tmp_path):
     assert set(statuses.values()) == {"ok"}
     wanted = {"graphs t5 float32", "batch invariance float32", "ranks: one is frozen"}
     wanted |= {"graphs int8 experts float32", "speed: experts", "speed: packed products"}
-    assert wanted | {"kernels float16", "speed: throughput"} <= statuses.keys()
+    assert wanted | {"kernels float16", "sleep and update", "speed: throughput"} <= statuses.keys()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What a trainer sends to a server, and the check of what comes back."""
 
+import glob
 import socket
 
 import pytest
@@ -9,6 +10,11 @@ from tests.support import oracle
 
 PUSH = "/update_weights_from_safetensors"
 AS_BYTES = {"content-type": "application/octet-stream"}
+
+
+def files_in(folder, name="*.safetensors"):
+    """`Path.rglob` raises if a folder is removed meanwhile."""
+    return glob.glob(f"{glob.escape(str(folder))}/**/{name}", recursive=True)
 
 
 def push(http, tensors, version, keep=slice(None)):

@@ -1,4 +1,4 @@
-"""Kernels and models against the reference, graphs against eager steps, and invariance."""
+"""Kernels and models against the reference, graphs against eager steps, sleep, and invariance."""
 
 from functools import partial
 from random import Random
@@ -8,12 +8,16 @@ import numpy as np
 import torch
 
 from octavo.bench.gpu.models import drain, random_adapter, start_engine, submit
+from octavo.engine.commands import Sleep, UpdateWeights, Wake
 from octavo.engine.engine import Engine
+from octavo.engine.loading.dummy import dummy_weights
 from octavo.engine.request import Delta, Request
 from octavo.engine.runtime.runner import running_on
 from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.staged_weights import LocalWeights
 from octavo.engine.step import RowSetup
+from octavo.engine.versions import WeightVersion
 from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
 from octavo.kernels.reference.backend import ReferenceKernels
@@ -70,6 +74,25 @@ def check_graphs(device: torch.device, shape: str, dtype: str) -> str:
     with running_on(engine.runner.device):
         engine.runner.capture_graphs()
     return compare(serve(engine), eager, dtype)
+
+
+def check_sleep(device: torch.device) -> str:
+    """Both levels, and an update under the graphs that waking has captured."""
+    options = SMALL_ENGINE | {"dtype": "float32", "quantization": "fp8"}
+    engine = start_engine("llama", device, **options)
+    expected = serve(engine)
+    awake = _reserved(device)
+    engine.execute(Sleep(1))
+    asleep = _reserved(device)
+    engine.execute(Wake.of(None))
+    compare(serve(engine), expected, "float32")
+
+    engine.execute(Sleep(2))
+    engine.execute(Wake.of(None))
+    same_weights = LocalWeights(dummy_weights(engine.runner.weights, torch.float32, device))
+    engine.execute(UpdateWeights(same_weights, WeightVersion("again", 1)))
+    result = compare(serve(engine), expected, "float32")
+    return f"{result}; asleep, torch holds {asleep / 1e6:.0f} of {awake / 1e6:.0f} MB"
 
 
 def check_invariance(device: torch.device, dtype: str) -> str:
@@ -140,6 +163,10 @@ def compare(actual: list[Served], expected: list[Served], dtype: str) -> str:
             assert gap <= tolerance, f"logprobs or logits differ by {gap:.2g}"
             worst = max(worst, gap)
     return f"logprobs and logits within {worst:.1e}"
+
+
+def _reserved(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
 def _numbers(result: Delta) -> list[np.ndarray]:

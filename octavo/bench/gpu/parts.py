@@ -34,6 +34,7 @@ def list_parts(device: torch.device, tune: bool) -> dict[str, Part | Needs]:
             graphs = partial(correctness.check_graphs, device, shape, dtype)
             parts[f"graphs {shape} {dtype}"] = graphs
         parts[f"batch invariance {dtype}"] = partial(correctness.check_invariance, device, dtype)
+    parts["sleep and update"] = partial(correctness.check_sleep, device)
     parts["memory"] = partial(memory.check_peak, device) if is_gpu else Needs("a GPU")
 
     has_two = not is_gpu or torch.cuda.device_count() >= (device.index or 0) + 2

@@ -11,6 +11,7 @@ from octavo.cluster.rl.reconciler import Reconciler
 from octavo.cluster.rl.store import CheckpointStore
 from octavo.engine.commands import TAGS, CheckWeights, Sleep, Status, UpdateWeights, Wake
 from octavo.engine.errors import ConfigError, EngineLostError, UnavailableError
+from tests.support.rollouts import files_in
 from tests.support.waiting import eventually
 
 LEASE_S = 1
@@ -121,7 +122,7 @@ async def test_a_replica_that_missed_an_update_does_not_serve_until_it_has_it(cl
 
     absent.may_update.clear()
     absent.is_cut_off = False
-    await eventually(lambda: list((cluster.folder / "1").glob("*/*")), bool)
+    await eventually(lambda: files_in(cluster.folder / "1"), bool)
     assert not absent.serves
     absent.may_update.set()
     await eventually(lambda: absent.serves, bool)

@@ -7,6 +7,7 @@ import shutil
 import signal
 from collections import Counter
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 import openai
@@ -23,6 +24,7 @@ from tests.support.rollouts import (
     assert_made_by,
     assert_reply_matches,
     begin_push,
+    files_in,
     from_disk,
     push,
     rollout,
@@ -76,7 +78,7 @@ async def http(port):
 
 
 def copies():
-    return list(scratch_folder().rglob("*.safetensors"))
+    return files_in(scratch_folder())
 
 
 async def both_are_up(port):
@@ -189,8 +191,8 @@ async def test_a_lost_replicas_requests_never_go_on_under_other_weights(port, ht
         return metric(port, "time_to_first_token_seconds_count")
 
     def committed_version():
-        [state] = scratch_folder().rglob("wanted.json")
-        return json.loads(state.read_text())["version"]["label"]
+        [state] = files_in(scratch_folder(), "wanted.json")
+        return json.loads(Path(state).read_text())["version"]["label"]
 
     assert from_disk(http, folders["20"], "20").is_success
     async with client_for(port, openai.AsyncOpenAI) as client:

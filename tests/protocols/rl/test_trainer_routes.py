@@ -1,6 +1,9 @@
+import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from queue import SimpleQueue
 
 import httpx2 as httpx
 import numpy as np
@@ -12,17 +15,19 @@ from safetensors.torch import save
 
 from octavo.bench.server import free_port
 from octavo.calls.catalog import Catalog
+from octavo.calls.errors import ReplicaLostError
 from octavo.cluster.config.options import ServeConfig
 from octavo.protocols.app import create_app
 from tests.support import oracle, peft_oracle
 from tests.support.checkpoints import tensors_in, trained
-from tests.support.local_server import http_for, local_server
+from tests.support.local_server import LocalPool, http_for, local_server
 from tests.support.rollouts import (
     AS_BYTES,
     PUSH,
     assert_made_by,
     assert_reply_matches,
     begin_push,
+    files_in,
     from_disk,
     push,
     rollout,
@@ -59,7 +64,7 @@ def http(server, folders):
 
 
 def copies(server):
-    return list(server.scratch.rglob("*.safetensors"))
+    return files_in(server.scratch)
 
 
 def routes(**options):
@@ -96,13 +101,37 @@ def test_every_kind_of_reply_names_the_new_weights(server, http, folders):
     for path in ("/generate", "/v1/perplexity"):
         assert http.post(path, json={"prompt": PROMPT}).json()["weight_version"] == "new"
 
-    names = ("input_ids", "input_lengths", "request_output_len")
-    inputs = [triton.InferInput(name, [1, 1], "INT32") for name in names]
-    for each in inputs:
-        each.set_data_from_numpy(np.ones((1, 1), np.int32))
+
+@pytest.mark.parametrize("num_samples", [1, 2])
+def test_an_unstreamed_grpc_request_starts_again_on_new_weights(
+    server, http, folders, monkeypatch, num_samples
+):
+    async def lost_in_an_update(pool, request, timeout_s, send_slots):
+        async with aclosing(generate(pool, request, timeout_s, send_slots)) as stream:
+            async for progress in stream:
+                yield progress
+                if progress.deltas[0].weight_version == "old":
+                    break
+            else:
+                return
+        await asyncio.to_thread(from_disk, http, folders["new"], "new")
+        raise ReplicaLostError("lost")
+
+    generate = LocalPool.generate
+    monkeypatch.setattr(LocalPool, "generate", lost_in_an_update)
+    values = {"input_ids": 1, "input_lengths": 1, "request_output_len": 500, "min_tokens": 500}
+    inputs = []
+    for name, value in (values | {"num_return_sequences": num_samples}).items():
+        inputs.append(triton.InferInput(name, [1, 1], "INT32"))
+        inputs[-1].set_data_from_numpy(np.full((1, 1), value, np.int32))
+    answers = SimpleQueue()
     with triton.InferenceServerClient(f"127.0.0.1:{GRPC_PORT}") as grpc:
-        response = grpc.infer("m", inputs, headers={"authorization": "Bearer unused"})
-    assert response.get_response().parameters["weight_version"].string_param == "new"
+        key = {"authorization": "Bearer unused"}
+        grpc.start_stream(lambda result, error: answers.put(result or error), headers=key)
+        grpc.async_stream_infer("m", inputs)
+        for _ in range(num_samples):
+            response = answers.get(timeout=60).get_response()
+            assert response.parameters["weight_version"].string_param == "new"
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def main() -> None:
             folder,
             model_init_kwargs={"dtype": "float32"},
             bf16=False,
-            activation_checkpointing=False,
+            gradient_checkpointing=False,
             per_device_train_batch_size=16,
             num_generations=8,
             max_completion_length=MAX_TOKENS,

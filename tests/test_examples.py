@@ -9,7 +9,7 @@ from tests.support.tiny_models import edit_config
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:You are using `rollout_func`")
+@pytest.mark.filterwarnings("ignore:You are using `rollout_func`", "ignore:`gradient_check")
 @pytest.mark.parametrize("flags", [[], ["--lora"]], ids=["full weights", "lora"])
 def test_trl_trains_on_rollouts_that_follow_its_weights(tiny, tmp_path, monkeypatch, capsys, flags):
     model = shutil.copytree(tiny("llama"), tmp_path / "model")

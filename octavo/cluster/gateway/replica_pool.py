@@ -2,14 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, aclosing
 from contextvars import Context
-from typing import Any
 
 from grpc import RpcError
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -27,11 +26,11 @@ from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.replicas.process import wire
 from octavo.replicas.serve import ray_internals
+from octavo.replicas.serve.handles import LOSSES, calling, cause_of
 
 _LARGE_REQUEST_BYTES = 2**20
 _LARGE_REQUESTS = ThreadPoolExecutor(1)  # or one call would use up the threads of all others
 _TIMEOUTS_UNTIL_REPLACED = 4  # Serve's three health checks, and one to spare
-_LOSSES = (RayError, RayServeException, RpcError, TimeoutError)
 
 
 class ReplicaPool:
@@ -57,12 +56,12 @@ class ReplicaPool:
     async def limits(self, timeout_s: float) -> Limits:
         """Asks a replica, which starts one if the model is scaled to zero."""
         try:
-            with _calling(self._handle.status) as response:
+            with calling(self._handle.status) as response:
                 async with asyncio.timeout(min(timeout_s, self._silence_timeout_s)):
                     heartbeat, _ = wire.unpack(await response)
         except DeploymentUnavailableError as error:
             raise _translated(error, is_accepted=False) from None
-        except (*_LOSSES, EngineError) as error:
+        except (*LOSSES, EngineError) as error:
             raise NoReplicaError from error
         limits: Limits = heartbeat.limits
         return limits
@@ -76,7 +75,7 @@ class ReplicaPool:
             broadcast = Context().run(self._handle.broadcast, "control", wire.pack(command))
             async with asyncio.timeout(self._control_timeout_s):
                 results = await broadcast.results_async(return_exceptions=True)
-        except _LOSSES as error:
+        except LOSSES as error:
             raise UnavailableError(f"not every replica answered {command!r}") from error
         ranks = []
         for result in results:
@@ -125,7 +124,7 @@ class ReplicaPool:
         try:
             with (
                 self._feeds.inbox() as inbox,
-                _calling(
+                calling(
                     self._generate,
                     packed,
                     self._gateway,
@@ -154,7 +153,7 @@ class ReplicaPool:
             if not routing.is_accepted:
                 raise NoReplicaError from None
             raise ReplicaLostError("the replica fell silent") from None
-        except (*_LOSSES, EngineError, InvalidRequestError) as error:
+        except (*LOSSES, EngineError, InvalidRequestError) as error:
             translated = _translated(error, routing.is_accepted)
             if routing.is_sent and isinstance(translated, NoReplicaError | ReplicaLostError):
                 policy.suspect(routing.replica)
@@ -164,7 +163,7 @@ class ReplicaPool:
 
     async def _read_feed(self, replica: str, name: str) -> AsyncGenerator[FeedMessage, None]:
         routing = Addressed(replica)
-        with _calling(self._feed, self._gateway, name, replica=replica) as response:
+        with calling(self._feed, self._gateway, name, replica=replica) as response:
             while packed := await self._silence.receive(anext(response, b""), routing, math.inf):
                 yield wire.unpack(packed)
 
@@ -172,27 +171,12 @@ class ReplicaPool:
         return RoutingInfo(request, self._block_size), wire.pack(request)
 
 
-@contextmanager
-def _calling(handle: DeploymentHandle, *arguments: Any, **options: Any) -> Iterator[Any]:
-    """Cancels the call on an error: merely dropping it would leave the replica working.
-
-    Serve's router takes a call's id for unique, and spins for minutes if two share one. A call
-    would inherit the id of the HTTP request, but in an empty context it gets its own.
-    """
-    response = Context().run(handle.remote, *arguments, **options)
-    try:
-        yield response
-    except BaseException:
-        response.cancel()
-        raise
-
-
 def _translated(error: Exception, is_accepted: bool) -> Exception:
     if isinstance(error, DeploymentUnavailableError):
         return NonRetryableError("this model's replicas fail to start; `serve status` says why")
     if not is_accepted:
         return NoReplicaError()
-    cause = error.cause if isinstance(error, RayTaskError) else error
+    cause = cause_of(error)
     match cause:
         case EngineLostError(accepted=False):
             return NoReplicaError()

@@ -1,16 +1,13 @@
 """Calls to a model's coordinator, from gateways and replicas."""
 
 import asyncio
-from contextvars import Context
 from typing import Any
 
-from grpc import RpcError
-from ray.exceptions import RayError, RayTaskError
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from octavo.engine.errors import ConfigError, UnavailableError
 from octavo.replicas.serve import ray_internals
+from octavo.replicas.serve.handles import LOSSES, calling, cause_of
 
 
 class Link:
@@ -20,13 +17,12 @@ class Link:
     async def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
         """Raises the coordinator's refusal, or `UnavailableError` if it has not answered."""
         handle = ray_internals.unary_handle(self._handle, method)
-        response = Context().run(handle.remote, *arguments)  # so that it gets an id of its own
         try:
-            async with asyncio.timeout(timeout_s):
-                return await response
-        except (RayError, RayServeException, RpcError, TimeoutError) as error:
-            response.cancel()
-            cause = error.cause if isinstance(error, RayTaskError) else error
+            with calling(handle, *arguments) as response:
+                async with asyncio.timeout(timeout_s):
+                    return await response
+        except LOSSES as error:
+            cause = cause_of(error)
             if isinstance(cause, ConfigError | UnavailableError):
                 raise cause from None
             raise UnavailableError(

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo.engine.commands import Tag
+from octavo.engine.commands import TAGS, Tag
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.loading.checkpoint import StoredTensor
@@ -71,7 +71,7 @@ class Residency:
             prepare_graphs(self.runner, self._config)
 
     def sleep(self, level: int) -> None:
-        self._asleep = {"weights", "kv_cache"}
+        self._asleep = set(TAGS)
         self.runner.drop_graphs()
         self.runner.allocate_cache(0)
         if level == 1:

@@ -166,7 +166,6 @@ def sequences_for(
     generates = params.max_tokens != 0
     beam_width = params.beam_width if generates else None
     wants_only_ids = params.logprobs is None and not params.return_logits
-    wants_prompt = params.prompt_logprobs is not None or params.return_prompt_logits
     encoder_length = len(request.encoder_token_ids)
 
     sequences = []
@@ -175,7 +174,7 @@ def sequences_for(
         tokens = Tokens(request.prompt_token_ids, output, encoder_length, root, limits.block_size)
         sequence = Sequence(request, index, tokens, stop_rule, wants_only_ids)
         # The samples of a request share a prompt, so only the first reports on it.
-        if wants_prompt and index == 0 and not output:
+        if _reports_on_prompt(request) and index == 0 and not output:
             sequence.scoring = PromptScoring(request, limits)
         if beam_width:
             # Enough that `beam_width` go on, even if all the stop tokens are among the best.
@@ -194,15 +193,18 @@ def sequences_for(
 def aborted(sequences: list[Sequence]) -> list[Delta]:
     """The last deltas of a request, given its unfinished sequences."""
     request = sequences[0].request
-    params = request.params
     if sequences[0].search is None:
         deltas = [sequence.new_delta() for sequence in sequences]
         owes_prompt = any(sequence.scoring is not None for sequence in sequences)
     else:  # it reports nothing before its end
-        deltas = [Delta(request.request_id, index) for index in range(params.n)]
-        owes_prompt = params.prompt_logprobs is not None or params.return_prompt_logits
+        deltas = [Delta(request.request_id, index) for index in range(request.params.n)]
+        owes_prompt = _reports_on_prompt(request)
     if owes_prompt:
         return [request.failed("the engine was paused before the prompt was scored", "unavailable")]
     for delta in deltas:
         delta.finish_reason = "abort"
     return deltas
+
+
+def _reports_on_prompt(request: Request) -> bool:
+    return request.params.prompt_logprobs is not None or request.params.return_prompt_logits

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,6 +14,33 @@ from octavo.protocols.http.errors import error_response
 
 # These need no key: they show no user's data.
 _OPEN_PATHS = ("/health", "/metrics", "/version", "/docs", "/openapi.json")
+
+
+class BodyLimit(NamedTuple):
+    max_bytes: int
+    name: str  # for the error
+
+    def refusal(self, scope: Scope) -> HTTPException | None:
+        """By the length that the request states."""
+        length = int(dict(scope["headers"]).get(b"content-length", 0))
+        return self._too_large() if length > self.max_bytes else None
+
+    def counting(self, receive: Receive) -> Receive:
+        """Counts the body as it arrives, since a chunked one states no length."""
+        num_bytes = 0
+
+        async def limited_receive() -> Message:
+            nonlocal num_bytes
+            message = await receive()
+            num_bytes += len(message.get("body", b""))
+            if num_bytes > self.max_bytes:
+                raise self._too_large()
+            return message
+
+        return limited_receive
+
+    def _too_large(self) -> HTTPException:
+        return HTTPException(413, f"the body has more than {self.max_bytes:,} bytes ({self.name})")
 
 
 class Guard:
@@ -28,7 +56,7 @@ class Guard:
         self._with_own_limit = with_own_limit
         self._app = app
         self._api_key = api_key
-        self._max_bytes = max_body_bytes
+        self._limit = BodyLimit(max_body_bytes, "max_body_bytes")
         self._drain = drain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,24 +66,10 @@ class Guard:
             await response(scope, receive, send)
             return
         is_call = scope.get("method") == "POST"
-        if is_call and _path(scope) not in self._with_own_limit:
-            receive = self._limited(receive)
+        if scope["type"] != "http" or _path(scope) not in self._with_own_limit:
+            receive = self._limit.counting(receive)
         with self._drain.call() if is_call else nullcontext():
             await self._app(scope, receive, send)
-
-    def _limited(self, receive: Receive) -> Receive:
-        """Counts the body as it arrives, since a chunked one states no length."""
-        num_bytes = 0
-
-        async def limited_receive() -> Message:
-            nonlocal num_bytes
-            message = await receive()
-            num_bytes += len(message.get("body", b""))
-            if num_bytes > self._max_bytes:
-                raise self._too_large()
-            return message
-
-        return limited_receive
 
     def _refusal(self, scope: Scope) -> Exception | None:
         headers = dict(scope["headers"])
@@ -65,15 +79,9 @@ class Guard:
             return HTTPException(401, REFUSAL, {"WWW-Authenticate": "Bearer"})
         if self._drain.has_begun and scope["method"] == "POST":
             return DrainingError()
-        is_large = int(headers.get(b"content-length", 0)) > self._max_bytes
-        if is_large and path not in self._with_own_limit:
-            return self._too_large()
+        if path not in self._with_own_limit:
+            return self._limit.refusal(scope)
         return None
-
-    def _too_large(self) -> HTTPException:
-        return HTTPException(
-            413, f"the body has more than {self._max_bytes:,} bytes (max_body_bytes)"
-        )
 
 
 def _path(scope: Scope) -> str:

@@ -95,9 +95,7 @@ class Choice(ABC):
         }
         if self._body.return_token_ids or self._prompt.tokenizer is None:
             choice["token_ids"] = delta.token_ids
-        self._versions.add(delta)
-        if delta.finish_reason is not None:
-            choice["weight_versions"] = self._versions.spans()
+        choice |= self._versions.reply_fields(delta)
         if self._is_first:
             choice |= self._prompt.reply_fields
         self._is_first = False

@@ -85,9 +85,7 @@ class GenerateReply:
             output |= score_columns(delta.scores or TokenScores.zeros(0, params.logprobs))
         if params.return_logits:
             output["logits"] = None if delta.logits is None else Tensor(delta.logits)
-        self._histories[delta.index].add(delta)
-        if delta.finish_reason is not None:
-            output["weight_versions"] = self._histories[delta.index].spans()
+        output |= self._histories[delta.index].reply_fields(delta)
         return output | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
     def _about_prompt(self, delta: Delta) -> Json:

@@ -197,15 +197,19 @@ class Reply:
 
     def _usage_json(self) -> Json:
         usage = self._usage
-        content: Json = {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.generated_tokens,
-            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        }
+        content = usage_json(usage)
         if usage.draft_tokens or any(request.draft_token_ids for request in self.requests):
             content["completion_tokens_details"] = {
                 "accepted_prediction_tokens": usage.accepted_tokens,
                 "rejected_prediction_tokens": usage.draft_tokens - usage.accepted_tokens,
             }
         return content
+
+
+def usage_json(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.generated_tokens,
+        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

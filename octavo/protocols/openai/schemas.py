@@ -12,6 +12,7 @@ from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, Sampl
 from octavo.protocols.http.fields import Body, Integer, Many, Number, Row, example
 
 MAX_PROMPTS = 2048
+REQUEST_ID = r"^[ -~]{0,256}$"  # it is logged
 
 OneOrManyTexts = str | Many[StrictInt] | Many[str] | Many[Row[StrictInt]]
 
@@ -69,7 +70,7 @@ class GenerationBody(Body):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     return_weight_versions: bool | None = None  # vLLM's; they always are
-    request_id: str | None = Field(default=None, pattern=r"^[ -~]{0,256}$")  # it is logged
+    request_id: str | None = Field(default=None, pattern=REQUEST_ID)
     cache_salt: str | None = None
     prediction: Prediction | None = None
     draft_token_ids: Many[StrictInt] | None = None

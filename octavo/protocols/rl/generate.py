@@ -17,7 +17,8 @@ from octavo.engine.versions import StreamVersions, VersionHistory
 from octavo.protocols.http.fields import Body, Many, example
 from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.extra_fields import check_extra_fields
-from octavo.protocols.openai.schemas import PromptBody
+from octavo.protocols.openai.replies import usage_json
+from octavo.protocols.openai.schemas import REQUEST_ID, PromptBody
 
 _ONLY_AT_TOP_LEVEL = ("model", "request_id", "cache_salt", "stream", "stream_options")
 
@@ -34,7 +35,7 @@ class TokensBody(Body):
 
     token_ids: Many[StrictInt]
     sampling_params: Sampling = Field(default_factory=Sampling)
-    request_id: str | None = Field(default=None, pattern=r"^[ -~]{0,256}$")  # it is logged
+    request_id: str | None = Field(default=None, pattern=REQUEST_ID)
     cache_salt: str | None = None
     stream: bool | None = None
     features: None = None  # of images
@@ -84,16 +85,10 @@ class TokensReply:
 
     def whole(self, update: Update) -> Json:
         deltas = sorted((delta for _, delta in update.deltas), key=lambda delta: delta.index)
-        usage = update.usage
         content: Json = self._envelope | {
             "choices": map(self._choice, deltas),
             "weight_version": self._versions.label(deltas),
-            "usage": {
-                "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": usage.generated_tokens,
-                "total_tokens": usage.prompt_tokens + usage.generated_tokens,
-                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            },
+            "usage": usage_json(update.usage),
         }
         scores = deltas[0].prompt_scores
         if scores is not None:
@@ -117,9 +112,7 @@ class TokensReply:
             context = self.requests[0].prompt_token_ids[-1:]
             positions = StreamedLogprobs(context, None).push(delta)
             choice["logprobs"] = {"content": JsonArray(map(_position, positions))}
-        self._histories[delta.index].add(delta)
-        if delta.finish_reason is not None:
-            choice["weight_versions"] = self._histories[delta.index].spans()
+        choice |= self._histories[delta.index].reply_fields(delta)
         return choice | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
 

@@ -1,10 +1,10 @@
 """The routes that replace a model's weights."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from octavo.calls.catalog import Catalog
 from octavo.calls.errors import BodyError
@@ -13,6 +13,7 @@ from octavo.engine.versions import as_label
 from octavo.protocols.http.bodies import BodyRoute
 from octavo.protocols.http.errors import describe_error
 from octavo.protocols.http.fields import Body, Integer, example
+from octavo.protocols.http.guard import BodyLimit
 from octavo.protocols.rl.control import ModelQuery, find_trained
 
 PUSH_PATH = "/update_weights_from_safetensors"
@@ -62,9 +63,12 @@ def update_routes(catalog: Catalog, max_body_bytes: int) -> APIRouter:
         model, control = await find_trained(catalog, query.model)
         builder = await model.request_builder()
         max_bytes = 4 * builder.limits.num_parameters + max_body_bytes
-        if int(request.headers.get("content-length", 0)) > max_bytes:
-            raise _too_large(max_bytes)
-        return await _outcome(control.update_from_bytes(_limited(request, max_bytes), label), label)
+        limit = BodyLimit(max_bytes, "the model's size in float32, plus max_body_bytes")
+        refusal = limit.refusal(request.scope)
+        if refusal is not None:
+            raise refusal
+        chunks = Request(request.scope, limit.counting(request.receive)).stream()
+        return await _outcome(control.update_from_bytes(chunks, label), label)
 
     return router
 
@@ -80,17 +84,3 @@ async def _outcome(update: Awaitable[None], label: str) -> Response:
         content["message"] = f"the update was refused, and no weights changed: {error}"
     outcome = {"success": status == 200, **content, "num_paused_requests": 0}
     return Response(json.dumps(outcome), status, media_type="application/json")
-
-
-async def _limited(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
-    num_bytes = 0
-    async for chunk in request.stream():
-        num_bytes += len(chunk)
-        if num_bytes > max_bytes:
-            raise _too_large(max_bytes)
-        yield chunk
-
-
-def _too_large(max_bytes: int) -> HTTPException:
-    limit = "the model's size in float32, plus max_body_bytes"
-    return HTTPException(413, f"the body has more than {max_bytes:,} bytes ({limit})")

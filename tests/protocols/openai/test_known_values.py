@@ -134,7 +134,8 @@ def test_prompts_around_a_block_boundary_scored_twice(gpt2):
 def test_a_scorer_preempted_in_mid_prefill(length):
     # The pool is full once both are admitted, so the older one's next block preempts the scorer.
     llm = LLM(GPT2, dtype="float32", num_kv_blocks=1 + -(-length // 16), max_num_batched_tokens=3)
-    params = [SamplingParams(max_tokens=8), SamplingParams(max_tokens=0, prompt_logprobs=1)]
+    older = SamplingParams(max_tokens=8, ignore_eos=True)  # or it may end before its next block
+    params = [older, SamplingParams(max_tokens=0, prompt_logprobs=1)]
     _, scored = llm.generate(random_prompts(13, length), params)
     assert llm._engine.scheduler.stats().num_preemptions == 1
     oracle.assert_logprobs_match(GPT2, scored)

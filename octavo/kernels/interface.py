@@ -9,8 +9,9 @@ from torch import Tensor
 
 from octavo.kernels.packing import Packing
 from octavo.kernels.parameter import Parameter
+from octavo.kernels.recurrence import Decay, RecurrentState, ScanLayout, StateShape
 
-Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid"]
 
 RANK_TILE = 16  # LoRA ranks are padded to a multiple of this
 
@@ -24,7 +25,10 @@ class CacheShape:
 
 @dataclass(frozen=True, slots=True)
 class KVCache:
-    """One layer's blocks. Axis 0 is the block; each backend lays out the other axes itself."""
+    """One layer's blocks. Axis 0 is the block; each backend lays out the other axes itself.
+
+    A block is contiguous, but others' memory may lie between two blocks.
+    """
 
     keys: Tensor
     values: Tensor
@@ -69,6 +73,7 @@ class AttentionSpec:
     distance_bias: Tensor | None = None  # [heads, 2 * reach + 1] float32; distances are clamped
     window: int = 0  # if set, a query sees this many positions, its own included
     soft_cap: float = 0.0
+    sinks: Tensor | None = None  # [heads] float32: one more score in each softmax, with no value
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +96,7 @@ class LoraSpec:
 
 
 class HeadNorm(NamedTuple):
-    """RMSNorm of each query and key head."""
+    """RMSNorm of each head."""
 
     weights: Tensor  # [heads, head_dim] float32
     eps: float
@@ -147,6 +152,7 @@ class RoutingSpec:
     top_k: int
     renormalize: bool  # a token's weights sum to 1
     local_experts: range  # those that this rank holds
+    scales: Tensor | None = None  # [experts] float32; they multiply the weights last
 
 
 class Routing(NamedTuple):
@@ -171,6 +177,9 @@ class GroupedLinear(Protocol):
     @property
     def weight(self) -> Parameter[Any]: ...
 
+    @property
+    def bias(self) -> Parameter[Tensor] | None: ...
+
     def __call__(self, x: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
         """[rows, in] -> [rows, out], each by its expert. With `tokens`, rows are `x[tokens]`."""
 
@@ -185,7 +194,7 @@ class Kernels(Protocol):
         """Uninitialised: every row of its weight and bias must be written before it runs."""
 
     def allocate_grouped_linear(self, spec: LinearSpec) -> GroupedLinear:
-        """Uninitialised too. It has no bias."""
+        """Uninitialised too."""
 
     def route(self, logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
         """Softmax and top-k of [tokens, experts] float32. Of equal logits, the lower id wins.
@@ -202,6 +211,9 @@ class Kernels(Protocol):
 
     def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> None:
         """Add `x @ a @ b` to [tokens, out], with each token's own slot. A slot of -1 is skipped."""
+
+    def empty(self, size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The kind of memory that suits a cache."""
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
@@ -223,6 +235,34 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Ragged paged attention; [tokens, heads, head_dim] in and out."""
 
+    def allocate_states(
+        self, num_slots: int, shape: StateShape, device: torch.device
+    ) -> RecurrentState:
+        """Uninitialised."""
+
+    def convolve(
+        self, x: Tensor, weights: Tensor, state: RecurrentState, layout: ScanLayout
+    ) -> Tensor:
+        """SiLU of each channel's causal convolution with [taps, channels] float32 weights.
+
+        [tokens, channels] in, and the same in float32 out.
+        """
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, layout: ScanLayout
+    ) -> Tensor:
+        """The gated delta rule: [tokens, value_heads, value_dim], in the type of `gates`.
+
+        `qkv` is [tokens, channels] float32, and `gates` has every value head's b and then every a.
+        Consecutive value heads share a key head. Each has a matrix S of [key_dim, value_dim]:
+
+            S *= exp(-rate * softplus(a + bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            y = q @ S
+
+        A value that is not finite reaches no earlier token.
+        """
+
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> Tensor:
@@ -242,6 +282,15 @@ class Kernels(Protocol):
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, the first half of the last axis is activated and multiplies the second."""
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """`activation(gates) * x`. Both are [tokens, width], and of one type."""
+
+    def clamped_swiglu(self, x: Tensor, slope: float, limit: float) -> Tensor:
+        """`(u + 1) * g * sigmoid(slope * g)`, where the columns of `x` are g and u in turn.
+
+        g is first clamped from above at `limit`, and u from both sides.
+        """
 
     def survey(self, logits: Tensor, thresholds: Tensor) -> Survey:
         """[rows, vocab] logits and [rows] thresholds, both float32."""

@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 from octavo.bench.gpu import measuring
 from octavo.kernels import conformance, load_kernels
 from octavo.kernels.interface import CacheShape
+from octavo.kernels.recurrence import StateShape
 
 CAPABILITY = int(sys.argv[1])
 CPU = torch.device("cpu")
@@ -28,9 +29,10 @@ NARROW = ["packed int4 with zeros", "attention fp8 long"]
 SETUPS = [  # heads, cache, dtype, cases, and the cases with batch_invariant
     (32, CacheShape(16, 8, 128), torch.bfloat16, conformance.CASES, INVARIANT),
     (9, CacheShape(16, 3, 64), torch.float16, ESSENTIAL + NARROW, ["linear 3 rows"]),
-    (12, CacheShape(16, 12, 64), torch.float32, ESSENTIAL + NARROW, ["linear deep"]),
-    (8, CacheShape(16, 2, 128), torch.float32, ["attention ragged", DECODING], []),
+    (12, CacheShape(16, 12, 64), torch.float32, ESSENTIAL + NARROW, ["linear deep", "scan"]),
+    (8, CacheShape(16, 2, 128), torch.float32, ["attention ragged", DECODING, "scan"], []),
     (8, CacheShape(16, 4, 256), torch.bfloat16, ["attention windowed", DECODING], []),
+    (16, CacheShape(16, 2, 512), torch.bfloat16, ["attention shared", "attention long"], []),
 ]
 
 
@@ -81,7 +83,7 @@ def compile_launch(kernel, *args, grid, warmup, **keywords):
 
 JITFunction.run = compile_launch
 for heads, shape, dtype, cases, invariant_cases in SETUPS:
-    setup = conformance.Setup(heads, shape, dtype, CPU)
+    setup = conformance.Setup(heads, shape, dtype, CPU, StateShape(16, 128, 32, 128, taps=4))
     for case in cases:
         conformance.run(case, load_kernels("triton", CPU), setup)
     for case in invariant_cases:

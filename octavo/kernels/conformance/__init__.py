@@ -12,6 +12,8 @@ from octavo.kernels.conformance.cases import (
     FP8_CACHE_CASES,
     INVARIANT_CASES,
     PACKED_CASES,
+    RECURRENT_CASES,
+    SINK_CASES,
 )
 from octavo.kernels.conformance.inputs import Inputs, Setup
 from octavo.kernels.interface import Kernels
@@ -24,6 +26,8 @@ __all__ = [
     "FP8_CACHE_CASES",
     "INVARIANT_CASES",
     "PACKED_CASES",
+    "RECURRENT_CASES",
+    "SINK_CASES",
     "Setup",
     "check",
     "run",

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.interface import CacheShape
+from octavo.kernels.recurrence import StateShape
+
+_ODD_STATE = StateShape(key_heads=1, key_dim=24, value_heads=2, value_dim=72, taps=4)
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Setup:
     shape: CacheShape
     dtype: torch.dtype
     device: torch.device
+    state: StateShape = _ODD_STATE
 
 
 class Inputs:

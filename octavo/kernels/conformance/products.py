@@ -33,7 +33,7 @@ def _spec(
     inputs: Inputs, outputs: int, depth: int, packing: Packing | None, experts: int = 1
 ) -> LinearSpec:
     setup = inputs.setup
-    has_bias = experts == 1
+    has_bias = experts == 1 or packing is None
     stored = torch.bfloat16
     return LinearSpec(outputs, depth, has_bias, setup.dtype, stored, setup.device, packing, experts)
 
@@ -87,7 +87,9 @@ def _route(renormalize: bool, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     logits = inputs.normal(90, 23, dtype=torch.float32)[:, 3:] * 3
     logits[:9] = logits[:9].round()
     logits[9] = torch.nan
-    routing = kernels.route(logits, RoutingSpec(12, renormalize, range(3, 17)), _count(88, inputs))
+    scales = inputs.normal(20, dtype=torch.float32) if renormalize else None
+    spec = RoutingSpec(12, renormalize, range(3, 17), scales)
+    routing = kernels.route(logits, spec, _count(88, inputs))
     is_used = torch.arange(len(routing.tokens), device=logits.device) < routing.starts[-1]
     tokens = routing.tokens.where(is_used, -1)
     return [routing.weights.nan_to_num(nan=-1), routing.places, tokens, routing.starts]
@@ -103,7 +105,10 @@ def _experts(
     for expert in (2, 0):
         weight = _random_weight(inputs, _EXPERT_OUTPUTS, _DEPTH, packing)
         start = expert * linear.stride
-        linear.weight.write(slice(start, start + _EXPERT_OUTPUTS), weight(slice(None)))
+        at = slice(start, start + _EXPERT_OUTPUTS)
+        linear.weight.write(at, weight(slice(None)))
+        if linear.bias is not None:
+            linear.bias.write(at, inputs.normal(_EXPERT_OUTPUTS))
     logits = inputs.normal(num_tokens, 6, dtype=torch.float32)
     logits[:, _LOCAL_EXPERTS[1]] = -100
     routing = kernels.route(

@@ -13,12 +13,13 @@ from octavo.kernels.cpu.attention_arguments import (
     Run,
     Scoring,
     Scratch,
+    late_scale,
     scratch_of,
     scratch_size,
 )
 from octavo.kernels.cpu.attention_chunks import attend_keys
 from octavo.kernels.cpu.elements import read, write
-from octavo.kernels.cpu.jit import Pointer, box, helper, intp, is_null
+from octavo.kernels.cpu.jit import Pointer, box, exp, helper, intp, is_null
 from octavo.kernels.cpu.kv_cache import Blocks
 from octavo.kernels.cpu.program import NO_FLOATS, NO_INDICES, Operation, Share
 from octavo.kernels.cpu.runs import padded, vector_sum
@@ -71,7 +72,9 @@ def _layout(layout: PagedLayout, shares: bool) -> Layout:
 def _scoring(spec: AttentionSpec) -> Scoring:
     bias = NO_FLOATS if spec.distance_bias is None else spec.distance_bias
     reach = bias.shape[-1] // 2
-    return Scoring(float(spec.scale), float(spec.soft_cap), bias, reach, spec.causal, spec.window)
+    sinks = NO_FLOATS if spec.sinks is None else spec.sinks
+    scale = float(spec.scale)
+    return Scoring(scale, float(spec.soft_cap), bias, reach, spec.causal, spec.window, sinks)
 
 
 @Operation
@@ -171,10 +174,15 @@ def _begin_rows(
 def _write_results(boxed: Pointer, scratch: Scratch, kv_head: int, num_rows: int) -> None:
     args: Attention = boxed[0]
     head_dim = args.blocks.head_dim
+    num_heads = args.blocks.kv_heads * args.group
+    scoring = args.scoring
     for row in range(num_rows):
-        head = (scratch.tokens[row] * args.blocks.kv_heads + kv_head) * args.group
-        result = args.out + (head + row % args.group) * head_dim
+        head = kv_head * args.group + row % args.group
+        result = args.out + (scratch.tokens[row] * num_heads + head) * head_dim
         sums = scratch.sums + row * padded(head_dim)
-        scale = np.float32(1) / vector_sum(scratch.totals + row * LANES, intp(LANES))
+        total = vector_sum(scratch.totals + row * LANES, intp(LANES))
+        if not is_null(scoring.sinks):
+            total += exp(scoring.sinks[head] - scratch.peaks[row] * late_scale(scoring))
+        scale = np.float32(1) / total
         for i in range(head_dim):
             write(result, i, sums[i] * scale)

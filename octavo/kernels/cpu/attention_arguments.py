@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from octavo.kernels.cpu.jit import Pointer, address_of, cast, floats, helper
+import numpy as np
+
+from octavo.kernels.cpu.jit import Pointer, address_of, cast, floats, helper, is_null
 from octavo.kernels.cpu.kv_cache import Blocks
 from octavo.kernels.cpu.runs import padded
 from octavo.kernels.cpu.vectors import LANES
@@ -37,6 +39,7 @@ class Scoring(NamedTuple):
     reach: int
     causal: bool
     window: int
+    sinks: Pointer
 
 
 class Attention(NamedTuple):
@@ -98,3 +101,9 @@ def scratch_of(boxed: Pointer, share: int) -> Scratch:
 def score_stride(chunk: int) -> int:
     """A block's last panel may reach past the chunk."""
     return padded(chunk) + LANES
+
+
+@helper
+def late_scale(scoring: Scoring) -> np.float32:
+    """Plain scores and their peaks stay unscaled until the softmax, which saves a pass."""
+    return np.float32(1 if scoring.soft_cap or not is_null(scoring.bias) else scoring.scale)

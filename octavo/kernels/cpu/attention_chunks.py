@@ -9,10 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.kernels.cpu.attention_arguments import Attention, Run, Scoring, Scratch, score_stride
+from octavo.kernels.cpu.attention_arguments import (
+    Attention,
+    Run,
+    Scoring,
+    Scratch,
+    late_scale,
+    score_stride,
+)
 from octavo.kernels.cpu.exponentials import exponentiate, raised_peak
-from octavo.kernels.cpu.jit import Pointer, cast, exp, helper, is_null, item_size
-from octavo.kernels.cpu.kv_cache import Blocks
+from octavo.kernels.cpu.jit import Pointer, cast, exp, helper, intp, is_null, item_size
+from octavo.kernels.cpu.kv_cache import Blocks, head_of
 from octavo.kernels.cpu.runs import copy_vector, padded, prefetch, scale_vector
 from octavo.kernels.cpu.tile import multiply
 from octavo.kernels.cpu.tile_code import TILE_ROWS
@@ -56,9 +63,8 @@ def attend_keys(
 
 @helper
 def _block(blocks: Blocks, chunk: _Chunk, index: int) -> tuple[Pointer, Pointer]:
-    """Where the head's keys and values start."""
-    place = chunk.table[index] * blocks.kv_heads + chunk.head
-    return blocks.keys + place * blocks.key_size, blocks.values + place * blocks.value_size
+    starts: tuple[Pointer, Pointer] = head_of(blocks, intp(chunk.table[index]), chunk.head)
+    return starts
 
 
 @helper
@@ -120,7 +126,7 @@ def _weigh(boxed: Pointer, scratch: Scratch, chunk: _Chunk, rows: Run) -> None:
     width = padded(args.blocks.head_dim)
     num_vectors = padded(chunk.keys.stop - chunk.keys.start) // LANES
     is_plain = not scoring.soft_cap and is_null(scoring.bias)
-    scale = np.float32(scoring.scale if is_plain else 1)
+    scale = late_scale(scoring)
     is_whole = chunk.keys.stop - chunk.keys.start == num_vectors * LANES
     is_past = not scoring.causal or chunk.keys.stop <= scratch.positions[rows.start]
     if not (is_plain and is_whole and is_past) or scoring.window:
@@ -166,7 +172,7 @@ def _adjust(boxed: Pointer, scores: Pointer, chunk: _Chunk, row: int, position: 
 def _cap_and_bias(
     scores: Pointer, count: int, first_distance: int, head: int, scoring: Scoring
 ) -> None:
-    scale, soft_cap, bias, reach, _, _ = scoring
+    scale, soft_cap, bias, reach = scoring[:4]
     for i in range(count):
         scores[i] *= np.float32(scale)
     if soft_cap:

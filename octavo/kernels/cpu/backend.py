@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu import (
+    activations,
     attention,
+    convolution,
+    delta_rule,
     experts,
+    huge_pages,
     kv_cache,
     lora,
     onednn,
@@ -43,7 +47,12 @@ class CpuKernels(ReferenceKernels):
     add_norm = staticmethod(pointwise.add_norm)
     norm_heads = staticmethod(pointwise.norm_heads)
     rotate = staticmethod(pointwise.rotate)
-    activate = staticmethod(pointwise.activate)
+    activate = staticmethod(activations.activate)
+    gate = staticmethod(activations.gate)
+    clamped_swiglu = staticmethod(activations.clamped_swiglu)
+    allocate_states = staticmethod(delta_rule.allocate_states)
+    convolve = staticmethod(convolution.convolve)
+    delta_rule = staticmethod(delta_rule.delta_rule)
     survey = staticmethod(scoring.survey)
     best_tokens = staticmethod(scoring.best_tokens)
     top_tokens = staticmethod(scoring.top_tokens)
@@ -66,6 +75,9 @@ class CpuKernels(ReferenceKernels):
 
     def allocate_lora(self, spec: LoraSpec) -> LoraBank:
         return super().allocate_lora(replace(spec, dtype=torch.float32))
+
+    def empty(self, size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return huge_pages.empty(size, dtype)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device

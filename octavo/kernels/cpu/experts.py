@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.elements import read, write
-from octavo.kernels.cpu.jit import Pointer, exp, helper
+from octavo.kernels.cpu.jit import Pointer, exp, helper, is_null
 from octavo.kernels.cpu.program import NO_FLOATS, Operation, Share, rows_of
 from octavo.kernels.interface import Routing, RoutingSpec
 
@@ -23,6 +23,7 @@ class _Route(NamedTuple):
     first_local: int
     num_local: int
     num_unpadded: Pointer
+    scales: Pointer
 
 
 class _Combination(NamedTuple):
@@ -45,7 +46,8 @@ def route(logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
         tokens=logits.new_empty(num_tokens * spec.top_k, dtype=torch.int32),
         starts=logits.new_empty(len(local) + 1, dtype=torch.int32),
     )
-    choice = (spec.top_k, spec.renormalize, local.start, len(local), num_unpadded)
+    scales = NO_FLOATS if spec.scales is None else spec.scales
+    choice = (spec.top_k, spec.renormalize, local.start, len(local), num_unpadded, scales)
     arguments = _Route(num_tokens, routing, logits, logits.stride(0), num_experts, *choice)
     _choose_all(arguments)
     _sort(arguments)
@@ -91,6 +93,8 @@ def _choose(args: _Route, token: int) -> None:
         total += exp(scores[expert] - peak) * np.float32(is_counted)
     for i in range(top_k):
         own_weights[i] = exp(scores[own_experts[i]] - peak) / total
+        if not is_null(args.scales):
+            own_weights[i] *= args.scales[own_experts[i]]
 
 
 @Operation

@@ -33,6 +33,8 @@ class Blocks(NamedTuple):
     per_word: int  # 2 if it is paired
     key_size: int  # of one head in one block, in what the pointers point to
     value_size: int
+    key_stride: int  # from block to block
+    value_stride: int
 
     @classmethod
     def of(cls, cache: KVCache, as_words: bool = False) -> "Blocks":
@@ -44,7 +46,15 @@ class Blocks(NamedTuple):
             values = values.view(torch.uint32)
         shape = cache.shape
         sizes = (shape.block_size, shape.kv_heads, shape.head_dim, per_word)
-        return cls(keys, values, *sizes, keys.stride(1), values.stride(1))
+        strides = (keys.stride(1), values.stride(1), keys.stride(0), values.stride(0))
+        return cls(keys, values, *sizes, *strides)
+
+
+@helper
+def head_of(blocks: Blocks, block: int, head: int) -> tuple[Pointer, Pointer]:
+    """Where its keys and values start."""
+    keys = blocks.keys + (block * blocks.key_stride + head * blocks.key_size)
+    return keys, blocks.values + (block * blocks.value_stride + head * blocks.value_size)
 
 
 class _Store(NamedTuple):
@@ -88,16 +98,18 @@ def _store(boxed: Pointer, share: Share) -> None:
             if index % share.total == share.number:
                 key = args.keys + token * args.key_stride + head * blocks.head_dim
                 value = args.values + token * args.value_stride + head * blocks.head_dim
-                _store_head(key, value, blocks, index, offset)
+                _store_head(key, value, blocks, head_of(blocks, block, head), offset)
 
 
 @helper
-def _store_head(key: Pointer, value: Pointer, blocks: Blocks, index: int, offset: int) -> None:
+def _store_head(
+    key: Pointer, value: Pointer, blocks: Blocks, head: tuple[Pointer, Pointer], offset: int
+) -> None:
     pairs = blocks.per_word - 1  # as a shift and as a mask
     key_stride = padded(blocks.block_size) << pairs
-    keys = blocks.keys + index * blocks.key_size + (offset << pairs)
+    keys = head[0] + (offset << pairs)
     value_stride = padded(blocks.head_dim) << pairs
-    values = blocks.values + index * blocks.value_size + (offset >> pairs) * value_stride
+    values = head[1] + (offset >> pairs) * value_stride
     half = offset & pairs
     for i in range(blocks.head_dim):
         is_finite = np.isfinite(read(value, i))

@@ -29,7 +29,12 @@ class _PanelProduct:
         self._spec = spec
         self.stride = math.ceil(spec.outputs / LANES) * LANES
         self.weight = _allocate_weight(spec, self.stride)
-        self._bias = torch.zeros(self.stride, dtype=torch.float32) if spec.has_bias else NO_FLOATS
+        self._bias = NO_FLOATS
+        self.bias: DenseParameter | None = None
+        if spec.has_bias:
+            self._bias = NO_FLOATS.new_zeros(spec.num_experts * self.stride)
+            end = len(self._bias) - self.stride + spec.outputs
+            self.bias = DenseParameter(self._bias[:end], rounded_to=spec.dtype)
         self._described: Tiled | Quantized | None = None  # at the first call, since that compiles
 
     def _multiply(
@@ -65,9 +70,6 @@ class PanelLinear(_PanelProduct):
     def __init__(self, spec: LinearSpec, copies: onednn.CopyBudget | None) -> None:
         """Without `copies`, nothing goes to oneDNN."""
         super().__init__(spec)
-        self.bias: DenseParameter | None = None
-        if spec.has_bias:
-            self.bias = DenseParameter(self._bias[: spec.outputs], rounded_to=spec.dtype)
         self._onednn: onednn.OneDnnProduct | None = None
         if copies is not None and spec.dtype == torch.bfloat16 and isinstance(self.weight, Panels):
             self._onednn = onednn.OneDnnProduct(self.weight, spec.outputs, self.bias, copies)

@@ -1,4 +1,4 @@
-"""Norms, rotary embedding and activations, each in one pass over a token, in float32."""
+"""Norms and rotary embedding, each in one pass over a token, in float32."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,10 @@ import torch
 from torch import Tensor
 
 from octavo.kernels.cpu.elements import read, write
-from octavo.kernels.cpu.exponentials import times_sigmoid
-from octavo.kernels.cpu.jit import Pointer, helper, is_null, normal_cdf
+from octavo.kernels.cpu.jit import Pointer, helper, is_null
 from octavo.kernels.cpu.program import NO_FLOATS, Operation, Share, rows_of
 from octavo.kernels.cpu.runs import vector_sum
-from octavo.kernels.cpu.vectors import LANES
-from octavo.kernels.interface import Activation, HeadNorm
-
-_RELU, _SILU, _GELU, _GELU_TANH = range(4)
-_ACTIVATIONS = {"relu": _RELU, "silu": _SILU, "gelu": _GELU, "gelu_tanh": _GELU_TANH}
-_CHUNK = 256
+from octavo.kernels.interface import HeadNorm
 
 
 class _AddNorm(NamedTuple):
@@ -54,17 +48,6 @@ class _Rotation(NamedTuple):
     width: int
 
 
-class _Activation(NamedTuple):
-    rows: int
-    out: Pointer
-    x: Pointer
-    x_stride: int
-    width: int
-    kind: int
-    gated: bool
-    scratch: Pointer
-
-
 def add_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Tensor:
@@ -88,16 +71,6 @@ def norm_heads(x: Tensor, norm: HeadNorm) -> None:
 def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
     rows, heads, head_dim = x.shape
     _rotate(_Rotation(rows, x, x.stride(0), heads, head_dim, positions, cos_sin, cos_sin.shape[1]))
-
-
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    rows, width = x.shape
-    if gated:
-        width //= 2
-    out = x.new_empty((rows, width))
-    kind = _ACTIVATIONS[activation]
-    _activate(_Activation(rows, out, x, x.stride(0), width, kind, gated, _scratch(_CHUNK)))
-    return out
 
 
 def _scratch(size: int) -> Tensor:
@@ -172,40 +145,3 @@ def _rotate(boxed: Pointer, share: Share) -> None:
                 rotated_b = b * cos[i] + a * sin[i]
                 write(first, i, rotated_a)
                 write(second, i, rotated_b)
-
-
-@Operation
-def _activate(boxed: Pointer, share: Share) -> None:
-    """In chunks, so that the threads share even a single token."""
-    args: _Activation = boxed[0]
-    activated = args.scratch + share.number * _CHUNK
-    chunks_per_token = (args.width + _CHUNK - 1) // _CHUNK
-    for chunk in rows_of(share, args.rows * chunks_per_token):
-        token, index = divmod(chunk, chunks_per_token)
-        count = min(_CHUNK, args.width - index * _CHUNK)
-        source = args.x + token * args.x_stride + index * _CHUNK
-        result = args.out + token * args.width + index * _CHUNK
-        _apply(args.kind, source, activated, count)
-        if args.gated:
-            for i in range(count):
-                activated[i] *= read(source, args.width + i)
-        for i in range(count):
-            write(result, i, activated[i])
-
-
-@helper
-def _apply(kind: int, source: Pointer, out: Pointer, count: int) -> None:
-    f = np.float32
-    if kind == _RELU:
-        for i in range(count):
-            out[i] = f(0) if read(source, i) < 0 else read(source, i)  # NaN stays
-    elif kind == _GELU:
-        for i in range(count):
-            out[i] = read(source, i) * normal_cdf(read(source, i))
-    else:
-        linear = f(1 if kind == _SILU else 1.5957691216057308)
-        cubic = f(0 if kind == _SILU else 0.07135481627260025)
-        for i in range(count):
-            out[i] = read(source, i)
-        for i in range(0, count, LANES):
-            times_sigmoid(out + i, linear, cubic)

@@ -25,6 +25,8 @@ from octavo.kernels.interface import (
 )
 from octavo.kernels.noise import gumbel_noise
 from octavo.kernels.packing import FP8, to_fp8
+from octavo.kernels.recurrence import Decay, RecurrentState, ScanLayout
+from octavo.kernels.reference import scans
 from octavo.kernels.reference.linear import (
     TorchGroupedLinear,
     TorchLinear,
@@ -40,6 +42,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -48,6 +51,9 @@ class ReferenceKernels:
 
     capturable = False
     span_lengths: tuple[int, ...] = (1,)
+
+    allocate_states = staticmethod(scans.allocate_states)
+    convolve = staticmethod(scans.convolve)
 
     def allocate_linear(self, spec: LinearSpec) -> Linear:
         if spec.packing is not None:
@@ -62,6 +68,8 @@ class ReferenceKernels:
         weights = logits.softmax(dim=1).gather(1, chosen)
         if spec.renormalize:
             weights /= weights.sum(dim=1, keepdim=True)
+        if spec.scales is not None:
+            weights *= spec.scales[chosen]
 
         num_local = len(spec.local_experts)
         experts = chosen - spec.local_experts.start
@@ -92,6 +100,9 @@ class ReferenceKernels:
             b = bank.b[slot, : ranks[slot]]
             shrunk = (x[tokens].float() @ a.float()).to(x.dtype)
             out[tokens] += (shrunk.float() @ b.float()).to(out.dtype)
+
+    def empty(self, size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
 
     def allocate_cache(
         self, num_blocks: int, shape: CacheShape, dtype: torch.dtype, device: torch.device
@@ -137,6 +148,11 @@ class ReferenceKernels:
                 out[tokens] = _attend(queries[tokens].float(), first_position, keys, values, spec)
         return out
 
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, layout: ScanLayout
+    ) -> Tensor:
+        return scans.delta_rule(qkv, gates, decay, state, layout)
+
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> Tensor:
@@ -159,8 +175,16 @@ class ReferenceKernels:
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if not gated:
             return _ACTIVATIONS[activation](x)
-        gate, up = x.float().chunk(2, dim=-1)
-        return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
+        gates, up = x.chunk(2, dim=-1)
+        return self.gate(up, gates, activation)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return (_ACTIVATIONS[activation](gates.float()) * x).to(x.dtype)
+
+    def clamped_swiglu(self, x: Tensor, slope: float, limit: float) -> Tensor:
+        gates = x[:, 0::2].float().clamp(max=limit)
+        up = x[:, 1::2].float().clamp(-limit, limit)
+        return ((up + 1) * gates * torch.sigmoid(slope * gates)).to(x.dtype)
 
     def survey(self, logits: Tensor, thresholds: Tensor) -> Survey:
         peaks = logits.amax(dim=1)
@@ -207,4 +231,7 @@ def _attend(
         scores.masked_fill_(distances > 0, -torch.inf)
     if spec.window:
         scores.masked_fill_(distances <= -spec.window, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values)
+    if spec.sinks is not None:
+        scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, len(queries), 1)], dim=-1)
+    weights = scores.softmax(dim=-1)[..., : len(keys)]
+    return torch.einsum("hqk,khd->qhd", weights, values)

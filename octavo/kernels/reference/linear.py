@@ -62,6 +62,7 @@ class TorchGroupedLinear:
     def __init__(self, spec: LinearSpec) -> None:
         self._spec = spec
         self.weight = allocate_weight(spec)
+        self.bias = allocate_bias(spec)
         self.stride = spec.outputs
 
     def __call__(self, x: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
@@ -69,7 +70,10 @@ class TorchGroupedLinear:
         for expert, (start, end) in enumerate(pairwise(starts.tolist())):
             if start < end:
                 rows = x[start:end] if tokens is None else x[tokens[start:end]]
-                out[start:end] = F.linear(rows.float(), _matrix_of(self.weight, self._spec, expert))
+                product = F.linear(rows.float(), _matrix_of(self.weight, self._spec, expert))
+                if self.bias is not None:
+                    product += self.bias.tensor.view(-1, self.stride)[expert]
+                out[start:end] = product
         return out
 
 
@@ -98,7 +102,8 @@ def allocate_dense(spec: LinearSpec) -> DenseParameter:
 def allocate_bias(spec: LinearSpec) -> DenseParameter | None:
     if not spec.has_bias:
         return None
-    return DenseParameter(torch.empty(spec.outputs, dtype=spec.dtype, device=spec.device))
+    rows = spec.num_experts * spec.outputs
+    return DenseParameter(torch.empty(rows, dtype=spec.dtype, device=spec.device))
 
 
 def _matrix_of(weight: DenseParameter | PackedParameter, spec: LinearSpec, expert: int) -> Tensor:

@@ -27,6 +27,7 @@ def attend(
     tables,
     shared_lengths,
     bias,
+    sinks,
     spans,
     short_span,
     num_parts,
@@ -37,6 +38,7 @@ def attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
@@ -99,10 +101,16 @@ def attend(
 
     peak, total, weighted = attend_keys(
         query, positions, heads, key_cache, value_cache, table, bias, low, high, oldest, scale,
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, CAUSAL, WINDOW, SOFT_CAP, BIAS_REACH,
+        BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, CAUSAL, WINDOW, SOFT_CAP, BIAS_REACH,
         TILE_ROWS, TILE_KEYS, TILE_DIM,
     )  # fmt: skip
 
+    if sinks is not None:  # only the first split counts it
+        sink = tl.where(tl.program_id(2) == 0, tl.load(sinks + heads), float("-inf"))
+        decay = tl.exp(tl.minimum(peak - sink, 0.0))
+        peak = tl.maximum(peak, sink)
+        total = total * decay + tl.exp(sink - peak)
+        weighted *= decay[:, None]
     if SHORT:
         # A split with no keys must not divide by 0. Its low peak gives it no weight in the merge.
         total = tl.where(total == 0, 1.0, total)
@@ -150,6 +158,7 @@ def attend_shared(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     BIAS_REACH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -183,7 +192,7 @@ def attend_shared(
     high = tl.minimum(length, low + split_keys)
     peak, total, weighted = attend_keys(
         query, positions, heads, key_cache, value_cache, table, bias, low, high, 0, scale,
-        KV_HEADS, HEAD_DIM, BLOCK_SIZE, False, 0, SOFT_CAP, BIAS_REACH,
+        BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, False, 0, SOFT_CAP, BIAS_REACH,
         TILE_ROWS, TILE_KEYS, TILE_DIM,
     )  # fmt: skip
 

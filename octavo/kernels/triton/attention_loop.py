@@ -32,7 +32,7 @@ def attend_keys(
     high,
     oldest,
     scale,
-    KV_HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -61,8 +61,8 @@ def attend_keys(
         if WINDOW > 0:
             stored = stored & (key_positions >= oldest)
         blocks = tl.load(table + key_positions // BLOCK_SIZE, mask=stored, other=0).to(tl.int64)
-        slots = (blocks * KV_HEADS + kv_head) * BLOCK_SIZE + key_positions % BLOCK_SIZE
-        cells = slots[:, None] * HEAD_DIM + dims[None, :]  # [keys, dim]
+        rows = kv_head * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        cells = (blocks * BLOCK_STRIDE + rows * HEAD_DIM)[:, None] + dims[None, :]  # [keys, dim]
         keys = tl.load(key_cache + cells, mask=stored[:, None] & in_head, other=0)
         values = tl.load(value_cache + cells, mask=stored[:, None] & in_head, other=0)
         if keys.dtype == tl.uint8:

@@ -11,10 +11,14 @@ from octavo.kernels.interface import (
     LinearSpec,
     PagedLayout,
 )
+from octavo.kernels.recurrence import Decay, RecurrentState, ScanLayout
 from octavo.kernels.reference.backend import ReferenceKernels
 from octavo.kernels.triton import (
+    activations,
     attention,
+    convolution,
     cutoffs,
+    delta_rule,
     experts,
     kv_cache,
     lora,
@@ -42,7 +46,10 @@ class TritonKernels(ReferenceKernels):
     add_norm = staticmethod(pointwise.add_norm)
     norm_heads = staticmethod(pointwise.norm_heads)
     rotate = staticmethod(pointwise.rotate)
-    activate = staticmethod(pointwise.activate)
+    activate = staticmethod(activations.activate)
+    gate = staticmethod(activations.gate)
+    clamped_swiglu = staticmethod(activations.clamped_swiglu)
+    convolve = staticmethod(convolution.convolve)
     survey = staticmethod(scoring.survey)
     cutoffs = staticmethod(cutoffs.cutoffs)
     gumbel_argmax = staticmethod(sampling.gumbel_argmax)
@@ -63,6 +70,11 @@ class TritonKernels(ReferenceKernels):
     ) -> Tensor:
         return attention.attention(queries, cache, layout, spec, self.tiles)
 
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, layout: ScanLayout
+    ) -> Tensor:
+        return delta_rule.delta_rule(qkv, gates, decay, state, layout, self.tiles, in_chunks=True)
+
     def _product_tiles(self, kind: str, dtype: torch.dtype) -> tuple[Tile, Tile]:
         """For few rows, and for many."""
         decode = matmul_tile(self.tiles, f"{kind} decode", dtype)
@@ -79,6 +91,11 @@ class InvariantTritonKernels(TritonKernels):
         self, queries: Tensor, cache: KVCache, layout: PagedLayout, spec: AttentionSpec
     ) -> Tensor:
         return attention.invariant_attention(queries, cache, layout, spec, self.tiles)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, layout: ScanLayout
+    ) -> Tensor:
+        return delta_rule.delta_rule(qkv, gates, decay, state, layout, self.tiles, in_chunks=False)
 
     def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         """torch orders ties by the shape and by `count`. Here the lower id comes first."""

@@ -27,6 +27,7 @@ def route(logits: Tensor, spec: RoutingSpec, num_unpadded: Tensor) -> Routing:
         chosen,
         places,
         logits,
+        spec.scales,
         num_unpadded,
         logits.stride(0),
         EXPERTS=num_experts,
@@ -66,6 +67,7 @@ def _choose(
     chosen,
     places,
     logits,
+    scales,
     num_unpadded,
     stride,
     EXPERTS: tl.constexpr,
@@ -90,8 +92,11 @@ def _choose(
     is_chosen = ranks < TOP_K
     masses = tl.exp(scores - tl.max(keys))
     total = tl.sum(masses * is_chosen.to(tl.float32)) if RENORMALIZE else tl.sum(masses)
+    shares = masses / total
+    if scales is not None:
+        shares *= tl.load(scales + experts, mask=is_chosen, other=0.0)
     pairs = token * TOP_K + ranks
-    tl.store(weights + pairs, masses / total, mask=is_chosen)
+    tl.store(weights + pairs, shares, mask=is_chosen)
     local = tl.where(token < tl.load(num_unpadded), experts - FIRST_LOCAL, -1)
     tl.store(chosen + pairs, local, mask=is_chosen)
     tl.store(places + pairs, tl.full([TILE], -1, tl.int32), mask=is_chosen)  # if no expert sorts it

@@ -21,6 +21,7 @@ def store_kv(keys: Tensor, values: Tensor, cache: KVCache, slots: Tensor) -> Non
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
         BLOCK_SIZE=cache.shape.block_size,
+        BLOCK_STRIDE=cache.keys.stride(0),
         TILE=triton.next_power_of_2(kv_heads * head_dim),
     )
 
@@ -38,6 +39,7 @@ def _store_kv(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
@@ -45,8 +47,8 @@ def _store_kv(
     if slot >= 0:
         columns = tl.arange(0, TILE)
         inside = columns < KV_HEADS * HEAD_DIM
-        heads = slot // BLOCK_SIZE * KV_HEADS + columns // HEAD_DIM
-        targets = (heads * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM + columns % HEAD_DIM
+        rows = columns // HEAD_DIM * BLOCK_SIZE + slot % BLOCK_SIZE
+        targets = slot // BLOCK_SIZE * BLOCK_STRIDE + rows * HEAD_DIM + columns % HEAD_DIM
         key = tl.load(keys + token * key_stride + columns, mask=inside)
         value = tl.load(values + token * value_stride + columns, mask=inside)
         finite = tl.abs(value.to(tl.float32)) < float("inf")

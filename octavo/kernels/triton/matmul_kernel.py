@@ -85,7 +85,7 @@ def matmul(
             factors *= _load_scales(scales + outputs, is_column)
         total *= factors[None, :]
     if bias is not None:
-        total += tl.load(bias + columns, mask=is_column, other=0.0).to(tl.float32)[None, :]
+        total += tl.load(bias + outputs, mask=is_column, other=0.0).to(tl.float32)[None, :]
     targets = out + rows[:, None] * OUTPUTS + columns[None, :]
     tl.store(targets, total.to(out.dtype.element_ty), mask=is_row[:, None] & is_column[None, :])
 

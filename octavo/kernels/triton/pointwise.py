@@ -1,12 +1,10 @@
-"""Norm, rotary embedding and activation: one read and one write each, in float32 arithmetic."""
+"""Norms and rotary embedding: one read and one write each, in float32 arithmetic."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo.kernels.interface import Activation, HeadNorm
-
-_ACTIVATION_TILE = 1024
+from octavo.kernels.interface import HeadNorm
 
 
 def add_norm(
@@ -52,17 +50,6 @@ def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         TILE_HEADS=triton.next_power_of_2(heads),
         TILE_HALF=triton.next_power_of_2(half),
     )
-
-
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    tokens, width = x.shape
-    if gated:
-        width //= 2
-    out = x.new_empty((tokens, width))
-    _activate[(tokens, triton.cdiv(width, _ACTIVATION_TILE))](
-        out, x, x.stride(0), WIDTH=width, KIND=activation, GATED=gated, TILE=_ACTIVATION_TILE
-    )
-    return out
 
 
 @triton.jit
@@ -121,26 +108,3 @@ def _rotate(
     tl.debug_barrier()  # small tiles are replicated across warps, which must all read first
     tl.store(cells, (first * cos - second * sin).to(x.dtype.element_ty), mask=inside)
     tl.store(cells + HALF, (second * cos + first * sin).to(x.dtype.element_ty), mask=inside)
-
-
-@triton.jit
-def _activate(
-    out, x, stride, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr
-):
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    value = tl.load(x + token * stride + columns, mask=inside, other=0.0).to(tl.float32)
-    if KIND == "relu":
-        value = tl.where(value < 0, 0.0, value)
-    elif KIND == "silu":
-        value *= tl.sigmoid(value)
-    elif KIND == "gelu":
-        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
-    else:
-        tl.static_assert(KIND == "gelu_tanh")
-        value *= tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
-    if GATED:
-        up = tl.load(x + token * stride + WIDTH + columns, mask=inside, other=0.0)
-        value *= up.to(tl.float32)
-    tl.store(out + token * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)

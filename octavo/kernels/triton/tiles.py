@@ -22,7 +22,7 @@ class Tile:
     depth: int  # what one turn of its loop reads: keys, or a product's inputs
     num_warps: int
     num_stages: int  # turns whose loads are in flight at once
-    columns: int = 0  # a product's outputs
+    columns: int = 0  # a product's outputs, or a scan's values
     programs: int = 0  # short spans split their keys until a launch has this many
     maxnreg: int = 0  # a thread's most registers; 0 leaves that to ptxas
 
@@ -36,18 +36,22 @@ class Tile:
 
 Tiles = dict[str, Tile]
 
-# Chosen so that no register spills on sm_80 or sm_90, and never timed. The number is the largest
-# head size. Without `maxnreg`, ptxas would spill a little to fit one more program.
+# Chosen so that no register spills on sm_80 or sm_90, but for six in "scan prefill", and never
+# timed. The number is the largest head size. Without `maxnreg`, ptxas would spill a little to fit
+# one more program.
 DEFAULT_TILES: Tiles = {
     "decode 64": Tile(16, 64, num_warps=4, num_stages=3, programs=512),
     "decode 128": Tile(16, 64, num_warps=4, num_stages=3, programs=512),
     "decode 256": Tile(16, 32, num_warps=8, num_stages=2, programs=512),
+    "decode 512": Tile(16, 16, num_warps=8, num_stages=2, programs=512),
     "prefill 64": Tile(64, 64, num_warps=4, num_stages=2, maxnreg=255),
     "prefill 128": Tile(64, 32, num_warps=4, num_stages=2, maxnreg=255),
     "prefill 256": Tile(32, 32, num_warps=8, num_stages=2),
+    "prefill 512": Tile(16, 16, num_warps=8, num_stages=2),
     "long prefill 64": Tile(128, 64, num_warps=8, num_stages=2),  # two of Hopper's warp groups
     "long prefill 128": Tile(128, 64, num_warps=8, num_stages=2),
     "long prefill 256": Tile(32, 32, num_warps=8, num_stages=2),
+    "long prefill 512": Tile(16, 16, num_warps=8, num_stages=2),
     "attention float32": Tile(16, 16, num_warps=8, num_stages=1, programs=512),  # no tensor cores
     "matmul": Tile(64, 64, num_warps=4, num_stages=4, columns=64),
     "packed decode": Tile(16, 128, num_warps=4, num_stages=4, columns=32),
@@ -55,13 +59,15 @@ DEFAULT_TILES: Tiles = {
     "experts decode": Tile(16, 128, num_warps=4, num_stages=3, columns=64),
     "experts prefill": Tile(64, 64, num_warps=8, num_stages=3, columns=128),
     "matmul float32": Tile(32, 16, num_warps=8, num_stages=1, columns=64),
+    "scan decode": Tile(0, 0, num_warps=4, num_stages=1, columns=32),
+    "scan prefill": Tile(16, 0, num_warps=8, num_stages=1, columns=32, maxnreg=255),
 }
 
 
 def attention_tile(tiles: Tiles, role: str, head_dim: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return tiles["attention float32"]
-    size = next((size for size in (64, 128) if head_dim <= size), 256)
+    size = next((size for size in (64, 128, 256) if head_dim <= size), 512)
     return tiles[f"{role} {size}"]
 
 

@@ -30,7 +30,12 @@ from tests.support.released import RELEASED
 PINNED = Path(__file__).with_name("surface.txt")
 
 # These were pinned while only their neutral values were accepted.
-ONCE_ONLY_ACCEPTED = {"--enable-expert-parallel", "--kv-cache-dtype", "--quantization"}
+ONCE_ONLY_ACCEPTED = {
+    "--enable-expert-parallel",
+    "--kv-cache-dtype",
+    "--quantization",
+    "--speculative-config",
+}
 
 
 def parameters(label, function):

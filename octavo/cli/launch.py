@@ -163,9 +163,11 @@ def _fetch(model: "ModelConfig") -> _Fetched:
     engine = model.engine_config()
     tokenizer = load_tokenizer(engine)
     description = describe(engine, tokenizer)
-    source = description.source(engine.model)
-    tensors = {} if engine.load_format == "dummy" else stored_weights(engine, description, source)
-    host_bytes = weight_bytes(tensors, engine) if engine.device == "cpu" else 0
+    host_bytes = 0
+    for options, own in [(engine, description), (engine.for_draft(), description.draft)]:
+        if options is not None and own is not None and options.load_format != "dummy":
+            tensors = stored_weights(options, own, own.source(options.model))
+            host_bytes += weight_bytes(tensors, options) if options.device == "cpu" else 0
     template = model.read_chat_template()
     can_chat = tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
     return _Fetched(model.min_replicas * host_bytes, can_chat)

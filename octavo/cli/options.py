@@ -1,6 +1,7 @@
 """Engine flags, made from `EngineConfig` so that the two cannot drift apart."""
 
 import inspect
+import json
 from collections.abc import Callable, Container
 from dataclasses import fields
 from typing import Annotated, Any
@@ -64,4 +65,9 @@ def _vllm_flag(name: str) -> inspect.Parameter:
 
 
 def _annotation(kind: Any, help: str) -> Any:
+    if kind == dict[str, Any] | None:
+        option = typer.Option(
+            help=help, rich_help_panel="Engine", parser=json.loads, metavar="JSON"
+        )
+        return Annotated[object, option]
     return Annotated[kind, typer.Option(help=help, rich_help_panel="Engine")]

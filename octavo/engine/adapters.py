@@ -33,7 +33,7 @@ class Adapter:
     digest: str
     num_bytes: int
     rank: int  # the largest
-    shapes: dict[str, list[int]]  # by family: the layers it needs, its inputs and its outputs
+    shapes: dict[str, list[int]]  # by family: the layers it needs; the last's inputs, outputs
     weights: dict[str, list[np.ndarray]] | None  # by projection: a [rank, in] and b [out, rank]
 
     @staticmethod
@@ -47,16 +47,19 @@ class Adapter:
             a, b = _checked_pair(name, pairs[name], param)
             weights[name] = [a, b]
             family, layer = split_layer(name)
-            widths = [a.shape[1], b.shape[0]]
-            num_layers, *family_widths = shapes.get(family, [0, *widths])
-            if widths != family_widths:
-                raise InvalidRequestError(param, f"has another shape for {name} than for its like")
-            shapes[family] = [max(num_layers, layer + 1), *widths]
+            shapes[family] = max(shapes.get(family, []), [layer + 1, a.shape[1], b.shape[0]])
             for part in (f"{name} {a.shape} {b.shape}".encode(), a.data, b.data):
                 hasher.update(part)
         num_bytes = sum(a.nbytes + b.nbytes for a, b in weights.values())
         rank = max(len(a) for a, _ in weights.values())
         return Adapter(hasher.hexdigest(), num_bytes, rank, shapes, weights)
+
+    def widths(self) -> dict[str, list[int]]:
+        """Each projection's inputs and outputs; without weights, only each family's last."""
+        if self.weights is None:
+            lasts = self.shapes.items()
+            return {family.replace("{}", str(layers - 1)): own for family, (layers, *own) in lasts}
+        return {name: [a.shape[1], len(b)] for name, (a, b) in self.weights.items()}
 
     def without_weights(self) -> "Adapter":
         """For a receiver that already has the weights under this digest."""

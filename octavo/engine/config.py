@@ -4,10 +4,11 @@ import difflib
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from octavo.engine.errors import ConfigError
+from octavo.engine.speculative_config import SpeculativeConfig
 from octavo.engine.vllm_options import without_vllm_options
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -17,7 +18,7 @@ KV_CACHE_DTYPES = ("auto", "fp8")
 AT_LOAD = ("int8", "fp8")
 # The other values only name the checkpoint's own method, in vLLM's words.
 QUANTIZATIONS = {
-    **{name: name for name in (*AT_LOAD, "awq", "compressed-tensors", "gptq", "modelopt")},
+    **{name: name for name in (*AT_LOAD, "awq", "compressed-tensors", "gptq", "modelopt", "mxfp4")},
     "awq_marlin": "awq",
     "gptq_marlin": "gptq",
     "modelopt_fp4": "modelopt",
@@ -89,6 +90,11 @@ class EngineConfig:
     enable_expert_parallel: bool = _option(
         False, "Ranks hold whole experts, instead of a slice of each."
     )
+    speculative_config: dict[str, Any] | None = _option(  # noqa: RUF009 (it makes a field)
+        None,
+        'Draft with a small model or the MTP layer: {"model": NAME} or {"method": "mtp"}, and'
+        " num_speculative_tokens. The output stays the same.",
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -113,6 +119,31 @@ class EngineConfig:
             if option.type in (bool, bool | None):
                 self._normalize_flag(option.name, option.default)
         self._check_values()
+        if self.speculative_config is not None:
+            self.speculative_config = asdict(SpeculativeConfig.parse(self.speculative_config))
+            self.for_draft()  # which checks its options
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        given = self.speculative_config
+        return None if given is None else SpeculativeConfig(**given)
+
+    def for_draft(self) -> "EngineConfig | None":
+        """The options of a draft model, if there is one. It runs whole on the first rank."""
+        speculation = self.speculation
+        if speculation is None or speculation.model is None:
+            return None
+        return replace(
+            self,
+            model=speculation.model,
+            revision=speculation.revision,
+            quantization=speculation.quantization,
+            speculative_config=None,
+            tensor_parallel_size=1,
+            enable_expert_parallel=False,
+            enable_lora=False,
+            generation_config="none",
+        )
 
     def _check_values(self) -> None:
         if self.seed is not None and not isinstance(self.seed, int):

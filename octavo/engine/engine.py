@@ -21,14 +21,16 @@ from octavo.engine.commands import (
     Wake,
 )
 from octavo.engine.config import EngineConfig
+from octavo.engine.draft_model import DraftModel
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.models.description import ModelDescription, describe
 from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.ranks.workers import WorkerRanks
 from octavo.engine.request import Delta
 from octavo.engine.runtime.residency import Residency
-from octavo.engine.runtime.startup import start_runner
+from octavo.engine.runtime.startup import FREE_TOKENS, limits_of, start_runner
 from octavo.engine.scheduling.scheduler import Scheduler
+from octavo.engine.scheduling.speculation import Speculation
 from octavo.engine.step import StepResult
 from octavo.kernels.collectives import Group
 
@@ -42,6 +44,7 @@ class Engine:
     def __init__(self, config: EngineConfig, description: ModelDescription | None = None) -> None:
         description = description or describe(config)
         self._config = config
+        self._description = description
         self._workers: WorkerRanks | None = None
         self._end_workers: Callable[[], object] = lambda: None
         self._ranks_diverged = False
@@ -70,13 +73,21 @@ class Engine:
         """
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._retired: list[Delta] = []  # for `step` to return
+        self._draft: DraftModel | None = None
+        self._speculation: Speculation | None = None
+        lookup_tokens = self._config.prompt_lookup_tokens
+        wanted = self._config.speculation
+        if wanted is not None and wanted.method == "ngram":
+            lookup_tokens = wanted.num_speculative_tokens
+        elif wanted is not None:
+            self._start_speculating(wanted.num_speculative_tokens)
         self.scheduler = Scheduler(
             self.limits,
             max_num_seqs=self._config.max_num_seqs,
             token_budget=self.runner.token_budget,
             prefix_caching=self._config.enable_prefix_caching,
             max_loras=self.runner.adapters.count,
-            prompt_lookup_tokens=self._config.prompt_lookup_tokens,
+            prompt_lookup_tokens=lookup_tokens,
         )
 
     def step(self) -> list[Delta]:
@@ -119,6 +130,7 @@ class Engine:
                 self.status = replace(self.status, has_weights=False)
             case Sleep(level):
                 self.scheduler.drop_device_state()
+                self._reset_draft_cache()
                 has_weights = self.status.has_weights and level == 1
                 self.status = replace(self.status, asleep=list(TAGS), has_weights=has_weights)
 
@@ -126,6 +138,7 @@ class Engine:
         match command:
             case ResetCache():
                 self.scheduler.reset_prefix_cache()
+                self._reset_draft_cache()
             case AbortAll():
                 self._report(self.scheduler.abort_all())
             case UpdateWeights(_, version):
@@ -155,7 +168,29 @@ class Engine:
                 raise ConfigError(rank.refusal)
         return Reply(ranks)
 
+    def _start_speculating(self, most_tokens: int) -> None:
+        runner = self.runner.draft
+        if runner is not None and self._description.draft is not None:
+            num_blocks = self.limits.num_kv_blocks
+            limits = limits_of(runner, self._config, self._description.draft, num_blocks)
+            self._draft = DraftModel(runner, limits, self.limits.vocab_size)
+        guesser = None if self._draft is None else self._draft.guess
+        self._speculation = Speculation(most_tokens, FREE_TOKENS[self.runner.device.type], guesser)
+
+    def _reset_draft_cache(self) -> None:
+        if self._draft is not None:
+            self._draft.reset_prefix_cache()
+
+    def _speculate(self, speculation: Speculation) -> None:
+        scheduler = self.scheduler
+        if speculation.is_due(scheduler.running, scheduler.batch_size):
+            while self._in_flight:  # a guess needs every token before it
+                self._retire_oldest()
+            speculation.guess(scheduler.running, scheduler.batch_size)
+
     def _step(self) -> None:
+        if self._speculation is not None:
+            self._speculate(self._speculation)
         plan = self.scheduler.plan()
         if plan is not None:
             if self._workers is not None:

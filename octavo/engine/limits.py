@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from octavo.engine.adapters import Adapter
+from octavo.engine.adapters import Adapter, split_layer
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.request import Request
@@ -24,8 +24,8 @@ class Limits:
     hidden_size: int = 0
     # Like `Adapter.shapes`, for all that can be adapted. Empty if LoRA is off.
     projections: dict[str, list[int]] = field(default_factory=dict)
-    # Those that a layer lacks though a later one has them, as where some layers have experts.
-    absent_projections: list[str] = field(default_factory=list)
+    # The inputs and outputs of those that differ from their last layer's; none if it is absent.
+    irregular_projections: dict[str, list[int]] = field(default_factory=dict)
     max_lora_rank: int = 0
     max_lora_bytes: int = 0
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's
@@ -35,6 +35,7 @@ class Limits:
     suppressed_ids: list[int] = field(default_factory=list)
     dtype: str = "float32"
     num_parameters: int = 0  # with tied weights counted under each of their names
+    num_states: int = 0  # if the model has recurrent layers; each is a state of all of them
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""
@@ -71,20 +72,20 @@ class Limits:
         ]:
             if size > limit:
                 raise InvalidRequestError(param, f"needs {option} of {size:,}, but it is {limit:,}")
-        for name in self.absent_projections:
-            if name in (adapter.weights or ()):
-                raise InvalidRequestError(param, f"adapts {name}, which that layer does not have")
-        for family, (layers, *shape) in adapter.shapes.items():
-            name = family.replace("{}", str(layers - 1))
-            own_layers, *own_shape = self.projections.get(family, [0])
-            if layers > own_layers:
+        for name, widths in adapter.widths().items():
+            family, layer = split_layer(name)
+            num_layers, *usual = self.projections.get(family, [0])
+            own = self.irregular_projections.get(name, usual)
+            if layer >= num_layers:
                 raise InvalidRequestError(
                     param, f"adapts {name}, which is no projection in this model's blocks"
                 )
-            if shape != own_shape:
+            if not own:
+                raise InvalidRequestError(param, f"adapts {name}, which that layer does not have")
+            if widths != own:
                 raise InvalidRequestError(
                     param,
-                    f"is for another model: {name} has inputs and outputs {shape}, not {own_shape}",
+                    f"is for another model: {name} has inputs and outputs {widths}, not {own}",
                 )
 
     def check_ids(self, param: str, token_ids: Collection[int], num_virtual: int = 0) -> None:

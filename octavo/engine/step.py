@@ -11,7 +11,9 @@ from octavo.engine.request import Request
 from octavo.engine.scores import TokenScores
 
 NULL_BLOCK = 0  # never given to a sequence; padding and freed table entries point at it
+NULL_STATE = 0  # as a source it means zeros, and as a target nothing
 FAILED = -1  # in place of a sampled token
+TO_GUESS = -2  # in place of a draft token that the device is to guess
 NO_ADAPTER = -1
 MAX_DRAFTED_PER_STEP = 256  # each takes a row of logits, like a sequence
 
@@ -27,6 +29,14 @@ class SlotCopy(NamedTuple):
     block: int
 
 
+class Snapshot(NamedTuple):
+    """A row's recurrent state is also stored in a slot, once it has run up to `position`."""
+
+    row: int
+    position: int
+    slot: int
+
+
 class Span(NamedTuple):
     """The positions that one sequence runs in a step, and what is read from them."""
 
@@ -38,6 +48,9 @@ class Span(NamedTuple):
     score_until: int = 0
     returns_logits: bool = False  # of all its positions
     samples: int = 0  # its last so many positions each choose a token: one, or more with a draft
+    guesses: int = 0  # the device first guesses the tokens of its last so many positions
+    state_from: int = NULL_STATE  # the slot of the recurrent state at `start`
+    state_to: int = NULL_STATE  # gets the state in front of the draft, or else the one at `end`
 
 
 class Spans(NamedTuple):
@@ -51,13 +64,16 @@ class Spans(NamedTuple):
     score_until: np.ndarray
     returns_logits: np.ndarray
     samples: np.ndarray
+    guesses: np.ndarray
+    state_from: np.ndarray
+    state_to: np.ndarray
 
     @staticmethod
     def of(spans: list[Span]) -> "Spans":
         cells = np.fromiter(chain.from_iterable(spans), np.int32)
         return Spans(*cells.reshape(-1, len(Span._fields)).T)
 
-    def after_decodes(self, rows: list[int], positions: list[int]) -> "Spans":
+    def after_decodes(self, rows: list[int], positions: list[int], states: list[int]) -> "Spans":
         """Put spans in front that each run one position and sample."""
         table = np.zeros((len(self), len(rows) + len(self.rows)), np.int32)
         table[:, len(rows) :] = self
@@ -66,6 +82,8 @@ class Spans(NamedTuple):
         front.starts[:] = positions
         front.ends[:] = front.starts + 1
         front.samples[:] = 1
+        front.state_from[:] = states
+        front.state_to[:] = front.state_from
         return Spans(*table)
 
     @property
@@ -101,6 +119,7 @@ class StepPlan:
     new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # row, position, token
     masks: list[np.ndarray] = field(default_factory=list)  # see `Guide.masks`; in order of spans
     slot_copies: list[SlotCopy] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
     # These two come before everything else.
     block_copies: dict[int, int] = field(default_factory=dict)  # target to source
     adapters: dict[int, Adapter] = field(default_factory=dict)  # by slot
@@ -125,3 +144,4 @@ class StepResult:
     logits: np.ndarray | None = None  # one row per sampled token whose request wants them
     prompt_logits: np.ndarray | None = None  # one row per position of a span that returns them
     candidates: Candidates | None = None
+    guesses: np.ndarray | None = None  # the draft tokens that the device guessed

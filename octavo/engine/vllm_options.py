@@ -46,7 +46,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_theta": (),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
-    "speculative_config": (),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
     "tokenizer_revision": (),
@@ -56,7 +55,6 @@ _COUNTERPARTS = {
     "kv_cache_memory_bytes": "num_kv_blocks",
     "logprobs_mode": "logprobs_mode of SamplingParams, or of a served model",
     "num_gpu_blocks_override": "num_kv_blocks",
-    "speculative_config": "prompt_lookup_tokens",
 }
 
 NAMES = (*_SWITCHES, *_TUNING, *_SET_ELSEWHERE, *_NEUTRAL_VALUES)

@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from octavo.engine.scores import TokenScores
-from octavo.engine.step import FAILED, NULL_BLOCK, Candidates, RowSetup, Span, StepResult
+from octavo.engine.step import (
+    FAILED,
+    NULL_BLOCK,
+    NULL_STATE,
+    Candidates,
+    RowSetup,
+    Span,
+    StepResult,
+)
 
 VOCAB_SIZE = 4
 EOS = 3
@@ -61,6 +69,8 @@ class FakeRunner:
     def __init__(self, limits):
         self.block_size = limits.block_size
         self.groups = limits.cache_groups
+        self.num_states = limits.num_states
+        self.states = {}
         self.slots = {}
         self.rows = {}
         self.adapters = {}
@@ -70,8 +80,11 @@ class FakeRunner:
         self._prepare(plan)
         spans = list(map(Span, *(column.tolist() for column in plan.spans)))
         assert len({span.row for span in spans}) == len(spans)
+        guesses = [token for span in spans for token in self._guess(span)]
         for span in spans:
             self._store(span)
+        if self.num_states:
+            self._scan(spans, plan.snapshots)
         by_row = {span.row: span for span in spans}
         for group, row, position, block in plan.slot_copies:
             assert by_row[row].start <= position < by_row[row].end
@@ -90,6 +103,7 @@ class FakeRunner:
             np.array(outputs["logits"]),
             np.array(outputs["prompt_logits"]),
             Candidates(*candidates) if candidates else None,
+            np.array(guesses),
         )
 
     def _prepare(self, plan):
@@ -113,6 +127,35 @@ class FakeRunner:
             else:
                 assert index == len(table)
                 table.append(block)
+
+    def _guess(self, span):
+        """Two guesses of three are right."""
+        row = self.rows[span.row]
+        for position in range(span.end - span.guesses, span.end):
+            token = next_token(self._request(row), row.setup.seed, row.token_ids[:position])
+            row.token_ids[position : position + 1] = [(token + (position % 3 == 0)) % VOCAB_SIZE]
+        return row.token_ids[span.end - span.guesses : span.end]
+
+    def _scan(self, spans, snapshots):
+        """A state is its history too. Spans run in any order, so none may write another's slot."""
+        stores = [(span.row, span.end - max(span.samples - 1, 0), span.state_to) for span in spans]
+        stores += snapshots
+        assert len({slot for _, _, slot in stores}) == len(stores)
+        assert len({(row, position) for row, position, _ in stores}) == len(stores)
+        for span in spans:
+            row = self.rows[span.row]
+            assert (span.state_from == NULL_STATE) == (span.start == 0)
+            assert not span.start or self.states[span.state_from] == self._kv(
+                row, 0, span.start - 1
+            )
+            for writer, position, slot in stores:
+                assert NULL_STATE < slot <= self.num_states
+                if writer == span.row:
+                    assert span.start < position <= span.end
+                else:
+                    assert slot != span.state_from
+        for row, position, slot in stores:
+            self.states[slot] = self._kv(self.rows[row], 0, position - 1)
 
     def _encode(self, row):
         for index, group in enumerate(self.groups):

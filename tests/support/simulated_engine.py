@@ -1,7 +1,7 @@
 """An `LLM` on the simulated GPU, and what must hold whatever it serves."""
 
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -43,10 +43,15 @@ class SimulatedLLM:
         """Inside, the host may wait once a step, for an event. Nothing may compile or capture."""
         counts = self.gpu.count_afresh()
         runner = self.engine.runner
-        with self.gpu.installed(), patch.object(runner, "launch", wraps=runner.launch) as launch:
+        with self.gpu.installed(), ExitStack() as stack:
+            launches = [
+                stack.enter_context(patch.object(each, "launch", wraps=each.launch))
+                for each in filter(None, (runner, runner.draft))
+            ]
             yield counts
+        num_steps = sum(launch.call_count for launch in launches)
         assert not counts.stalls, f"the host waits while serving: {', '.join(counts.stalls)}"
-        assert counts.event_waits <= launch.call_count, "the host waits twice in a step"
+        assert counts.event_waits <= num_steps, "the host waits twice in a step"
         assert not counts.compiled, f"kernels compile while serving: {', '.join(counts.compiled)}"
         assert not counts.captures, "a graph is captured while serving"
 

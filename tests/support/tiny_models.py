@@ -138,24 +138,86 @@ EXPERT_FAMILIES = {
     "olmoe": ("olmoe", _OLMOE | {"intermediate_size": 22, "clip_qkv": 1.5}),
     "granite-moe": ("granitemoe", _GRANITE | _EXPERTS),
 }
-FAMILIES = EXPERT_FAMILIES | {
-    "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
-    "ministral3": (
-        "ministral3",
-        _GROUPED | {"head_dim": 8, "rope_parameters": _MINISTRAL3_ROPE | {"factor": 32.0}},
-    ),
-    "qwen2": ("qwen2", _QWEN | {"rope_parameters": _YARN}),
-    "qwen3": ("qwen3", _QWEN | {"head_dim": 16, "tie_word_embeddings": True}),
-    "mistral": ("mistral", _GROUPED | {"head_dim": 8}),
-    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
-    "gemma3": ("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}),
-    "phi3": ("phi3", _GROUPED),
-    "opt": ("opt", _OPT),
-    "gpt-neox": ("gpt_neox", _LLAMA | {"rotary_pct": 0.5}),
+_DELTA_NET = _LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
 }
+_SHARED_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "shared_expert_intermediate_size": 26,
+}
+_GEMMA4 = _GROUPED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "num_hidden_layers": 3,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0,
+}
+_GEMMA4_SHARING = {
+    "num_hidden_layers": 5,
+    "layer_types": [*_GEMMA4["layer_types"], "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 22,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "global_head_dim": 24,
+}
+_GPT_OSS = _MIXTRAL | {
+    "head_dim": 16,
+    "swiglu_limit": 1.5,
+    "rope_parameters": _YARN | {"truncate": False},
+}
+RECURRENT_FAMILIES = {
+    "qwen3.5": ("qwen3_5_text", _DELTA_NET | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERTS),
+    "qwen3-next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERTS | {"mlp_only_layers": [2]}),
+}
+# Their layers keep more than plain KV, or differ in what they keep.
+HYBRID_FAMILIES = RECURRENT_FAMILIES | {
+    "gemma4": ("gemma4_text", _GEMMA4 | _GEMMA4_SHARING),
+    "gemma4-moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS),
+    "gpt-oss": ("gpt_oss", _GPT_OSS),
+}
+FAMILIES = (
+    EXPERT_FAMILIES
+    | HYBRID_FAMILIES
+    | {
+        "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+        "ministral3": (
+            "ministral3",
+            _GROUPED | {"head_dim": 8, "rope_parameters": _MINISTRAL3_ROPE | {"factor": 32.0}},
+        ),
+        "qwen2": ("qwen2", _QWEN | {"rope_parameters": _YARN}),
+        "qwen3": ("qwen3", _QWEN | {"head_dim": 16, "tie_word_embeddings": True}),
+        "mistral": ("mistral", _GROUPED | {"head_dim": 8}),
+        "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+        "gemma3": ("gemma3_text", _GEMMA | {"rope_parameters": _GEMMA3_ROPE}),
+        "phi3": ("phi3", _GROUPED),
+        "opt": ("opt", _OPT),
+        "gpt-neox": ("gpt_neox", _LLAMA | {"rotary_pct": 0.5}),
+    }
+)
 VARIANTS = {
     "qwen2-moe-wide": ("qwen2_moe", _QWEN2_MOE | _WIDE | _WIDE_EXPERTS | {"qkv_bias": False}),
     "mixtral-wide": ("mixtral", _MIXTRAL | _WIDE),
+    "gpt-oss-wide": ("gpt_oss", _GPT_OSS | _WIDE),
     "phi3-wide": ("phi3", _GROUPED | _WIDE),
     "opt-350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 20}),
     "gpt-neox-serial": ("gpt_neox", _LLAMA | {"use_parallel_residual": False, "rotary_pct": 1.0}),
@@ -185,6 +247,15 @@ def save_tiny_model(name, folder):
         parameter.data.normal_(float(is_norm), 0.2)
         if parameter_name.endswith("Attention.q.weight"):  # T5 folds its attention scale in here
             parameter.data /= config.d_kv**0.5
+        if parameter_name.endswith("A_log"):  # or a state would fade within a few tokens
+            parameter.data -= 4
+        if parameter_name.endswith(("sinks", "scale")):
+            parameter.data += 2
+        if kind == "gemma4_text" and parameter_name.endswith("q_norm.weight"):  # its only scale
+            parameter.data /= 3
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.4)
     model.save_pretrained(folder, max_shard_size="40KB" if name == "llama-biased" else "1GB")
     if name == "flan-t5":  # transformers no longer makes a T5 with a head of its own
         edit_weights(

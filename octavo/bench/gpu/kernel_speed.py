@@ -12,6 +12,7 @@ from octavo.bench.gpu.measuring import (
     HEADS,
     KV_HEADS,
     ROUTING,
+    STATE_DIM,
     attention_launch,
     experts_launch,
     four_bit,
@@ -19,6 +20,7 @@ from octavo.bench.gpu.measuring import (
     kernel_time,
     matmul_launch,
     normal,
+    scan_launch,
     share_of_bandwidth,
 )
 from octavo.kernels import load_kernels
@@ -92,6 +94,18 @@ def experts(device: torch.device) -> str:
     )
 
 
+def delta_rule(device: torch.device) -> str:
+    spans, length, heads = (64, 4096, 32) if device.type == "cuda" else (1, 9, 2)
+    kernels = load_kernels("triton", device)
+    decode = kernel_time(device, scan_launch(kernels, device, (spans, 1, heads)))
+    moved = 2 * spans * heads * STATE_DIM**2 * torch.float32.itemsize
+    prefill = kernel_time(device, scan_launch(kernels, device, (1, length, heads)))
+    return (
+        f"{spans} decoding: {decode * 1e6:.0f} us, {share_of_bandwidth(device, moved, decode)}; "
+        f"{length} tokens of one prompt: {prefill * 1e6:.0f} us"
+    )
+
+
 MEASURES: dict[str, Callable[[torch.device], str]] = {
     "paged decode attention": paged_decode_attention,
     "decode attention with an fp8 cache": partial(paged_decode_attention, cache_dtype=FP8),
@@ -99,6 +113,7 @@ MEASURES: dict[str, Callable[[torch.device], str]] = {
     "top-k and top-p": cutoffs,
     "packed products": packed_products,
     "experts": experts,
+    "delta rule": delta_rule,
 }
 
 

@@ -18,6 +18,7 @@ from octavo.kernels.interface import (
 )
 from octavo.kernels.packing import PackedParameter, Packing
 from octavo.kernels.parameter import DenseParameter, Parameter
+from octavo.kernels.recurrence import Decay, ScanLayout, StateShape
 
 # Llama-3.1-8B's
 HEADS = 32
@@ -25,6 +26,7 @@ KV_HEADS = 8
 
 ROUTING = RoutingSpec(top_k=8, renormalize=True, local_experts=range(128))  # Qwen3-30B-A3B's
 
+STATE_DIM = 128  # Qwen3.5's
 _BLOCK_SIZE = 16
 
 Launch = Callable[[], object]
@@ -123,6 +125,23 @@ def experts_launch(kernels: Kernels, device: torch.device, size: tuple[int, int,
         return kernels.combine(linear(x, routing.starts, routing.tokens), routing)
 
     return launch
+
+
+def scan_launch(kernels: Kernels, device: torch.device, size: tuple[int, int, int]) -> Launch:
+    """The delta rule. `size` is the number of spans, each one's tokens, and the value heads."""
+    spans, length, heads = size
+    head_dim = STATE_DIM if device.type == "cuda" else 16
+    shape = StateShape(heads // 2, head_dim, heads, head_dim, taps=4)
+    state = kernels.allocate_states(spans + 1, shape, device)
+    state.matrices.normal_()
+    slots = torch.arange(spans + 1, dtype=torch.int32, device=device)
+    targets = slots.new_zeros((spans, length))
+    targets[:, -1] = slots[1:]
+    layout = ScanLayout(slots * length, slots[1:], targets.flatten(), length)
+    qkv = normal(device, spans * length, shape.channels).float() * head_dim**-0.5
+    gates = normal(device, spans * length, 2 * heads)
+    decay = Decay(qkv.new_full((heads,), 0.1), qkv.new_zeros(heads))
+    return lambda: kernels.delta_rule(qkv, gates, decay, state, layout)
 
 
 def four_bit(inputs: int) -> Packing:

@@ -41,6 +41,16 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": _llama(32, 32, 1, 2, 1, 1000, tied=True),  # for the interpreter
     "int8 experts": _llama(64, 96, 1, 2, 1, 1000, tied=True)
     | {"model_type": "mixtral", "num_local_experts": 4},
+    "qwen3.5": _llama(64, 96, 2, 2, 1, 1000, tied=True)
+    | {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
     "gpt2": {
         "model_type": "gpt2",
         "n_embd": 128,

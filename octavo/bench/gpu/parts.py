@@ -29,7 +29,7 @@ def list_parts(device: torch.device, tune: bool) -> dict[str, Part | Needs]:
         parts[f"kernels {dtype}"] = partial(correctness.check_kernels, device, dtype)
     for dtype in dtypes:
         # In 16 bits, a near tie between experts may flip, and then logits differ by any amount.
-        for shape in ("llama", "gpt2", "t5", *["int8 experts"] * (dtype == "float32")):
+        for shape in ("llama", "gpt2", "t5", "qwen3.5", *["int8 experts"] * (dtype == "float32")):
             parts[f"model {shape} {dtype}"] = partial(correctness.check_model, device, shape, dtype)
             graphs = partial(correctness.check_graphs, device, shape, dtype)
             parts[f"graphs {shape} {dtype}"] = graphs

@@ -61,8 +61,14 @@ _AXES = {
     "packed prefill": _MANY_ROWS_AXES,
     "experts decode": _FEW_ROWS_AXES,
     "experts prefill": _MANY_ROWS_AXES,
+    "scan decode": [_axis("columns", 16, 32, 64, 128), _axis("num_warps", 1, 2, 4, 8)],
+    "scan prefill": [
+        _axis("rows", 16, 32, 64),
+        _axis("columns", 16, 32, 64),
+        _axis("num_warps", 4, 8),
+    ],
 }
-# Spans, queries and keys; or a product's rows, inputs and outputs.
+# Spans, queries and keys; a product's rows, inputs and outputs; or a scan's spans, tokens, heads.
 _SIZES = {
     "decode": [(1, 1, 8192), (8, 1, 2048), (64, 1, 2048), (8, 4, 2048)],
     "prefill": [(4, 32, 2048), (16, 128, 128)],
@@ -72,11 +78,24 @@ _SIZES = {
     "packed prefill": [(256, 4096, 28672), (2048, 4096, 4096)],
     "experts decode": [(1, 2048, 1536), (64, 2048, 1536), (64, 768, 2048)],
     "experts prefill": [(2048, 2048, 1536), (8192, 768, 2048)],
+    "scan decode": [(1, 1, 32), (64, 1, 32), (8, 4, 32)],
+    "scan prefill": [(1, 4096, 32), (16, 256, 32)],
 }
-_TINY_SIZES = {"decode": (1, 1, 16), "prefill": (1, 9, 16), "long prefill": (1, 129, 144)}
+_TINY_SIZES = {
+    "decode": (1, 1, 16),
+    "prefill": (1, 9, 16),
+    "long prefill": (1, 129, 144),
+    "scan decode": (1, 1, 2),
+    "scan prefill": (1, 9, 2),
+}
 _TINY_PRODUCT = (1, 64, 64)
 # The conformance cases that a tile must pass, by the first word of its name.
-_CASES = {"matmul": ("linear", "packed"), "packed": ("packed",), "experts": ("experts",)}
+_CASES = {
+    "matmul": ("linear", "packed"),
+    "packed": ("packed",),
+    "experts": ("experts",),
+    "scan": ("scan",),
+}
 
 
 def tune(device: torch.device, name: str) -> str:
@@ -138,6 +157,8 @@ def _launch(
             return measuring.matmul_launch(kernels, device, size)
         case "packed":
             return measuring.matmul_launch(kernels, device, size, measuring.four_bit(size[1]))
+        case "scan":
+            return measuring.scan_launch(kernels, device, size)
         case "experts":
             return measuring.experts_launch(kernels, device, size)
     return measuring.attention_launch(kernels, device, _head_dim(name), size)

@@ -17,6 +17,8 @@ SUITES = {
     "startup": "engine:startup",
     "features": "features:features",
     "experts": "experts:experts",
+    "hybrids": "hybrids:hybrids",
+    "drafts": "drafts:drafts",
     "quantization": "quantization:quantization",
     "updates": "rl:updates",
     "serving": "serving:overhead",

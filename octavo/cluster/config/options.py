@@ -132,6 +132,9 @@ class ModelConfig(Section):
             self.chat_template = _absolute(self.chat_template)
         if self.engine.get("tokenizer"):
             self.engine["tokenizer"] = _absolute(self.engine["tokenizer"])
+        speculation = self.engine.get("speculative_config") or {}
+        if speculation.get("model"):
+            speculation["model"] = _absolute(speculation["model"])
 
     def read_chat_template(self) -> str | None:
         """The option is either Jinja source, or the path of a file with it."""

@@ -45,6 +45,16 @@ class Branches:
                 matches.append(Match(length, key))
         return sorted(matches, reverse=True)
 
+    def longest_beginning(self, content: Content) -> Match | None:
+        """Among those whose tokens are all of `content`'s first ones."""
+        siblings = self._children.get(content.parent, [])
+        for end in range(len(content.tokens) if siblings else 0, 0, -TOKEN_BYTES):
+            place = bisect_left(siblings, (content.tokens[:end],))
+            for tokens, key in siblings[place : place + 1]:
+                if tokens == content.tokens[:end]:
+                    return Match(end // TOKEN_BYTES, key)
+        return None
+
 
 def _common_bytes(a: bytes, b: bytes) -> int:
     length = min(len(a), len(b))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache.allocation import Allocation
@@ -10,11 +11,22 @@ from octavo.engine.cache.copies import Copies
 from octavo.engine.cache.lora_slots import LoraSlots
 from octavo.engine.cache.policies import policy_for
 from octavo.engine.cache.pool import BlockPool
-from octavo.engine.cache.prefix_cache import PrefixCache
+from octavo.engine.cache.prefix_cache import PartialHit, PrefixCache
+from octavo.engine.cache.states import Resumption, States
 from octavo.engine.cache.tokens import Tokens
 from octavo.engine.cache_groups import pool_size
 from octavo.engine.limits import Limits
-from octavo.engine.step import NULL_BLOCK, TableUpdate
+from octavo.engine.step import NULL_BLOCK, NULL_STATE, TableUpdate
+
+
+class Hit(NamedTuple):
+    """What the cache has of some tokens. It holds only until the cache changes."""
+
+    num_blocks: int
+    partial: PartialHit  # the block after those
+    start: int  # the first position to run
+    branch_point: int  # where it would start, if only KV counted
+    resumption: Resumption
 
 
 class CacheManager:
@@ -30,47 +42,67 @@ class CacheManager:
         self._copies = Copies()
         self.pool = BlockPool(pool_size(groups, limits.num_kv_blocks))
         self.prefixes = PrefixCache(self.pool, self._policies, limits, prefix_caching)
+        self.states = States(limits.num_states, self.block_size) if limits.num_states else None
         self.lora_slots = LoraSlots(max_loras)
 
     @property
     def num_used_blocks(self) -> int:
-        """In the unit of `num_kv_blocks`, a block of every layer, rounded up."""
-        used = self.pool.num_blocks - self.pool.num_free
-        return math.ceil(used * self._num_kv_blocks / self.pool.num_blocks)
+        """Out of `num_kv_blocks`, rounded up; or the same share of states, if that is larger."""
+        pools = [self.pool] if self.states is None else [self.pool, self.states.pool]
+        return max(
+            math.ceil((pool.num_blocks - pool.num_free) * self._num_kv_blocks / pool.num_blocks)
+            for pool in pools
+        )
+
+    def find(self, tokens: Tokens, rerun_from: int) -> Hit:
+        """Positions from `rerun_from` run even if they are cached, for the sake of their logits."""
+        num_blocks = self.prefixes.longest_hit(tokens, rerun_from)
+        length = num_blocks * self.block_size
+        most_copied = min(rerun_from - length, self._copies.room)
+        partial = self.prefixes.partial_hit(tokens, num_blocks, most_copied)
+        start = min(length + partial.length, rerun_from)
+        if self.states is None:
+            return Hit(num_blocks, partial, start, start, Resumption())
+
+        resumption = self.states.latest(tokens, start)
+        if resumption.position < start:  # again, since a window then needs earlier blocks
+            return self.find(tokens, resumption.position)._replace(branch_point=start)
+        return Hit(num_blocks, partial, start, start, resumption)
+
+    def is_ready(self, hit: Hit) -> bool:
+        """If not, it will be in the next step."""
+        return self.states is None or self.states.is_ready(hit.resumption)
 
     def admit(
         self,
         tokens: Tokens,
+        hit: Hit,
         *,
         row: int,
         adapter: Adapter | None,
         length: int,
-        rerun_from: int,
         encoder_budget: float,
     ) -> Allocation | None:
-        """Blocks to run `length` positions, cached where possible; None if something falls short.
-
-        Positions from `rerun_from` run even if they are cached, because their logits are needed.
-        """
-        num_blocks = self.prefixes.longest_hit(tokens, rerun_from)
-        hit = num_blocks * self.block_size
-        most_copied = min(rerun_from - hit, self._copies.room)
-        partial = self.prefixes.partial_hit(tokens, num_blocks, most_copied)
-        copied = range(hit, hit + partial.length)
-        start = min(copied.stop, rerun_from)
+        """Blocks to run `length` positions, cached where possible; None if there is no room."""
+        num_blocks, partial, start, _, _ = hit
+        num_shared = num_blocks * self.block_size
+        copied = range(num_shared, num_shared + partial.length)
 
         tables = []
         num_missing = []
         num_to_encode = 0
         for group, policy in enumerate(self._policies):
             reserved = policy.reserved(tokens, start, length)
-            filled = range(reserved.start, policy.num_filled(tokens, hit))
+            filled = range(reserved.start, policy.num_filled(tokens, num_shared))
             cached = self.prefixes.acquire(group, tokens, filled)
             if len(cached) < len(filled):  # within a hit, only an encoder's can be missing
                 num_to_encode = tokens.encoder_length
             tables.append([NULL_BLOCK] * reserved.start + cached)
             num_missing.append(len(reserved) - len(cached))
-        if num_to_encode > encoder_budget or sum(num_missing) > self.pool.num_free:
+        state = None
+        if num_to_encode <= encoder_budget and sum(num_missing) <= self.pool.num_free:
+            state = NULL_STATE if self.states is None else self.states.acquire(hit.resumption)
+        if state is None:
             self._release_tables(tokens, tables)
             return None
 
@@ -88,6 +120,9 @@ class CacheManager:
             write_from=copied.stop,
             num_published=start // self.block_size,
             num_to_encode=num_to_encode,
+            state=state,
+            last_snapshot=start,
+            branch_point=hit.branch_point,
         )
         if num_to_encode:
             self.prefixes.publish_encoder_blocks(allocation)
@@ -103,7 +138,8 @@ class CacheManager:
             if needed.start:
                 passed = _held_before(table, needed.start)
                 num_missing -= sum(self.pool.has_one_holder(table[index]) for index in passed)
-        return num_missing <= self.pool.num_free
+        has_state = self.states is None or self.states.can_advance(allocation)
+        return has_state and num_missing <= self.pool.num_free
 
     def grow(self, allocation: Allocation, end: int) -> list[TableUpdate]:
         """Count positions up to `end` as computed: free the blocks left behind, and add new ones.
@@ -128,6 +164,8 @@ class CacheManager:
             for block in self.pool.allocate(count):
                 updates.append((group, row, len(table), block))
                 table.append(block)
+        if self.states is not None:
+            self.states.advance(allocation)
         self._note_writes(allocation, end)
         allocation.num_computed = end
         return updates
@@ -152,6 +190,8 @@ class CacheManager:
             [target] = self.pool.allocate(1)
             tables[group].append(target)
             self._copies.copy_whole(source, target)
+        if self.states is not None:
+            self.states.pool.share([parent.state])
         adapter_slot = self.lora_slots.acquire(adapter)
         return replace(
             parent,
@@ -163,7 +203,24 @@ class CacheManager:
             is_set_up=False,
         )
 
+    def keep(self, allocation: Allocation) -> None:
+        """Before it is freed: publish all that it has computed, for whoever goes on from there."""
+        self.prefixes.publish(allocation)
+        self.prefixes.publish_partial(allocation)
+        position = allocation.num_computed - allocation.num_drafted
+        is_known = position <= len(allocation.tokens.ids)
+        if self.states is not None and is_known and self.prefixes.accepts(allocation):
+            self.states.snapshot(allocation, position)
+
+    def reset(self) -> None:
+        """Forget all prefixes."""
+        self.prefixes.reset()
+        if self.states is not None:
+            self.states.pool.forget_all()
+
     def free(self, allocation: Allocation) -> None:
+        if self.states is not None:
+            self.states.pool.release([allocation.state])
         self._release_tables(allocation.tokens, allocation.tables)
         self.lora_slots.release(allocation.adapter_slot)
 

@@ -46,6 +46,10 @@ class BlockPool:
     def has_one_holder(self, block: int) -> bool:
         return self._holders[block] == 1
 
+    def is_private(self, block: int) -> bool:
+        """Nobody but its holder has it, or can find it."""
+        return self._holders[block] == 1 and block not in self._key_by_block
+
     def acquire_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """Hold the cached blocks for `keys`, up to the first miss."""
         blocks = []

@@ -93,6 +93,10 @@ class PrefixCache:
                 return scores.view(0, length, top_k)
         return None
 
+    def accepts(self, allocation: Allocation) -> bool:
+        """Whether what it computes may be published."""
+        return self._enabled and allocation.epoch == self.epoch
+
     def publish_encoder_blocks(self, allocation: Allocation) -> None:
         """Only an encoder's group has blocks that are filled before position 0."""
         if self._enabled:
@@ -106,7 +110,7 @@ class PrefixCache:
         num_full = end // self._block_size
         if num_full <= allocation.num_published:
             return
-        if not self._enabled or allocation.epoch != self.epoch:
+        if not self.accepts(allocation):
             return
         start = allocation.num_published * self._block_size
         for group, policy in enumerate(self._policies):
@@ -118,7 +122,7 @@ class PrefixCache:
         """Publish the block after those, as far as it is known. What is in it never changes."""
         end = min(allocation.num_computed, len(allocation.tokens.ids))
         index, length = divmod(end, self._block_size)
-        if not length or not self._enabled or allocation.epoch != self.epoch:
+        if not length or not self.accepts(allocation):
             return
         blocks = {group: allocation.tables[group][index] for group in self._decoder_groups}
         if NULL_BLOCK in blocks.values():

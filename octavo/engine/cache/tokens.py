@@ -1,6 +1,7 @@
 """A sequence's tokens, and the keys of the blocks that they fill."""
 
 import math
+from bisect import bisect_left
 from copy import copy
 
 from octavo.engine.cache.keys import Content, encoder_keys, extend_keys
@@ -45,6 +46,19 @@ class Tokens:
         parent = self.keys()[index - 1] if index else self._root_key
         start = index * self._block_size
         return Content.of(parent, self.ids[start : end or start + self._block_size])
+
+    def shared_with(self, other: "Tokens") -> int:
+        """How many leading tokens have the same KV in both."""
+        if self._root_key != other._root_key:
+            return 0
+        ours = self.keys()
+        theirs = other.keys()
+        indices = range(min(len(ours), len(theirs)))
+        length = self._block_size * bisect_left(indices, True, key=lambda i: ours[i] != theirs[i])
+        end = min(len(self.ids), len(other.ids))
+        while length < end and self.ids[length] == other.ids[length]:
+            length += 1
+        return length
 
     def encoder_keys(self) -> list[bytes]:
         return encoder_keys(self._root_key, self.num_encoder_blocks)

@@ -1,20 +1,25 @@
 """All that a model sees of a step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
 from octavo.kernels.interface import KVCache, PagedLayout, SharedPrefixes
+from octavo.kernels.recurrence import RecurrentState, ScanLayout
 
 
 @dataclass(frozen=True, slots=True)
-class LayerCache:
+class PagedCache:
     """Where one layer keeps its KV. Layers of different cache groups may share the same tensors."""
 
     kv: KVCache
     group: int  # whose block table it uses
-    cross: "LayerCache | None" = None  # the same, for its cross-attention
+    cross: "PagedCache | None" = None  # the same, for its cross-attention
+
+
+LayerCache = PagedCache | RecurrentState
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class Batch:
     shared_prefixes: Tensor | None = None  # [groups, 3, spans + 1], the fields of `SharedPrefixes`
     # Tokens whose KV other sequences need too: [copies] of them, and [groups, copies] slots, or -1.
     copies: tuple[Tensor, Tensor] | None = None
+    # If the model has recurrent layers: [spans] and [tokens] slots, as in `ScanLayout`.
+    state_sources: Tensor | None = None
+    state_targets: Tensor | None = None
 
     @cached_property
     def num_unpadded(self) -> Tensor:
@@ -58,3 +66,13 @@ class Batch:
             longest = self.max_query_length
             layouts.append(PagedLayout(self.query_starts, kv_lengths, tables, longest, shared))
         return layouts
+
+    @cached_property
+    def scan_layout(self) -> ScanLayout:
+        assert self.state_sources is not None
+        assert self.state_targets is not None
+        slots = (self.state_sources, self.state_targets)
+        return ScanLayout(self.query_starts, *slots, self.max_query_length)
+
+
+Sublayer = Callable[[Tensor, Batch], Tensor]

@@ -1,17 +1,18 @@
 """Transformer blocks, and a stack of them. They hold weights, and no other state."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from octavo.engine.cache_groups import CacheGroup
-from octavo.engine.layers.attention import CrossAttention, SelfAttention
-from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.attention import BorrowingAttention, CrossAttention, SelfAttention
+from octavo.engine.layers.batch import Batch, LayerCache, Sublayer
+from octavo.engine.layers.delta_net import GatedDeltaNet
+from octavo.engine.layers.experts import Experts
 from octavo.engine.layers.norms import AddNorm
 
-Sublayer = Callable[[Tensor, Batch], Tensor]
+Mixer = SelfAttention | BorrowingAttention | GatedDeltaNet
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +20,14 @@ class Block:
     """A pre-norm transformer block. It returns its last update, for the next norm to add."""
 
     attention_norm: AddNorm
-    attention: SelfAttention
+    attention: Mixer
     feed_forward_norm: AddNorm
     feed_forward: Sublayer  # or a mixture of experts
     cross: tuple[AddNorm, CrossAttention] | None = None
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.feed_forward if isinstance(self.feed_forward, Experts) else None
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         x = self.attention(self.attention_norm(x, residual), batch, cache)
@@ -37,27 +42,12 @@ class Stack:
     blocks: list[Block]
     final_norm: AddNorm
 
-    def __call__(self, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def __call__(
+        self, x: Tensor, batch: Batch, caches: list[LayerCache], *by_layer: Sequence[Tensor]
+    ) -> Tensor:
+        """`by_layer` are further arguments, for blocks that take them."""
         # Float32 in every dtype: T5's stream outgrows float16, and all models gain accuracy.
         residual = x.new_zeros(x.shape, dtype=torch.float32)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(x, residual, batch, cache)
+        for block, *own in zip(self.blocks, caches, *by_layer, strict=True):
+            x = block(x, residual, batch, *own)
         return self.final_norm(x, residual)
-
-
-def declare_cache_groups(blocks: list[Block], max_length: int) -> list[CacheGroup]:
-    """A group for each kind of attention in a decoder. The full one comes first."""
-    layers_by_window: dict[int, list[int]] = {}
-    for layer, block in enumerate(blocks):
-        window = block.attention.spec.window
-        if window >= max_length:  # it never hides anything
-            window = 0
-        layers_by_window.setdefault(window, []).append(layer)
-    groups = [
-        CacheGroup("window" if window else "full", layers, window)
-        for window, layers in sorted(layers_by_window.items())
-    ]
-    cross_layers = [layer for layer, block in enumerate(blocks) if block.cross is not None]
-    if cross_layers:
-        groups.append(CacheGroup("encoder", cross_layers))
-    return groups

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
+from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.kernels.collectives import Group
-from octavo.kernels.interface import Activation, GroupedLinear, Kernels, Linear, RoutingSpec
+from octavo.kernels.interface import GroupedLinear, Kernels, Linear, RoutingSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +33,16 @@ class Experts:
     spec: RoutingSpec
     gate_up: GroupedLinear
     down: GroupedLinear
-    activation: Activation
+    activate: Layer  # [rows, 2 * width] -> [rows, width]
     group: Group
     weights_per_token: int  # in its chosen experts, on all ranks together
     shared: SharedExpert | None = None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        routing = self.kernels.route(self.router.unrounded(x), self.spec, batch.num_unpadded)
+    def __call__(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
+        logits = self.router.unrounded(x if router_input is None else router_input)
+        routing = self.kernels.route(logits, self.spec, batch.num_unpadded)
         inner = self.gate_up(x, routing.starts, routing.tokens)  # [tokens * top_k, 2 * width]
-        activated = self.kernels.activate(inner, self.activation, gated=True)
-        out = self.kernels.combine(self.down(activated, routing.starts), routing)
+        out = self.kernels.combine(self.down(self.activate(inner), routing.starts), routing)
         if self.shared is not None:
             out += self.shared(x, batch)
         return self.group.sum(out)

@@ -25,6 +25,10 @@ def rotary_table(config: Any, head_dim: int, length: int, layer_type: str = "") 
     match rope.get("rope_type", "default"):
         case "default":
             pass
+        case "proportional":  # the whole head's frequencies, of which the slow ones stand still
+            frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+            frequencies[width // 2 :] = 0
+            frequencies /= rope.get("factor", 1.0)
         case "linear":
             unscaled_share = 0.0
         case "llama3":
@@ -44,7 +48,7 @@ def rotary_table(config: Any, head_dim: int, length: int, layer_type: str = "") 
         case other:
             raise ConfigError(
                 f"rope_type {other!r} is not supported; these are: default, linear, llama3, yarn,"
-                " longrope"
+                " longrope, proportional"
             )
     frequencies = unscaled_share * frequencies + (1 - unscaled_share) * frequencies / factor
     angles = torch.outer(torch.arange(length).float(), frequencies)

@@ -1,8 +1,10 @@
 """Makes empty layers for one backend, dtype, device and rank, and declares their weights."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
@@ -18,9 +20,9 @@ from octavo.engine.loading.checkpoint import ALL
 from octavo.engine.loading.names import HEAD
 from octavo.engine.loading.products import Part, ProductBuilder
 from octavo.engine.loading.sharding import Axis, Fused, ShardedEmbedding, ShardedHead
-from octavo.engine.loading.table import Binding, Weight, WeightTable
+from octavo.engine.loading.table import Binding, Transform, Weight, WeightTable
 from octavo.kernels.collectives import Group
-from octavo.kernels.interface import Activation, HeadNorm, Kernels, Linear, RoutingSpec
+from octavo.kernels.interface import HeadNorm, Kernels, Linear, RoutingSpec
 from octavo.kernels.packing import Encoding
 from octavo.kernels.parameter import DenseParameter
 
@@ -43,6 +45,10 @@ class LayerBuilder:
 
     def with_dtype(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype)
+
+    def on_every_rank(self) -> Self:
+        """Each rank holds what it builds whole."""
+        return replace(self, group=Group())
 
     def local_heads(self, heads: int) -> int:
         return len(Axis(heads).local_units(self.group))
@@ -83,54 +89,56 @@ class LayerBuilder:
         summed_over = self.group if self.group.size > 1 else None
         return Projection(self.kernels, linear, [site], summed_over)
 
-    def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
+    def replicated(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         """A small projection that every rank holds whole."""
         part = Part(name, outputs, inputs, [slice(0, outputs)], slice(0, inputs))
-        return self._products().linear([part])
+        return self._products().linear([part], bias=bias)
 
     def experts(
         self,
         name: str,
         count: int,
-        width: int,
+        inner: Mapping[str, Axis],
         hidden: int,
-        top_k: int,
-        renormalize: bool,
-        activation: Activation,
+        spec: RoutingSpec,
+        activate: Layer,
+        *,
+        bias: bool = False,
     ) -> Experts:
-        """Ranks divide each expert's width, or with `expert_parallel` the experts."""
-        local = range(count)
+        """Ranks divide each expert's width, or with `expert_parallel` the experts.
+
+        `inner` has the outputs of an expert's first projections, whose units are its width.
+        """
         by_width = self
         if self.expert_parallel:
             if count < self.group.size:
                 raise ConfigError(
                     f"enable_expert_parallel needs an expert for each rank, but there are {count}"
                 )
-            local = Axis(count).local_units(self.group)
-            by_width = replace(self, group=Group())
+            spec = replace(spec, local_experts=Axis(count).local_units(self.group))
+            by_width = self.on_every_rank()
 
-        inner = Axis(width)
+        [width] = {axis.units for axis in inner.values()}
         gate_ups = []
         downs = []
         for index in range(count):
             expert = f"{name}.experts.{index}"
-            gate = by_width._rows(f"{expert}.gate_proj", inner, hidden)
-            up = by_width._rows(f"{expert}.up_proj", inner, hidden)
-            down = by_width._columns(f"{expert}.down_proj", hidden, inner)
-            self._products().declare([gate, up, down])
-            if index in local:
-                gate_ups.append([gate, up])
+            firsts = [by_width._rows(f"{expert}.{part}", inner[part], hidden) for part in inner]
+            down = by_width._columns(f"{expert}.down_proj", hidden, Axis(width))
+            self._products().declare([*firsts, down], bias=bias)
+            if index in spec.local_experts:
+                gate_ups.append(firsts)
                 downs.append([down])
         products = self._products(self.quantization)
         return Experts(
             self.kernels,
-            router=self.replicated(f"{name}.gate", count, hidden),
-            spec=RoutingSpec(top_k, renormalize, local),
-            gate_up=products.grouped(gate_ups),
-            down=products.grouped(downs),
-            activation=activation,
+            router=self.replicated(f"{name}.gate", count, hidden, bias=bias),
+            spec=spec,
+            gate_up=products.grouped(gate_ups, bias=bias),
+            down=products.grouped(downs, bias=bias and by_width.group.rank == 0),
+            activate=activate,
             group=self.group,
-            weights_per_token=top_k * 3 * width * hidden,
+            weights_per_token=spec.top_k * 3 * width * hidden,
         )
 
     def embedding(self, name: str, count: int, size: int, rows: slice = ALL) -> Layer:
@@ -144,6 +152,11 @@ class LayerBuilder:
         """Ranks divide the tokens."""
         lookup = self.embedding(name, count, size, Axis(count).shard(self.group))
         return self._over_all_tokens(lookup, count)
+
+    def wide_embedding(self, name: str, count: int, size: int) -> TokenEmbedding:
+        """For a table so large that a CPU should keep it in its checkpoint's type."""
+        linear = self._products().linear([self._rows(name, Axis(count), size)], packed=False)
+        return self._over_all_tokens(linear.rows, count)
 
     def vocabulary(
         self, name: str, count: int, size: int, *, tied: bool
@@ -177,11 +190,20 @@ class LayerBuilder:
         return AddNorm(self.kernels, scale, None, eps, self.dtype)
 
     def head_norm(
-        self, heads: Mapping[str, int], head_dim: int, eps: float, *, zero_centered: bool = False
+        self,
+        heads: Mapping[str, int],
+        head_dim: int,
+        eps: float,
+        *,
+        zero_centered: bool = False,
+        weightless: int = 0,
     ) -> HeadNorm:
-        """One RMSNorm for all the named ones. Each has a weight that its heads share."""
-        num_heads = sum(self.local_heads(count) for count in heads.values())
-        scales = self._empty(num_heads, head_dim, dtype=torch.float32)
+        """One RMSNorm for all the named ones. Each has a weight that its heads share.
+
+        `weightless` heads follow them.
+        """
+        num_heads = sum(self.local_heads(count) for count in [*heads.values(), weightless] if count)
+        scales = self._empty(num_heads, head_dim, dtype=torch.float32).fill_(1)
         parameter = DenseParameter(scales, rounded_to=None if zero_centered else self.dtype)
         transform = _plus_one if zero_centered else None
         start = 0
@@ -208,6 +230,26 @@ class LayerBuilder:
         shard = (ALL, Axis(heads).shard(self.group))
         weight.bindings.append(Binding(DenseParameter(bias), shard=shard, transform=by_distance))
         return bias
+
+    def floats(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: Axis | Fused,
+        transform: Transform | None = None,
+    ) -> Tensor:
+        """This rank's rows of a small tensor, in float32. Here `name` is the tensor's own.
+
+        The rows are its last axis, and anything else that it has is flattened in front of them.
+        """
+        shards = rows.shards(self.group)
+        ends = list(accumulate(shard.stop - shard.start for shard in shards))
+        values = self._empty(math.prod(shape[1:]), ends[-1], dtype=torch.float32)
+        parameter = DenseParameter(values.T.view(-1, *shape[1:]))
+        weight = self._declare(name, *shape)
+        for shard, (start, end) in zip(shards, pairwise([0, *ends]), strict=True):
+            weight.bindings.append(Binding(parameter, slice(start, end), (shard,), transform))
+        return values if shape[1:] else values[0]
 
     def _over_all_tokens(self, local_lookup: Layer, count: int) -> TokenEmbedding:
         if self.group.size == 1:

@@ -14,9 +14,11 @@ HEAD = "lm_head.weight"
 # torch.compile, FSDP and activation checkpointing wrap any module. DDP and TRL wrap the whole.
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = re.compile(r"^(module\.|pretrained_model\.)+")
-# A multimodal checkpoint holds its text model under one of these, beside what only images need.
+# A multimodal checkpoint holds its text model under one of these, beside what other media need.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\."
+)
 # Trained beside the language model's head, which never sees their output.
 VALUE_HEADS = ("v_head.", "value_head.")
 _OTHER_HEADS = (*VALUE_HEADS, "score.", "classifier.", "multiple_choice_head.")
@@ -33,6 +35,8 @@ class Naming:
     transposed: str | None = None  # a pattern for matrices that are stored as [in, out]
     other_head_name: str | None = None
     renames: tuple[tuple[str, str], ...] = ()  # patterns in stored names, and their replacements
+    # Its fused experts are [experts, in, out], and each gate lies beside its up. They stay fused.
+    has_paired_experts: bool = False
 
     def with_tied_head(self) -> Self:
         return self if HEAD in self.tied else replace(self, tied=(*self.tied, HEAD))

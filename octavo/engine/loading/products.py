@@ -61,7 +61,7 @@ class ProductBuilder:
         runs = [list(run) for _, run in groupby(parts, key=self._stored_packing)]
         return side_by_side([self.linear(run, bias=bias) for run in runs])
 
-    def grouped(self, experts: Sequence[Sequence[Part]]) -> GroupedLinear:
+    def grouped(self, experts: Sequence[Sequence[Part]], *, bias: bool = False) -> GroupedLinear:
         """Each expert may have its own activation order. In all else, they must be alike."""
         every_part = [part for parts in experts for part in parts]
         self.declare(every_part)
@@ -70,17 +70,20 @@ class ProductBuilder:
             stored_dtype=self._stored_dtype(every_part),
             packing=self._common_packing(experts),
             num_experts=len(experts),
+            has_bias=bias,
         )
         linear = self.kernels.allocate_grouped_linear(spec)
         for index, parts in enumerate(experts):
             stored = self._stored_packing(parts[0])
-            self._bind(parts, stored, linear.weight, first_row=index * linear.stride)
+            self._bind(parts, stored, linear.weight, index * linear.stride, linear.bias)
         return linear
 
-    def declare(self, parts: Sequence[Part]) -> None:
+    def declare(self, parts: Sequence[Part], *, bias: bool = False) -> None:
         for part in parts:
             shape = (part.inputs, part.outputs) if self.transposed else (part.outputs, part.inputs)
             self.table.declare(f"{part.name}.weight", shape)
+            if bias:
+                self.table.declare(f"{part.name}.bias", (part.outputs,))
 
     def _stored_packing(self, part: Part) -> StoredPacking | None:
         headers = self.table.headers

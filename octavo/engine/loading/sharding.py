@@ -1,6 +1,7 @@
 """Tensor parallelism: which part of a layer a rank holds, and how the parts are put together."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,7 @@ class Fused(NamedTuple):
 
     parts: list[Axis]
     interleaved: bool = False  # stored as q0 k0 v0 q1 k1 v1, not as q0 q1 k0 k1 v0 v1
+    reverse: bool = False  # the product has the last part first
 
     @property
     def length(self) -> int:
@@ -48,23 +50,18 @@ class Fused(NamedTuple):
 
     def shards(self, group: Group) -> list[slice]:
         """This rank's rows of the first part, then of the second, however they are stored."""
-        if self.interleaved:
-            return self._interleaved_shards(group)
-        shards = []
-        offset = 0
-        for part in self.parts:
-            shard = part.shard(group)
-            shards.append(slice(offset + shard.start, offset + shard.stop))
-            offset += part.length
-        return shards
+        by_part = [self._shards_of(index, group) for index in range(len(self.parts))]
+        return list(chain.from_iterable(reversed(by_part) if self.reverse else by_part))
 
-    def _interleaved_shards(self, group: Group) -> list[slice]:
-        shards = []
-        for index, part in enumerate(self.parts):
-            for unit in part.local_units(group):
-                start = (unit * len(self.parts) + index) * part.unit_size
-                shards.append(slice(start, start + part.unit_size))
-        return shards
+    def _shards_of(self, index: int, group: Group) -> list[slice]:
+        part = self.parts[index]
+        if not self.interleaved:
+            offset = sum(earlier.length for earlier in self.parts[:index])
+            shard = part.shard(group)
+            return [slice(offset + shard.start, offset + shard.stop)]
+        sizes = [each.unit_size for each in self.parts]
+        starts = (unit * sum(sizes) + sum(sizes[:index]) for unit in part.local_units(group))
+        return [slice(start, start + part.unit_size) for start in starts]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from octavo.engine.loading.formats.layouts import join_quantized
 from octavo.engine.loading.formats.quantized import QuantizedTensor
 from octavo.engine.loading.formats.schemes import Scheme
 from octavo.engine.loading.names import Naming
-from octavo.engine.loading.views import Entry, RowRange
+from octavo.engine.loading.views import Entry, RowRange, Transposed
 
 Tensors = dict[str, StoredTensor]
 
@@ -21,17 +21,18 @@ _GATE_UP = re.compile(r"(.+\.experts\.\d+)\.gate_up_proj\.weight")
 def standard_tensors(
     tensors: Mapping[str, StoredTensor], naming: Naming, schemes: Sequence[Scheme]
 ) -> Tensors:
-    """Each matrix is one tensor under its standard name, and each expert has its own three.
+    """Each matrix is one tensor under its standard name, and each expert has its own.
 
     The result may be passed in again, and stays as it is.
     """
     if schemes and naming.transposed:
         raise ConfigError("a quantized checkpoint is not supported for this architecture")
-    by_expert = _split_experts(naming.renamed(tensors))
-    return _split_gate_up(join_quantized(by_expert, schemes))
+    by_expert = _split_experts(naming.renamed(tensors), naming.has_paired_experts)
+    joined = join_quantized(by_expert, schemes)
+    return joined if naming.has_paired_experts else _split_gate_up(joined)
 
 
-def _split_experts(tensors: Tensors) -> Tensors:
+def _split_experts(tensors: Tensors, are_transposed: bool) -> Tensors:
     split: Tensors = {}
     for name, tensor in tensors.items():
         fused = _FUSED_EXPERTS.fullmatch(name)
@@ -41,7 +42,10 @@ def _split_experts(tensors: Tensors) -> Tensors:
         experts, projection, suffix = fused.groups()
         part = suffix if suffix.startswith(".") else f".weight{suffix}"
         for index in range(tensor.shape[0]):
-            _add(split, f"{experts}.{index}.{projection}{part}", Entry(tensor, index))
+            own: StoredTensor = Entry(tensor, index)
+            if are_transposed and not suffix:
+                own = Transposed(own)
+            _add(split, f"{experts}.{index}.{projection}{part}", own)
     return split
 
 

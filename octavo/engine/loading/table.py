@@ -64,6 +64,7 @@ class WeightTable:
     schemes: tuple[Scheme, ...] = ()  # by which its checkpoints are quantized
     headers: Headers = field(default_factory=dict)  # of the checkpoint that it was laid out for
     weights: dict[str, Weight] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)  # beginnings of names that may be stored too
 
     def declare(self, name: str, shape: tuple[int, ...]) -> Weight:
         if self.headers:  # dummy weights have none
@@ -171,8 +172,10 @@ def _check_no_extras(table: WeightTable, tensors: Mapping[str, StoredTensor]) ->
         is_bias = name.removesuffix("bias") + "weight" in table.weights
         return bool(table.schemes) and is_bias and not read_whole(tensors[name]).any()
 
+    unread = tuple(table.unread)
+    others = tensors.keys() - table.weights.keys()
     extras = sorted(
-        name for name in tensors.keys() - table.weights.keys() if not is_placeholder(name)
+        name for name in others if not (name.startswith(unread) or is_placeholder(name))
     )
     if not extras:
         return

@@ -48,6 +48,25 @@ class RowRange:
         return self.whole[slice(self.start + rows.start, self.start + rows.stop), *others]
 
 
+@dataclass(frozen=True, slots=True)
+class Transposed:
+    """Implements `StoredTensor` for `matrix.T`."""
+
+    matrix: StoredTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(reversed(self.matrix.shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.matrix.dtype
+
+    def __getitem__(self, shard: Shard) -> Tensor:
+        rows, columns = bounded(shard, self.shape)
+        return self.matrix[columns, rows].T
+
+
 def bounded(shard: Shard, shape: tuple[int, ...]) -> Shard:
     """With a slice for every axis, each with its start and its stop."""
     every_axis = shard + (ALL,) * (len(shape) - len(shard))

@@ -7,7 +7,7 @@ then never import transformers, which would take longer than importing torch.
 import json
 import logging
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -24,11 +24,13 @@ from octavo.engine.models.generation_config import (
     read_generation_config,
     settings_in_config,
 )
+from octavo.engine.models.hf_config import kv_shapes
 from octavo.engine.models.registry import ARCHITECTURES, find_architecture, multimodal_type
 
 logger = logging.getLogger("octavo")
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts")
+_MOST_PADDING = 256  # rows of an embedding beyond the tokenizer's
 _SETTINGS_OF_THE_WHOLE = ("quantization_config", "eos_token_id")
 
 
@@ -41,6 +43,7 @@ class ModelDescription:
     eos_token_ids: list[int]
     decoder_start_token_id: int | None
     generation: GenerationConfig
+    draft: "ModelDescription | None" = None  # of `speculative_config`'s model
 
     @cached_property
     def config(self) -> SimpleNamespace:
@@ -71,7 +74,6 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
     architecture = find_architecture(stored)
     config = _with_defaults(base.model, stored, ARCHITECTURES[architecture].model_type)
     _check_supported(options, config, architecture)
-    _check_divisible(config, options.tensor_parallel_size)
     if source.warning:
         logger.warning("warning: %s", source.warning)
 
@@ -82,7 +84,7 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
         generation = settings_in_config(own_config)
     applied = generation if options.generation_config == "auto" else {}
     default_eos = getattr(config, "eos_token_id", None)
-    return ModelDescription(
+    description = ModelDescription(
         architecture,
         commit=source.files.revision,
         base_commit=base.revision,
@@ -91,6 +93,13 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
         decoder_start_token_id=_decoder_start_token_id(generation, config),
         generation=read_generation_config(applied, options.model, vocabulary is not None),
     )
+    _check_divisible(description.config, options.tensor_parallel_size)
+    draft_options = options.for_draft()
+    if draft_options is None:
+        return description
+    draft = describe(draft_options)
+    _check_can_draft(draft, draft.source(draft_options.model), description, source)
+    return replace(description, draft=draft)
 
 
 def _text_config(model: str, stored: dict[str, Any]) -> dict[str, Any]:
@@ -135,6 +144,23 @@ def _check_supported(options: EngineConfig, config: Any, architecture: str) -> N
             raise ConfigError(f"model {model!r} has {key}, but {architecture} has no experts")
     if options.enable_expert_parallel and not ARCHITECTURES[architecture].has_experts:
         raise ConfigError(f"enable_expert_parallel is set, but {architecture} has no experts")
+    wants_mtp = options.speculation is not None and options.speculation.method == "mtp"
+    if wants_mtp and not ARCHITECTURES[architecture].has_mtp:
+        raise ConfigError(f"speculative_config has the method mtp, but {architecture} has no MTP")
+
+
+def _check_can_draft(
+    draft: ModelDescription, own: ModelSource, target: ModelDescription, other: ModelSource
+) -> None:
+    refusal = f"the draft model {own.files.model!r} of speculative_config"
+    if (draft.decoder_start_token_id is None) != (target.decoder_start_token_id is None):
+        raise ConfigError(f"{refusal} needs an encoder exactly if the model has one")
+    sizes = (draft.config.vocab_size, target.config.vocab_size)
+    if max(sizes) - min(sizes) > _MOST_PADDING:
+        raise ConfigError(f"{refusal} has a vocabulary of {sizes[0]} tokens, and not {sizes[1]}")
+    pieces = [(each.read_json("tokenizer.json") or {}).get("model", {}) for each in (own, other)]
+    if all(pieces) and pieces[0].get("vocab") != pieces[1].get("vocab"):
+        raise ConfigError(f"{refusal} has another vocabulary than the model")
 
 
 def _check_quantization(options: EngineConfig, settings: Any) -> None:
@@ -156,17 +182,20 @@ def _check_quantization(options: EngineConfig, settings: Any) -> None:
 
 def _check_divisible(config: Any, size: int) -> None:
     heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", heads)
+    kv_heads = sorted({count for count, _ in kv_shapes(config)})
+    linear_heads = getattr(config, "linear_num_key_heads", 0)
 
     def divides(ranks: int) -> bool:
-        splits_or_replicates_kv = kv_heads % ranks == 0 or ranks % kv_heads == 0
-        return heads % ranks == 0 and splits_or_replicates_kv
+        splits_or_replicates_kv = all(each % ranks == 0 or ranks % each == 0 for each in kv_heads)
+        return heads % ranks == linear_heads % ranks == 0 and splits_or_replicates_kv
 
     sizes = [ranks for ranks in range(1, heads + 1) if divides(ranks)]
     if size not in sizes:
+        linear = f", {linear_heads} linear key heads" if linear_heads else ""
         raise ConfigError(
-            f"tensor_parallel_size is {size}, but this model's {heads} heads and {kv_heads} KV"
-            f" heads divide only among {', '.join(map(str, sizes))} ranks"
+            f"tensor_parallel_size is {size}, but this model's {heads} heads{linear} and"
+            f" {' or '.join(map(str, kv_heads))} KV heads divide only among"
+            f" {', '.join(map(str, sizes))} ranks"
         )
 
 

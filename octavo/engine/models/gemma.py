@@ -37,12 +37,10 @@ class Gemma2(Llama):
     has_zero_centered_norms = True
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        if getattr(config, "use_bidirectional_attention", False):
+        if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
             raise ConfigError("use_bidirectional_attention is not supported")
         super().__init__(config, build, max_length)
-        # Rounded to the dtype, as it was in training.
-        scale = torch.tensor(config.hidden_size**0.5).to(build.dtype).item()
-        self._embed = TokenEmbedding(scaled(self._embed.rows, scale))
+        self.embed = times_root(self.embed, config.hidden_size, build.dtype)
         if config.final_logit_softcapping:
             self.head = _soft_capped(self.head, config.final_logit_softcapping)
 
@@ -69,6 +67,11 @@ class Gemma3(Gemma2):
 
     def _spec(self, window: int) -> AttentionSpec:
         return replace(super()._spec(window), soft_cap=0.0)  # transformers never applies it here
+
+
+def times_root(embed: TokenEmbedding, size: int, dtype: torch.dtype) -> TokenEmbedding:
+    """The root is rounded to the dtype, as it was in training."""
+    return TokenEmbedding(scaled(embed.rows, torch.tensor(size**0.5).to(dtype).item()))
 
 
 def _soft_capped(layer: Layer, cap: float) -> Layer:

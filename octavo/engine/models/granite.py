@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.blocks import Block, Sublayer
+from octavo.engine.layers.batch import Batch, LayerCache, Sublayer
+from octavo.engine.layers.blocks import Block
 from octavo.engine.layers.embedding import Layer
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama
@@ -33,7 +33,7 @@ class Granite(Llama):
         self.head = _divided(self.head, config.logits_scaling)
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = self._embed(batch) * self._config.embedding_multiplier  # virtual tokens too
+        x = self.embed(batch) * self._config.embedding_multiplier  # virtual tokens too
         return self.decoder(x, batch, caches)
 
     def _block(self, name: str, layer: int, layer_type: str) -> Block:

@@ -1,9 +1,13 @@
 """Readings of transformers' configs that several families share."""
 
-from octavo.engine.errors import ConfigError
-from octavo.kernels.interface import Activation
+from typing import TYPE_CHECKING, Any
 
-_ACTIVATIONS: dict[str, Activation] = {
+from octavo.engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from octavo.kernels.interface import Activation
+
+_ACTIVATIONS: dict[str, "Activation"] = {
     "gelu": "gelu",
     "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
@@ -14,7 +18,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def activation(name: str) -> Activation:
+def activation(name: str) -> "Activation":
     if name not in _ACTIVATIONS:
         raise ConfigError(
             f"activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
@@ -28,3 +32,15 @@ def context_length(requested: int | None, trained: int) -> int:
             f"max_model_len is {requested}, but the model has only {trained} positions"
         )
     return requested or trained
+
+
+def kv_shapes(config: Any) -> list[tuple[int, int]]:
+    """Each layer's KV heads and their size, which are all that `per_layer_config` may change."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    shapes = [(heads, size)] * config.num_hidden_layers
+    for layer, own in (getattr(config, "per_layer_config", None) or {}).items():
+        for name in own.keys() - {"num_key_value_heads", "head_dim"}:
+            raise ConfigError(f"per_layer_config has {name}, which is not supported")
+        shapes[int(layer)] = (own.get("num_key_value_heads", heads), own.get("head_dim", size))
+    return shapes

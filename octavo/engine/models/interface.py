@@ -6,7 +6,8 @@ from torch import Tensor
 
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block
-from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.embedding import Layer, TokenEmbedding
+from octavo.engine.layers.predictor import Predictor
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.names import Naming
 
@@ -41,3 +42,13 @@ class Encoder(Protocol):
 
     def encode(self, batch: Batch, caches: list[LayerCache]) -> None:
         """Run whole inputs, and leave each decoder layer's cross-attention KV in their slots."""
+
+
+@runtime_checkable
+class Predicting(Protocol):
+    """What a model has besides, if its checkpoints may come with an MTP layer."""
+
+    embed: TokenEmbedding
+
+    def predictor(self, build: LayerBuilder) -> Predictor:
+        """It shares the model's embedding and head."""

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import Rotary, SelfAttention
-from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.blocks import Block, Stack, Sublayer
+from octavo.engine.layers.batch import Batch, LayerCache, Sublayer
+from octavo.engine.layers.blocks import Block, Stack
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import Projection
@@ -20,8 +20,9 @@ from octavo.engine.loading.sharding import Axis, Fused
 from octavo.engine.models.hf_config import activation, context_length
 from octavo.kernels.interface import AttentionSpec, HeadNorm
 
-_FULL = "full_attention"
-_SLIDING = "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 
 
 class Llama:
@@ -30,6 +31,7 @@ class Llama:
     naming = Naming("model.", "model.embed_tokens.weight", unneeded=r"rotary_emb\.inv_freq$")
     has_head_norms = False
     has_windows = False
+    has_recurrent_layers = False
     has_zero_centered_norms = False
     allows_partial_rotary = False
 
@@ -44,24 +46,26 @@ class Llama:
 
         layer_types = self._layer_types()
         self._cos_sin = {kind: self._rotary_table(kind) for kind in set(layer_types)}
-        self._embed, self.head = build.vocabulary(
+        self.embed, self.head = build.vocabulary(
             "model.embed_tokens", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
         blocks = [self._block(f"model.layers.{i}", i, kind) for i, kind in enumerate(layer_types)]
         self.decoder = Stack(blocks, final_norm=self._norm("model.norm"))
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        x = self._embed(batch)
+        x = self.embed(batch)
         return self.decoder(x, batch, caches)
 
     def _layer_types(self) -> list[str]:
         layer_types: list[str] | None = getattr(self._config, "layer_types", None)
         if not layer_types:
             is_sliding = self.has_windows and self._config.sliding_window
-            return [_SLIDING if is_sliding else _FULL] * self._config.num_hidden_layers
-        supported = {_FULL, _SLIDING} if self.has_windows else {_FULL}
+            return [SLIDING if is_sliding else FULL] * self._config.num_hidden_layers
+        supported = {FULL: True, SLIDING: self.has_windows, LINEAR: self.has_recurrent_layers}
+        if set(layer_types) == {LINEAR}:
+            raise ConfigError(f"layer_types has only {LINEAR!r}, which is not supported")
         for layer_type in layer_types:
-            if layer_type not in supported:
+            if not supported.get(layer_type):
                 raise ConfigError(f"layer_types has {layer_type!r}, which is not supported")
         return layer_types
 
@@ -92,7 +96,7 @@ class Llama:
         heads = Axis(config.num_attention_heads, self.head_dim)
         kv_heads = Axis(config.num_key_value_heads, self.head_dim)
         qkv_bias, out_bias = self._biases()
-        window = config.sliding_window if layer_type == _SLIDING else None
+        window = config.sliding_window if layer_type == SLIDING else None
         head_norm = self._head_norm(name) if self.has_head_norms else None
         return SelfAttention(
             build.kernels,

@@ -1,26 +1,39 @@
 """Llama's relatives with experts. All are declared by the names that Qwen gives them."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import SelfAttention, WideNorms
-from octavo.engine.layers.blocks import Sublayer
+from octavo.engine.layers.batch import Sublayer
 from octavo.engine.layers.experts import Experts, SharedExpert
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.sharding import Axis
 from octavo.engine.models.hf_config import activation
 from octavo.engine.models.llama import Llama, Mistral, Qwen2, Qwen3
+from octavo.kernels.interface import RoutingSpec
+
+
+def routing(setting: str, top_k: int, count: int, renormalize: bool) -> RoutingSpec:
+    if not 1 <= top_k <= count:
+        raise ConfigError(f"{setting} is {top_k}, but there are {count} experts")
+    return RoutingSpec(top_k, renormalize, range(count))
+
+
+def gated_experts(
+    build: LayerBuilder, name: str, spec: RoutingSpec, width: int, hidden: int, kind: str
+) -> Experts:
+    inner = {"gate_proj": Axis(width), "up_proj": Axis(width)}
+    activate = partial(build.kernels.activate, activation=activation(kind), gated=True)
+    return build.experts(name, len(spec.local_experts), inner, hidden, spec, activate)
 
 
 def build_experts(
     build: LayerBuilder, name: str, config: Any, count: int, width: int, renormalize: bool
 ) -> Experts:
-    top_k = config.num_experts_per_tok
-    if not 1 <= top_k <= count:
-        raise ConfigError(f"num_experts_per_tok is {top_k}, but there are {count} experts")
-    kind = activation(config.hidden_act)
-    return build.experts(name, count, width, config.hidden_size, top_k, renormalize, kind)
+    spec = routing("num_experts_per_tok", config.num_experts_per_tok, count, renormalize)
+    return gated_experts(build, name, spec, width, config.hidden_size, config.hidden_act)
 
 
 class Mixtral(Mistral):
@@ -47,9 +60,8 @@ class Qwen3Moe(Qwen3):
         return _qwen_experts(self._build, name, self._config)
 
 
-class Qwen2Moe(Qwen2):
-    def _biases(self) -> tuple[bool, bool]:
-        return self._config.qkv_bias, False
+class SharedExperts(Llama):
+    """Qwen's routed experts, beside one that every token passes."""
 
     def _feed_forward(self, name: str, layer: int) -> Sublayer:
         config = self._config
@@ -61,6 +73,11 @@ class Qwen2Moe(Qwen2):
             self._build.replicated(f"{name}.shared_expert_gate", 1, config.hidden_size),
         )
         return replace(_qwen_experts(self._build, name, config), shared=shared)
+
+
+class Qwen2Moe(SharedExperts, Qwen2):
+    def _biases(self) -> tuple[bool, bool]:
+        return self._config.qkv_bias, False
 
 
 class Olmoe(Llama):

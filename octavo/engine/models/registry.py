@@ -14,6 +14,7 @@ class Family(NamedTuple):
     implementation: str  # module:class, in this package
     other_names: tuple[str, ...]  # old ones, and those of its body alone or with a second head
     has_experts: bool = False
+    has_mtp: bool = False  # its checkpoints may
 
 
 ARCHITECTURES = {
@@ -21,6 +22,10 @@ ARCHITECTURES = {
     "GPTNeoXForCausalLM": Family("gpt_neox", "neox:GPTNeoX", ("GPTNeoXModel",)),
     "Gemma2ForCausalLM": Family("gemma2", "gemma:Gemma2", ("Gemma2Model",)),
     "Gemma3ForCausalLM": Family("gemma3_text", "gemma:Gemma3", ("Gemma3TextModel",)),
+    "Gemma4ForCausalLM": Family(
+        "gemma4_text", "gemma4:Gemma4", ("Gemma4TextModel",), has_experts=True
+    ),
+    "GptOssForCausalLM": Family("gpt_oss", "gpt_oss:GptOss", ("GptOssModel",), has_experts=True),
     "GraniteForCausalLM": Family("granite", "granite:Granite", ("GraniteModel",)),
     "GraniteMoeForCausalLM": Family(
         "granitemoe", "granite:GraniteMoe", ("GraniteMoeModel",), has_experts=True
@@ -40,12 +45,28 @@ ARCHITECTURES = {
     "Qwen3MoeForCausalLM": Family(
         "qwen3_moe", "moe:Qwen3Moe", ("Qwen3MoeModel",), has_experts=True
     ),
+    "Qwen3NextForCausalLM": Family(
+        "qwen3_next", "qwen3_5:Qwen3Next", ("Qwen3NextModel",), has_experts=True, has_mtp=True
+    ),
+    "Qwen3_5ForCausalLM": Family(
+        "qwen3_5_text", "qwen3_5:Qwen35", ("Qwen3_5TextModel",), has_mtp=True
+    ),
+    "Qwen3_5MoeForCausalLM": Family(
+        "qwen3_5_moe_text",
+        "qwen3_5:Qwen35Moe",
+        ("Qwen3_5MoeTextModel",),
+        has_experts=True,
+        has_mtp=True,
+    ),
     "T5ForConditionalGeneration": Family("t5", "t5:T5", ("T5Model", "T5WithLMHeadModel")),
 }
 # Only their text model runs. By transformers' name for their config.
 MULTIMODAL = {
     "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
 }
 
 

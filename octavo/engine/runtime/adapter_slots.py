@@ -81,11 +81,16 @@ class AdapterSlots:
             shapes[family] = [layer + 1, site.inputs, site.outputs]
         return shapes
 
-    def absent(self) -> list[str]:
-        """The projections that `shapes` implies, but that the model lacks."""
-        shapes = self.shapes().items()
-        implied = [family.format(layer) for family, shape in shapes for layer in range(shape[0])]
-        return [name for name in implied if name not in self._sites]
+    def irregular(self) -> dict[str, list[int]]:
+        """The projections that `shapes` gets wrong, with their inputs and outputs if they exist."""
+        found = {}
+        for family, (num_layers, *usual) in self.shapes().items():
+            for name in map(family.format, range(num_layers)):
+                site = self._sites.get(name)
+                own = [] if site is None else [site.inputs, site.outputs]
+                if own != usual:
+                    found[name] = own
+        return found
 
     def _bank_of(self, site: LoraSite) -> LoraBank:
         if site.bank is None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from octavo.engine.layers.batch import Batch
 from octavo.engine.runtime.rows import BatchShape, Rows
 from octavo.engine.runtime.shared_prefixes import MIN_SPANS
-from octavo.engine.step import Spans
+from octavo.engine.step import Spans, StepPlan
 
 _TENSORS = (
     "token_ids",
@@ -18,6 +18,8 @@ _TENSORS = (
     "block_tables",
     "adapter_slots",
     "shared_prefixes",
+    "state_sources",
+    "state_targets",
 )
 
 
@@ -31,8 +33,8 @@ class FixedBatch:
         widest_tables = F.pad(tables, (0, rows.table_width - tables.shape[-1]))
         self._buffers = replace(padding, block_tables=widest_tables)
 
-    def fill(self, spans: Spans, shape: BatchShape) -> None:
-        batch = self._rows.batch(spans, shape)
+    def fill(self, plan: StepPlan, shape: BatchShape) -> None:
+        batch = self._rows.batch(plan.spans, shape, plan.snapshots)
         for name in _TENSORS:
             fresh = getattr(batch, name)
             if fresh is not None:
@@ -50,6 +52,10 @@ class FixedBatch:
         if shape.spans >= MIN_SPANS:
             assert buffers.shared_prefixes is not None
             shared_prefixes = buffers.shared_prefixes[..., : shape.spans + 1]
+        state_sources = state_targets = None
+        if buffers.state_sources is not None and buffers.state_targets is not None:
+            state_sources = buffers.state_sources[: shape.spans]
+            state_targets = buffers.state_targets[: shape.tokens]
         return Batch(
             token_ids=buffers.token_ids[: shape.tokens],
             positions=buffers.positions[: shape.tokens],
@@ -60,4 +66,6 @@ class FixedBatch:
             max_query_length=shape.max_query_length,
             adapter_slots=adapter_slots,
             shared_prefixes=shared_prefixes,
+            state_sources=state_sources,
+            state_targets=state_targets,
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from octavo.engine.layers.batch import Batch
 from octavo.engine.runtime.fixed_batch import FixedBatch
 from octavo.engine.runtime.rows import BatchShape, Rows
-from octavo.engine.step import Spans
+from octavo.engine.step import Spans, StepPlan
 
 # Python takes about as long to launch a layer as a GPU takes for this many multiply-adds.
 _LAUNCH_BOUND_WORK = 2**36
@@ -77,9 +77,9 @@ class StepGraphs:
             return None
         return self._shape(sizes[index], is_decode, self._rows.have_adapters(spans))
 
-    def run(self, spans: Spans, shape: BatchShape) -> Tensor:
+    def run(self, plan: StepPlan, shape: BatchShape) -> Tensor:
         """The result is valid until the next call."""
-        self._inputs.fill(spans, shape)
+        self._inputs.fill(plan, shape)
         self._replays[shape]()
         return self._hidden[: shape.tokens]
 

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import platform
+from bisect import bisect_right
 from collections.abc import Mapping
 
 import torch
@@ -42,18 +43,23 @@ def count_kv_blocks(
     else:
         budget = int(free_host_memory() * config.cpu_memory_utilization / runner.group.size)
         remedy = "raise cpu_memory_utilization"
-    budget = least_of_ranks(budget, runner.group, runner.device)
-    caches = [layer.kv for layer in runner.layer_caches]
-    block_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in caches)
-    affordable = budget // block_bytes - 1  # the null block takes one
+
+    rows = runner.rows
+    blocks_per_row = 2 * rows.table_width if rows.has_encoder else rows.table_width
+    useful = rows.count * blocks_per_row + _CACHED_TOKENS // config.block_size
+    layouts = [each.cache_layout for each in (runner, runner.draft) if each is not None]
+
+    def count_bytes(num_blocks: int) -> int:
+        return sum(layout.count_bytes(num_blocks) for layout in layouts)
+
+    affordable = bisect_right(range(1, useful + 1), budget, key=count_bytes)
+    affordable = least_of_ranks(affordable, runner.group, runner.device)
     if affordable < 1:
         raise ConfigError(
             f"no memory is left for the KV cache on {runner.device}: {remedy}, or lower"
             " max_num_batched_tokens or max_num_seqs"
         )
-    rows = runner.rows
-    blocks_per_row = 2 * rows.table_width if rows.has_encoder else rows.table_width
-    return min(affordable, rows.count * blocks_per_row + _CACHED_TOKENS // config.block_size)
+    return affordable
 
 
 def weight_bytes(tensors: Mapping[str, StoredTensor], config: EngineConfig) -> int:

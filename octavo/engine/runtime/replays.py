@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo.engine.layers.batch import Batch
 from octavo.engine.runtime.fixed_batch import FixedBatch
 from octavo.engine.runtime.rows import BatchShape, Rows
-from octavo.engine.step import Spans
+from octavo.engine.step import Spans, StepPlan
 from octavo.kernels.interface import Recorder, Replay
 
 # In tokens. Kernels skip the padding, so few sizes do. A larger step hides its Python anyway.
@@ -35,13 +35,13 @@ class StepReplays:
         size = next(size for size in _SIZES if num_tokens <= size)
         return self._shape(size, self._rows.have_adapters(spans))
 
-    def run(self, spans: Spans, shape: BatchShape) -> Tensor:
+    def run(self, plan: StepPlan, shape: BatchShape) -> Tensor:
         """The result is valid until the next call."""
-        self._inputs.fill(spans, shape)
+        self._inputs.fill(plan, shape)
         if shape not in self._replays:
             forward = partial(self._forward, self._inputs.front(shape))
             self._replays[shape] = self._kernels.record(forward, shape.tokens)
-        return self._replays[shape](int(spans.lengths.sum()))
+        return self._replays[shape](int(plan.spans.lengths.sum()))
 
     def free(self) -> None:
         self._replays.clear()

@@ -38,6 +38,9 @@ class Residency:
         self._asleep: set[Tag] = set()
         self._has_storage = True  # for the weights
         self._host_copy: list[Tensor] | None = None  # of a GPU's storage, during level 1 sleep
+        self._draft = (
+            None if runner.draft is None else Residency(runner.draft, config, num_kv_blocks)
+        )
 
     def check(self, weights: StagedWeights) -> None:
         """A `ConfigError` from here has changed nothing."""
@@ -71,6 +74,8 @@ class Residency:
             prepare_graphs(self.runner, self._config)
 
     def sleep(self, level: int) -> None:
+        if self._draft is not None:
+            self._draft.sleep(level=1)  # no update brings its weights back
         self._asleep = set(TAGS)
         self.runner.drop_graphs()
         self.runner.allocate_cache(0)
@@ -90,6 +95,8 @@ class Residency:
         if "weights" in waking:
             self._host_copy = None
         self._asleep -= waking
+        if self._draft is not None:
+            self._draft.wake(tags)
 
     def _open(self, weights: StagedWeights) -> dict[str, StoredTensor]:
         """In standard form, and checked against the model."""

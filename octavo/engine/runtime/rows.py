@@ -1,6 +1,7 @@
 """Each running sequence's tokens and block tables, and the batches that are cut from them."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,17 @@ from octavo.engine.layers.batch import Batch
 from octavo.engine.request import Request
 from octavo.engine.runtime.shared_prefixes import MIN_SPANS, find_shared_prefixes
 from octavo.engine.runtime.transfer import upload, upload_indices
-from octavo.engine.step import NO_ADAPTER, NULL_BLOCK, RowSetup, SlotCopy, Span, Spans, StepPlan
+from octavo.engine.step import (
+    NO_ADAPTER,
+    NULL_BLOCK,
+    NULL_STATE,
+    RowSetup,
+    SlotCopy,
+    Snapshot,
+    Span,
+    Spans,
+    StepPlan,
+)
 
 _NO_SLOT = -1
 
@@ -47,10 +58,11 @@ class Rows:
         self._with_prompt_table: dict[int, Request] = {}  # by row
         self.make_tables([])
 
-    def make_tables(self, groups: list[CacheGroup]) -> None:
+    def make_tables(self, groups: list[CacheGroup], has_states: bool = False) -> None:
         """An empty block table for each row in each cache group."""
         size = (len(groups), self.count + 1, self.table_width)
         self._tables = np.full(size, NULL_BLOCK, np.int32)
+        self._has_states = has_states
         self._encoder_groups = [i for i, group in enumerate(groups) if group.kind == "encoder"]
         self._window_groups = [i for i, group in enumerate(groups) if group.kind == "window"]
 
@@ -73,7 +85,9 @@ class Rows:
     def have_adapters(self, spans: Spans) -> bool:
         return bool((self._adapter_slots[spans.rows] != NO_ADAPTER).any())
 
-    def batch(self, spans: Spans, shape: BatchShape | None = None) -> Batch:
+    def batch(
+        self, spans: Spans, shape: BatchShape | None = None, snapshots: Sequence[Snapshot] = ()
+    ) -> Batch:
         is_padded = shape is not None
         shape = shape or self._unpadded_shape(spans)
         lengths = spans.lengths
@@ -97,6 +111,7 @@ class Rows:
         uploaded = upload_indices(self._device, *arrays)
         row_of, position_of, slot_of, query_starts, kv_length_of, table_of, shared_of = uploaded
         may_share = shape.spans >= MIN_SPANS if is_padded else shared.any()  # a graph serves both
+        state_sources, state_targets = self._states(spans, shape, snapshots)
         return Batch(
             token_ids=self.token_ids[row_of, position_of],
             positions=position_of,
@@ -108,16 +123,17 @@ class Rows:
             adapter_slots=self._adapters_of(rows) if shape.has_adapters else None,
             virtual=None if self.has_encoder else self._virtual(spans),
             shared_prefixes=shared_of if may_share else None,
+            state_sources=state_sources,
+            state_targets=state_targets,
         )
 
     def copies(self, spans: Spans, slot_copies: list[SlotCopy]) -> tuple[Tensor, Tensor]:
         """As `Batch` has them."""
         groups, rows, positions, blocks = np.array(slot_copies).T
-        offsets = np.zeros(self.count, np.int32)
-        offsets[spans.rows] = spans.offsets
         slots = np.full((len(self._tables), len(rows)), _NO_SLOT)
         slots[groups, np.arange(len(rows))] = blocks * self.block_size + positions % self.block_size
-        token_of, slot_of = upload_indices(self._device, offsets[rows] + positions, slots)
+        tokens = self._token_indices(spans, rows, positions)
+        token_of, slot_of = upload_indices(self._device, tokens, slots)
         return token_of, slot_of
 
     def encoder_batch(self, setups: list[RowSetup]) -> Batch:
@@ -184,6 +200,28 @@ class Rows:
                     tables[group], kv_lengths[group], is_decoding, self.block_size
                 )
         return shared
+
+    def _states(
+        self, spans: Spans, shape: BatchShape, snapshots: Sequence[Snapshot]
+    ) -> Sequence[Tensor | None]:
+        """The sources and targets of a `ScanLayout`."""
+        if not self._has_states:
+            return None, None
+        targets = np.full(shape.tokens, NULL_STATE, np.int32)
+        targets[spans.offsets + spans.ends - np.maximum(spans.samples, 1)] = spans.state_to
+        if snapshots:
+            rows, positions, slots = np.array(snapshots).T
+            targets[self._token_indices(spans, rows, positions - 1)] = slots
+        return upload_indices(
+            self._device, _pad(spans.state_from, shape.spans, NULL_STATE), targets
+        )
+
+    def _token_indices(self, spans: Spans, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Among the step's tokens."""
+        offsets = np.zeros(self.count, np.int32)
+        offsets[spans.rows] = spans.offsets
+        indices: np.ndarray = offsets[rows] + positions
+        return indices
 
     def _hide_virtual(self, token_ids: np.ndarray) -> np.ndarray:
         return np.where(token_ids < self._vocab_size, token_ids, -1)

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from octavo.engine.cache_groups import CacheGroup, split_groups
-from octavo.engine.layers.batch import LayerCache
-from octavo.engine.layers.blocks import declare_cache_groups
+from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.blocks import Block
+from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.experts import Experts
 from octavo.engine.loading.loader import ModelFactory
 from octavo.engine.loading.table import WeightTable
-from octavo.engine.models.interface import Encoder, Model
+from octavo.engine.models.interface import Encoder, Model, Predicting
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
-from octavo.engine.runtime.kv_cache import allocate_tensors, assign_layers, copy_blocks
+from octavo.engine.runtime.kv_cache import CacheLayout, Pages, copy_blocks
+from octavo.engine.runtime.prediction import Prediction
 from octavo.engine.runtime.replays import StepReplays
 from octavo.engine.runtime.rows import Rows, expand
 from octavo.engine.runtime.sampler import Sampler
@@ -28,7 +30,7 @@ from octavo.engine.runtime.scoring import DeviceScores, score_tokens
 from octavo.engine.runtime.transfer import download, upload, upload_indices
 from octavo.engine.scores import TokenScores
 from octavo.engine.step import FAILED, Candidates, Spans, StepPlan, StepResult
-from octavo.kernels.interface import CacheShape, KVCache, Recorder
+from octavo.kernels.interface import CacheShape, Recorder
 
 _LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**26}
 
@@ -63,6 +65,8 @@ class Runner:
         token_budget: int,
         block_size: int,
         cache_dtype: torch.dtype,
+        has_state_per_row: bool = False,
+        prediction: Prediction | None = None,
     ) -> None:
         device = factory.device
         self.factory = factory
@@ -76,10 +80,21 @@ class Runner:
         self.device = device
         self.cache_shape = CacheShape(block_size, model.kv_heads, model.head_dim)
         self.cache_groups: list[CacheGroup] = []
-        self.caches: list[KVCache] = []
-        self.layer_caches: list[LayerCache] = []  # each names one of `caches`
+        self.caches: list[Pages] = []
+        self.layer_caches: list[LayerCache] = []  # views of `caches`, or recurrent states
+        self.draft: Runner | None = None  # of a draft model, which shares rank 0's memory
+        self._prediction = prediction
         self.graphs: StepGraphs | StepReplays | None = None
         self.set_model(model, weights)
+        self.cache_layout = CacheLayout(
+            self.kernels,
+            self.blocks,
+            self.cache_shape,
+            cache_dtype,
+            max_length=model.max_length,
+            num_rows=num_rows,
+            has_state_per_row=has_state_per_row,
+        )
         self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
         self._sampler = Sampler(self.kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prompt_top_k = np.zeros(num_rows, np.int32)
@@ -87,9 +102,14 @@ class Runner:
         self.slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
 
     @property
+    def blocks(self) -> list[Block]:
+        """The decoder's, and then an MTP layer's."""
+        extra = [] if self._prediction is None else self._prediction.predictor.decoder.blocks
+        return self.model.decoder.blocks + extra
+
+    @property
     def expert_layers(self) -> list[Experts]:
-        sublayers = (block.feed_forward for block in self.model.decoder.blocks)
-        return [sublayer for sublayer in sublayers if isinstance(sublayer, Experts)]
+        return [block.experts for block in self.model.decoder.blocks if block.experts is not None]
 
     def set_model(self, model: Model, weights: WeightTable) -> None:
         """One that `factory` has built. Graphs and loaded adapters go with the one before."""
@@ -101,16 +121,12 @@ class Runner:
 
     def allocate_cache(self, num_kv_blocks: int) -> None:
         """Take the memory of that many blocks of every layer, for all cache groups to share."""
-        declared = declare_cache_groups(self.model.decoder.blocks, self.model.max_length)
-        groups = split_groups(declared, num_kv_blocks, self.rows.block_size, self.token_budget)
+        layout = self.cache_layout
+        groups = split_groups(layout.groups, num_kv_blocks, self.rows.block_size, self.token_budget)
         self.cache_groups = groups
-        self.layer_caches = []  # the old one goes first: there may be no room for both
-        self.caches = []
-        self.caches = allocate_tensors(
-            self.kernels, groups, num_kv_blocks, self.cache_shape, self.cache_dtype, self.device
-        )
-        self.layer_caches = assign_layers(groups, self.caches)
-        self.rows.make_tables(groups)
+        self._set_caches([], [])  # the old ones go first: there may be no room for both
+        self._set_caches(*layout.allocate(groups, num_kv_blocks, self.device))
+        self.rows.make_tables(groups, has_states=bool(layout.state_shapes))
 
     def capture_graphs(self) -> None:
         """They hold the addresses of the cache and of the LoRA banks, so those come first."""
@@ -144,16 +160,25 @@ class Runner:
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Start the step. Calling the result waits for it."""
         with running_on(self.device):
-            hidden = self.forward(plan)
+            self._prepare(plan)
+            guesses = self._guess(plan.spans)
+            hidden = self._run_model(plan)
+            samples = self._sample(hidden, plan.spans, plan.masks)
+            if self._prediction is not None:
+                self._prediction.follow(
+                    self._embed, self.rows, plan.spans, self._batch(plan), hidden
+                )
             outputs = chain(
-                self._sample(hidden, plan.spans, plan.masks),
-                [self._prompt_logits(hidden, plan.spans)],
+                samples,
+                [guesses, self._prompt_logits(hidden, plan.spans)],
                 self._score_prompts(hidden, plan.spans),
             )
             wait_for_arrays = download(outputs, self.device, self.group)
 
         def wait() -> StepResult:
-            token_ids, scores, logits, candidates, prompt_logits, *scored = wait_for_arrays()
+            token_ids, scores, logits, candidates, guesses, prompt_logits, *scored = (
+                wait_for_arrays()
+            )
             prompt_scores = [np.concatenate(slices) for slices in zip(*scored, strict=True)]
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
@@ -162,6 +187,7 @@ class Runner:
                 logits[0] if logits else None,
                 np.concatenate(prompt_logits) if prompt_logits else None,
                 Candidates(*candidates) if candidates else None,
+                guesses[0] if guesses else None,
             )
 
         return wait
@@ -169,6 +195,21 @@ class Runner:
     def forward(self, plan: StepPlan) -> Tensor:
         """The hidden states of the plan's tokens, perhaps followed by padding."""
         self._prepare(plan)
+        return self._run_model(plan)
+
+    @property
+    def _embed(self) -> Layer:
+        assert isinstance(self.model, Predicting)
+        return self.model.embed.rows
+
+    def _set_caches(self, tensors: list[Pages], by_layer: list[LayerCache]) -> None:
+        num_layers = len(self.model.decoder.blocks)
+        self.caches = tensors
+        self.layer_caches = by_layer[:num_layers]
+        if self._prediction is not None:
+            self._prediction.caches = by_layer[num_layers:]
+
+    def _run_model(self, plan: StepPlan) -> Tensor:
         to_encode = [setup for setup in plan.setups if setup.encode]
         if self._encoder is not None and to_encode:
             self._encoder.encode(self.rows.encoder_batch(to_encode), self.layer_caches)
@@ -176,11 +217,14 @@ class Runner:
         if self.graphs is not None and not plan.slot_copies:
             shape = self.graphs.shape_for(plan.spans)
             if shape is not None:
-                return self.graphs.run(plan.spans, shape)
-        batch = self.rows.batch(plan.spans)
+                return self.graphs.run(plan, shape)
+        return self.model.forward(self._batch(plan), self.layer_caches)
+
+    def _batch(self, plan: StepPlan) -> Batch:
+        batch = self.rows.batch(plan.spans, snapshots=plan.snapshots)
         if plan.slot_copies:
             batch = replace(batch, copies=self.rows.copies(plan.spans, plan.slot_copies))
-        return self.model.forward(batch, self.layer_caches)
+        return batch
 
     def _prepare(self, plan: StepPlan) -> None:
         """Bring blocks, adapters and rows up to date."""
@@ -195,6 +239,20 @@ class Runner:
             self._sampler.set_row(setup)
             self._prompt_top_k[setup.row] = setup.request.params.prompt_logprobs or 0
             self._returns_logits[setup.row] = setup.request.params.return_logits
+
+    def _guess(self, spans: Spans) -> list[Tensor]:
+        if self._prediction is None or not spans.guesses.any():
+            return []
+
+        def choose(hidden: Tensor, rows: np.ndarray, positions: np.ndarray) -> None:
+            """With the noise that the model will get there, so that the two often agree."""
+            token_ids = self._sampler.sample(self.model.head(hidden), rows, positions, []).token_ids
+            self.group.broadcast(token_ids)
+            self.rows.token_ids[tuple(upload_indices(self.device, rows, positions))] = (
+                token_ids.int()
+            )
+
+        return [self._prediction.guess(self._embed, self.rows, spans, choose)]
 
     def _sample(self, hidden: Tensor, spans: Spans, masks: list[np.ndarray]) -> _Samples:
         if not spans.samples.any():

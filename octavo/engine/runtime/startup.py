@@ -3,19 +3,22 @@
 import os
 from collections.abc import Iterable
 from copy import copy
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.limits import Limits
-from octavo.engine.loading.checkpoint import StoredTensor
+from octavo.engine.loading.checkpoint import StoredTensor, open_checkpoint
 from octavo.engine.loading.loader import ModelFactory, open_weights
 from octavo.engine.loading.names import Naming
 from octavo.engine.loading.source import ModelSource
+from octavo.engine.loading.standard import standard_tensors
 from octavo.engine.models.description import ModelDescription
-from octavo.engine.models.interface import Model
+from octavo.engine.models.interface import Model, Predicting
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.adapter_slots import AdapterSlots
@@ -27,13 +30,17 @@ from octavo.engine.runtime.memory import (
     reserved_in_use,
     weight_bytes,
 )
+from octavo.engine.runtime.prediction import Prediction
 from octavo.engine.runtime.runner import Runner, running_on
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Kernels
 from octavo.kernels.packing import FP8, Encoding
 
+# A step of up to this many tokens spends most of its time reading the weights.
+FREE_TOKENS = {"cpu": 16, "cuda": 128}
 _TOKEN_BUDGETS = {"cpu": 512, "cuda": 8192}
+_MTP = Naming("mtp.", embedding="", unneeded=r"^(?!mtp\.)")
 
 
 def start_runner(
@@ -45,6 +52,8 @@ def start_runner(
         with running_on(device):
             reserved_before = reserved_in_use() if device.type == "cuda" else 0
             runner = _load(config, description, device, group)
+            if group.rank == 0:
+                runner.draft = _start_draft(config, description, runner)
             if group.size > 1:
                 group.on_abort = runner.free_graphs
             num_blocks = _warm_up(runner, config, reserved_before)
@@ -56,9 +65,15 @@ def start_runner(
         raise ConfigError(
             f"{config.model!r}{parts} and its KV cache do not fit on {device}: {error}"
         ) from None
+    return runner, limits_of(runner, config, description, num_blocks)
+
+
+def limits_of(
+    runner: Runner, config: EngineConfig, description: ModelDescription, num_blocks: int
+) -> Limits:
     generation = description.generation
     token_ids = range(runner.vocab_size)
-    return runner, Limits(
+    return Limits(
         vocab_size=runner.vocab_size,
         max_model_len=runner.model.max_length,
         max_logprobs=config.max_logprobs,
@@ -69,7 +84,7 @@ def start_runner(
         max_logits_bytes=config.max_logits_bytes,
         hidden_size=description.embedding_size,
         projections=runner.adapters.shapes(),
-        absent_projections=runner.adapters.absent(),
+        irregular_projections=runner.adapters.irregular(),
         max_lora_rank=config.max_lora_rank,
         max_lora_bytes=config.max_lora_bytes,
         sampling_defaults=generation.sampling_defaults,
@@ -78,6 +93,7 @@ def start_runner(
         suppressed_ids=[each for each in generation.suppressed_token_ids if each in token_ids],
         dtype=str(runner.dtype).removeprefix("torch."),
         num_parameters=runner.weights.count_parameters(),
+        num_states=runner.cache_layout.count_states(num_blocks),
     )
 
 
@@ -153,16 +169,62 @@ def _load(
         quantization=_encoding_at_load(config, description),
         expert_parallel=config.enable_expert_parallel,
     )
+    model, weights = factory.loaded(tensors)
     return Runner(
         factory,
-        *factory.loaded(tensors),
+        model,
+        weights,
         AdapterSlots(kernels, config.max_loras, config.max_lora_rank, config.enable_lora),
         vocab_size=model_config.vocab_size,
         num_rows=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],
         block_size=config.block_size,
         cache_dtype=FP8 if config.kv_cache_dtype == "fp8" else dtype,
+        has_state_per_row=config.num_kv_blocks is not None,
+        prediction=_load_prediction(config, description, factory, model),
     )
+
+
+def _load_prediction(
+    config: EngineConfig, description: ModelDescription, factory: ModelFactory[Any], model: Model
+) -> Prediction | None:
+    """Its weights are not the model's: trainers drop them, so no update would bring them."""
+    if config.speculation is None or config.speculation.method != "mtp":
+        return None
+    assert isinstance(model, Predicting)
+    tensors = None
+    if config.load_format != "dummy":
+        stored = open_checkpoint(description.source(config.model).base.weights())
+        if not any(name.startswith(_MTP.root) for name in stored):
+            raise ConfigError(
+                f"speculative_config has the method mtp, but {config.model!r} has no mtp.* weights"
+            )
+        tensors = standard_tensors(stored, _MTP, factory.schemes)
+    predictor, _ = replace(factory, build_model=model.predictor, naming=_MTP).loaded(tensors)
+    like = torch.empty(description.config.hidden_size, dtype=factory.dtype, device=factory.device)
+    return Prediction(
+        predictor, config.speculation.num_speculative_tokens, config.max_num_seqs, like
+    )
+
+
+def _start_draft(
+    config: EngineConfig, description: ModelDescription, target: Runner
+) -> Runner | None:
+    """With graphs but hardly any cache, so that the rest of its memory is there to be measured."""
+    options = config.for_draft()
+    if options is None or description.draft is None:
+        return None
+    max_length = target.model.max_length
+    trained = getattr(description.draft.config, "max_position_embeddings", max_length)
+    options = replace(
+        options,
+        dtype=str(target.dtype),
+        max_model_len=min(max_length, trained),
+        max_num_seqs=min(config.max_num_seqs, FREE_TOKENS[target.device.type] // 2),
+    )
+    draft = _load(options, description.draft, target.device, Group())
+    _warm_up(draft, replace(options, num_kv_blocks=1), reserved_before=0)
+    return draft
 
 
 def _encoding_at_load(config: EngineConfig, description: ModelDescription) -> Encoding | None:
@@ -190,6 +252,10 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
         num_blocks = count_kv_blocks(runner, config, reserved_before, with_graphs)
     runner.allocate_cache(num_blocks)
     prepare_graphs(runner, config)
+    if runner.draft is not None:
+        runner.draft.drop_graphs()
+        runner.draft.allocate_cache(num_blocks)
+        prepare_graphs(runner.draft, config)
     if with_graphs:
         warmup.check_graphs(runner)
     if not on_gpu:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from octavo.engine.errors import ConfigError
+from octavo.engine.layers.attention import SelfAttention
 from octavo.engine.request import Request
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.shared_prefixes import MIN_SPANS
@@ -48,8 +49,7 @@ def run_largest_steps(runner: Runner, max_logprobs: int) -> None:
 
 
 def check_kernels(runner: Runner, batch_invariant: bool) -> None:
-    setup = conformance.Setup(runner.model.heads, runner.cache_shape, runner.dtype, runner.device)
-    for case in _cases_of(runner, batch_invariant):
+    for case, setup in _checks_of(runner, batch_invariant):
         try:
             conformance.check(case, runner.kernels, setup)
         except torch.OutOfMemoryError:
@@ -61,12 +61,30 @@ def check_kernels(runner: Runner, batch_invariant: bool) -> None:
             ) from error
 
 
+def _checks_of(runner: Runner, batch_invariant: bool) -> list[tuple[str, conformance.Setup]]:
+    """Attention is checked in each shape that a layer has."""
+    layout = runner.cache_layout
+    first, *others = dict.fromkeys(layout.kv_shapes.values())
+    setup = conformance.Setup(runner.model.heads, first, runner.dtype, runner.device)
+    for shape in set(layout.state_shapes.values()):
+        setup = replace(setup, state=shape)
+    cases = _cases_of(runner, batch_invariant)
+    attention = [case for case in cases if case.startswith("attention")]
+    checks = [(case, setup) for case in cases]
+    return checks + [(case, replace(setup, shape=shape)) for shape in others for case in attention]
+
+
 def _cases_of(runner: Runner, batch_invariant: bool) -> list[str]:
     cases = list(conformance.ESSENTIAL_CASES)
     if batch_invariant:
         cases += conformance.INVARIANT_CASES
     if runner.expert_layers:
         cases += conformance.EXPERT_CASES
+    if runner.cache_layout.state_shapes:
+        cases += conformance.RECURRENT_CASES
+    mixers = (block.attention for block in runner.blocks)
+    if any(isinstance(each, SelfAttention) and each.spec.sinks is not None for each in mixers):
+        cases += conformance.SINK_CASES
     if runner.cache_dtype != runner.dtype:
         cases += conformance.FP8_CACHE_CASES
     for encoding in sorted(runner.weights.encodings()):

@@ -1,6 +1,7 @@
 """One step's plan, from its first span until its result is retired."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +11,16 @@ from octavo.engine.cache.allocation import Allocation
 from octavo.engine.cache.manager import CacheManager
 from octavo.engine.scheduling.prompt_scoring import PromptScoring
 from octavo.engine.scheduling.sequence import Sequence
-from octavo.engine.step import MAX_DRAFTED_PER_STEP, RowSetup, Span, Spans, StepPlan, TableUpdate
+from octavo.engine.scheduling.snapshots import take_snapshots
+from octavo.engine.step import (
+    MAX_DRAFTED_PER_STEP,
+    TO_GUESS,
+    RowSetup,
+    Span,
+    Spans,
+    StepPlan,
+    TableUpdate,
+)
 
 
 class PlannedSpan(NamedTuple):
@@ -24,12 +34,13 @@ class PlannedSpan(NamedTuple):
 
 
 class PlanBuilder:
-    def __init__(self, cache: CacheManager, budget: int) -> None:
+    def __init__(self, cache: CacheManager, budget: int, waiting: Iterable[Sequence]) -> None:
         self.budget = budget
         # The decode fast path: one token each, in a block that they have. Their spans come first.
         self.decodes: list[Sequence] = []
         self.planned: list[PlannedSpan] = []
         self._cache = cache
+        self._waiting = waiting
         self._draft_budget = MAX_DRAFTED_PER_STEP
         self._setups: list[RowSetup] = []
         self._table_updates: list[TableUpdate] = []
@@ -50,28 +61,37 @@ class PlanBuilder:
         end = start + length
         reaches_end = end == sequence.length
         draft: list[int] = []
-        if reaches_end and sequence.drafter is not None:
+        if reaches_end and (sequence.drafter is not None or sequence.guess):
             draft = self._propose_draft(sequence, allocation, end, self.budget - length - reserved)
         if reaches_end and sequence.guide is not None:
             masks = sequence.guide.masks(draft)
             self._masks.append(masks)
             del draft[len(masks) - 1 :]  # from the first token that the grammar forbids
         for position, token_id in enumerate(draft, end):
-            self._new_tokens.append((allocation.row, position, token_id))
+            if token_id != TO_GUESS:
+                self._new_tokens.append((allocation.row, position, token_id))
         self._draft_budget -= len(draft)
         self.budget -= length + len(draft)
 
         scoring = sequence.scoring
-        span = _start_span(sequence, allocation, end, reaches_end, len(draft))
-        self._table_updates += self._cache.grow(allocation, span.end)
+        start_state = allocation.state
+        self._table_updates += self._cache.grow(allocation, end + len(draft))
+        allocation.num_drafted = len(draft)
+        span = _start_span(sequence, range(start, end), start_state, reaches_end, draft)
         scores = None if scoring is None else scoring.scores
         self._cache.prefixes.publish(allocation, scores)
         if start < sequence.tokens.prompt_length <= end:
             self._cache.prefixes.publish_partial(allocation, scores)
+        states = self._cache.states
+        if states is not None and self._cache.prefixes.accepts(allocation):
+            known = range(start, min(end, len(sequence.tokens.ids)))
+            take_snapshots(states, sequence, known, self._waiting, self._cache.block_size)
         self.planned.append(PlannedSpan(sequence, span, reaches_end, draft, scoring))
         if reaches_end:
             sequence.scoring = None
-            if not (sequence.drafter or sequence.guide or sequence.search):
+            sequence.guess = []
+            owns_state = states is None or states.pool.is_private(allocation.state)
+            if owns_state and not (draft or sequence.drafter or sequence.guide or sequence.search):
                 block_size = self._cache.block_size
                 end_of_block = math.ceil(end / block_size) * block_size
                 allocation.fast_path_end = min(end_of_block, sequence.stop_rule.max_length - 2)
@@ -79,11 +99,13 @@ class PlanBuilder:
     def finish(self) -> StepPlan:
         rows = []
         positions = []
+        states = []
         for sequence in self.decodes:
             allocation = sequence.allocation
             assert allocation is not None
             rows.append(allocation.row)
             positions.append(allocation.num_computed)
+            states.append(allocation.state)
             allocation.num_computed += 1
             in_flight = sequence.in_flight
             in_flight.num_spans += 1
@@ -91,12 +113,13 @@ class PlanBuilder:
         spans = Spans.of([planned.span for planned in self.planned])
         copies = self._cache.take_copies()
         return StepPlan(
-            spans=spans.after_decodes(rows, positions),
+            spans=spans.after_decodes(rows, positions, states),
             setups=self._setups,
             table_updates=self._table_updates,
             new_tokens=self._new_tokens,
             masks=self._masks,
             slot_copies=copies.slots,
+            snapshots=[] if self._cache.states is None else self._cache.states.end_step(),
             block_copies=copies.blocks,
             adapters=self._cache.lora_slots.take_loads(),
         )
@@ -141,10 +164,14 @@ def _row_setup(sequence: Sequence, allocation: Allocation) -> RowSetup:
 
 
 def _start_span(
-    sequence: Sequence, allocation: Allocation, end: int, reaches_end: bool, num_drafted: int
+    sequence: Sequence, positions: range, start_state: int, reaches_end: bool, draft: list[int]
 ) -> Span:
-    """The span up to `end` and through the draft, which now counts as in flight."""
-    start = allocation.num_computed
+    """The span of these positions and the draft, which now counts as in flight."""
+    allocation = sequence.allocation
+    assert allocation is not None
+    start = positions.start
+    end = positions.stop
+    num_drafted = len(draft)
     num_samples = num_drafted
     may_generate = sequence.tokens.prompt_length <= end < sequence.stop_rule.max_length
     if reaches_end and may_generate:
@@ -170,4 +197,7 @@ def _start_span(
         score_until,
         returns_logits,
         num_samples,
+        draft.count(TO_GUESS),
+        start_state,
+        allocation.state,
     )

@@ -17,6 +17,7 @@ class RequestQueue:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.num_preemptions = 0
+        self.deferred: list[Sequence] = []  # out of line until the step is planned
         self._cache = cache
         self._free_rows = list(reversed(range(num_rows)))
         self._reserved_rows: dict[Sequence, int] = {}  # for the forks that it will soon make
@@ -32,11 +33,11 @@ class RequestQueue:
         return None
 
     def admit(self, sequence: Sequence, encoder_budget: float) -> Allocation | None:
-        """None if the sequence must go on waiting."""
+        """None if the sequence must go on waiting. If only for a step, it is `deferred`."""
         # A preempted sequence is set up from its tokens, so they must all have arrived.
         if sequence.in_flight.num_spans:
             return None
-        spare_rows = len(self._free_rows) - sum(self._reserved_rows.values())
+        spare_rows = len(self._free_rows) - sum(self._reserved_rows.values()) - len(self.deferred)
         if self.running and spare_rows <= sequence.num_forks_due:
             return None
         allocation = self._allocate(sequence, encoder_budget)
@@ -46,6 +47,10 @@ class RequestQueue:
             if sequence.num_forks_due:
                 self._reserved_rows[sequence] = sequence.num_forks_due
         return allocation
+
+    def recall_deferred(self) -> None:
+        while self.deferred:
+            self.wait_in_front(self.deferred.pop())
 
     def fork(self, parent: Sequence) -> Sequence:
         """A clone that shares the parent's blocks. If there is no room, it waits first in line."""
@@ -67,6 +72,8 @@ class RequestQueue:
 
     def preempt_youngest(self) -> Sequence:
         youngest = next(reversed(self.running))
+        if self._cache.states is not None and youngest.allocation is not None:
+            self._cache.keep(youngest.allocation)  # or its blocks would be of no use to it
         self.remove(youngest)
         if not youngest.awaits_siblings:  # or else it queues when its search gives it a token
             self.wait_in_front(youngest)
@@ -97,12 +104,17 @@ class RequestQueue:
             num_reusable = min(num_reusable, scoring.num_reusable)
             # The first unscored token gets its score from the position before it.
             rerun_from = min(rerun_from, max(scoring.num_reusable - 1, 0))
+        hit = self._cache.find(tokens, rerun_from)
+        if not self._cache.is_ready(hit):
+            del self.waiting[sequence]
+            self.deferred.append(sequence)
+            return None
         allocation = self._cache.admit(
             tokens,
+            hit,
             row=self._free_rows[-1],
             adapter=sequence.request.adapter,
             length=sequence.length,
-            rerun_from=rerun_from,
             encoder_budget=encoder_budget,
         )
         if allocation is None:
@@ -113,6 +125,8 @@ class RequestQueue:
         if sequence.num_cached_tokens is None:
             if tokens.encoder_length:  # that is what users call the prompt
                 sequence.num_cached_tokens = tokens.encoder_length - allocation.num_to_encode
+            elif self._cache.states is not None:  # cached KV beyond a snapshot saves nothing
+                sequence.num_cached_tokens = hit.start
             else:
                 sequence.num_cached_tokens = min(allocation.write_from, num_reusable)
         return allocation

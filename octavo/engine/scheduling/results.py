@@ -46,6 +46,12 @@ class ResultReader:
             candidates = Candidates(*fields)
         return Choice(token_id, scores, logits, candidates)
 
+    def guesses(self, count: int) -> list[int]:
+        assert self._result.guesses is not None
+        first = self._take_rows("guesses", count)
+        token_ids: list[int] = self._result.guesses[first : first + count].tolist()
+        return token_ids
+
     def prompt_scores(self, count: int, top_k: int) -> TokenScores:
         assert self._result.prompt_scores is not None
         first = self._take_rows("prompt_scores", count)

@@ -4,9 +4,8 @@ There are no phases. Each step gives each sequence a span that closes the gap be
 its computed tokens, so chunked prefill, cache hits, decoding and drafts are the same case.
 """
 
-import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,7 @@ from octavo.engine.cache.manager import CacheManager
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
+from octavo.engine.scheduling.batching import fill_step
 from octavo.engine.scheduling.beams import BeamSearch
 from octavo.engine.scheduling.planning import PlanBuilder, PlannedSpan
 from octavo.engine.scheduling.prompt_scoring import PromptScoring
@@ -51,6 +51,7 @@ class Scheduler:
         prompt_lookup_tokens: int = 0,
     ) -> None:
         self._limits = limits
+        self._max_num_seqs = max_num_seqs
         self._token_budget = token_budget
         self._lookup_tokens = prompt_lookup_tokens
         self._cache = CacheManager(
@@ -65,6 +66,15 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._requests or self._in_flight)
+
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._queue.running
+
+    @property
+    def batch_size(self) -> int:
+        """The sequences that run, or soon will."""
+        return min(len(self._queue.running) + len(self._queue.waiting), self._max_num_seqs)
 
     def stats(self) -> Stats:
         return Stats(
@@ -121,25 +131,16 @@ class Scheduler:
             self.add(search.request, search.first_guide)
         while self._queue.running:
             self._queue.preempt_youngest()
-        self._cache.prefixes.reset()
+        self._cache.reset()
         self._cache.lora_slots.clear()
 
     def reset_prefix_cache(self) -> None:
         """No later request reuses KV or scores that depend on anything planned before now."""
-        self._cache.prefixes.reset()
+        self._cache.reset()
 
     def plan(self) -> StepPlan | None:
-        """Running sequences first, oldest first; then waiting ones, in order of arrival."""
-        queue = self._queue
-        step = PlanBuilder(self._cache, self._token_budget)
-        preemptions_before = queue.num_preemptions
-        self._plan_running(step)
-        if queue.num_preemptions == preemptions_before:
-            self._admit_waiting(step)
-        # All that run may be waiting for siblings, which in turn wait for their rows or blocks.
-        while step.is_empty and not self._in_flight and queue.running:
-            queue.preempt_youngest()
-            self._admit_waiting(step)
+        step = PlanBuilder(self._cache, self._token_budget, self._queue.waiting)
+        fill_step(step, self._queue, self._cache, is_alone=not self._in_flight)
         if step.is_empty:
             return None
         self._in_flight.append(step)
@@ -155,45 +156,6 @@ class Scheduler:
         for planned in step.planned:
             deltas += self._retire_span(planned, token_ids, reader)
         return deltas
-
-    def _plan_running(self, step: PlanBuilder) -> None:
-        running = list(self._queue.running)
-        for place, sequence in enumerate(running, 1):
-            allocation = sequence.allocation
-            # Preemption takes the youngest, so if this one has lost its blocks, so have the rest.
-            if allocation is None or step.budget <= 0:
-                return
-            if allocation.num_computed < allocation.fast_path_end:
-                step.decodes.append(sequence)
-                step.budget -= 1
-                continue
-            length = min(sequence.num_uncomputed, step.budget)
-            if length > 0 and sequence.is_ready and self._make_room(sequence, length):
-                step.add(sequence, length, reserved=len(running) - place)
-
-    def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempt the youngest until `length` more tokens fit. False if that reached this one."""
-        allocation = sequence.allocation
-        assert allocation is not None
-        while not self._cache.can_grow(allocation, allocation.num_computed + length):
-            if self._queue.preempt_youngest() is sequence:
-                return False
-        return True
-
-    def _admit_waiting(self, step: PlanBuilder) -> None:
-        # An encoder's input cannot be chunked, so the first admission of a step may overdraw.
-        encoder_budget = math.inf
-        while step.budget > 0:
-            sequence = self._queue.next_waiting()
-            if sequence is None:
-                return
-            allocation = self._queue.admit(sequence, encoder_budget)
-            if allocation is None:
-                return
-            step.budget -= allocation.num_to_encode
-            length = min(sequence.num_uncomputed, max(step.budget, 1))
-            step.add(sequence, length, reserved=0)
-            encoder_budget = step.budget
 
     def _retire_decodes(
         self, decodes: list[Sequence], token_ids: Iterator[int], reader: ResultReader
@@ -224,6 +186,8 @@ class Scheduler:
         sequence.in_flight.num_tokens -= span.samples
         if scoring is not None:  # even if the sequence has ended: others may share its scores
             scoring.read(span, reader)
+        if span.guesses:
+            draft = reader.guesses(span.guesses)
         params = sequence.request.params
         num_candidates = sequence.num_candidates
         choices = [
@@ -263,7 +227,7 @@ class Scheduler:
         if sequence.allocation is not None:
             self._cache.prefixes.publish(sequence.allocation)
             if deltas[-1].finish_reason:  # a conversation's next turn begins with all of it
-                self._cache.prefixes.publish_partial(sequence.allocation)
+                self._cache.keep(sequence.allocation)
         if deltas[-1].finish_reason:
             self._finish(sequence)
         return deltas

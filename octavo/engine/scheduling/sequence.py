@@ -47,8 +47,9 @@ class Sequence:
     scoring: PromptScoring | None = None  # until the end of the prompt is planned
     search: Search | None = None
     drafter: Drafter | None = None
+    guess: list[int] = field(default_factory=list)  # a model's draft, for the next span alone
+    guessed_at: int = 0  # its length when a model last drafted for it
     guide: Guide | None = None
-
     num_cached_tokens: int | None = None  # as found at the first admission
     finished: bool = False
 
@@ -89,12 +90,16 @@ class Sequence:
         return (self.request.params.beam_width or 1) - 1
 
     def propose_draft(self, most: int) -> list[int]:
-        if self.drafter is None or self.in_flight.num_tokens:
+        if self.in_flight.num_tokens:
             return []
         if self.scoring is not None and self.scoring.logits is not None:
             return []  # the span would return the draft's logits as the prompt's
         most = min(most, self.stop_rule.max_length - len(self.tokens.ids) - 1)
-        return self.drafter.propose(self.tokens.ids, most) if most > 0 else []
+        if most <= 0:
+            return []
+        if self.guess or self.drafter is None:
+            return self.guess[:most]
+        return self.drafter.propose(self.tokens.ids, most)
 
     def verify(self, choices: list[Choice], draft: list[int]) -> list[Delta]:
         """Take sampled tokens for as long as the draft tokens before them were right."""
@@ -112,9 +117,8 @@ class Sequence:
         self.in_flight.awaits_host = False
         if draft:
             deltas[0].num_drafted = len(draft)
-            if self.allocation is not None:  # the KV of rejected tokens will be overwritten
-                last = len(self.tokens.ids) - 1
-                self.allocation.num_computed = min(self.allocation.num_computed, last)
+            if self.allocation is not None:
+                self.allocation.settle_draft()
         return deltas
 
     def assign(self, token_id: int) -> None:

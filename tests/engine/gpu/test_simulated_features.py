@@ -10,8 +10,9 @@ from octavo import SamplingParams
 from octavo.engine.runtime import logit_edits, warmup
 from octavo.engine.runtime.runner import running_on
 from tests.support import oracle, peft_oracle
+from tests.support.mtp import Mtp
 from tests.support.simulated_engine import SimulatedLLM, needs_interpreter
-from tests.support.tiny_models import EXPERT_FAMILIES, VOCAB_SIZE, random_prompts
+from tests.support.tiny_models import EXPERT_FAMILIES, HYBRID_FAMILIES, VOCAB_SIZE, random_prompts
 
 pytestmark = [pytest.mark.slow, needs_interpreter]
 
@@ -144,6 +145,49 @@ def test_a_window_that_frees_its_blocks(tiny):
 def test_experts_and_granite_run_inside_graphs(tiny, model):
     simulated = SimulatedLLM(tiny(model), max_num_seqs=2, max_num_batched_tokens=4)
     counts = simulated.check(lambda llm: generate(llm, random_prompts(3, 1), {"max_tokens": 2}))
+    assert counts.launches["graph"] == counts.event_waits
+
+
+@pytest.mark.parametrize("model", HYBRID_FAMILIES)
+def test_hybrids_from_the_cache_in_small_steps_and_preempted(tiny, model):
+    [prompt] = random_prompts(11)
+
+    def work(llm):
+        outputs = generate(llm, [prompt, prompt[:8] + prompt[:3]], {"max_tokens": 4})
+        assert outputs[1].num_cached_tokens == 8
+        assert llm._engine.scheduler.stats().num_preemptions > 0
+        for output in outputs:
+            oracle.assert_logprobs_match(tiny(model), output, tolerance=2e-4)
+        return outputs
+
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "num_kv_blocks": 4}
+    counts = SimulatedLLM(tiny(model), **options).check(work)
+    assert counts.launches["graph"] == counts.event_waits
+
+
+def test_recurrent_states_under_beams_drafts_and_mtp(tiny, tmp_path):
+    folder = Mtp(tiny("qwen3.5")).save_beside(tiny("qwen3.5"), tmp_path / "model")
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 4}
+    simulated = SimulatedLLM(folder, speculative_config={"method": "mtp"}, **options)
+
+    def work(llm):
+        [searched] = generate(llm, random_prompts(2), {"n": 2, "beam_width": 2})
+        [guessed] = generate(llm, random_prompts(2), {"temperature": 6, "max_tokens": 7})
+        assert guessed.outputs[0].num_accepted_tokens > 0
+        return [searched, guessed]
+
+    simulated.check(work)
+
+
+def test_a_draft_model_runs_inside_its_own_graphs(tiny):
+    def work(llm):
+        outputs = generate(llm, random_prompts(2), {"max_tokens": 6})
+        assert outputs[0].outputs[0].num_accepted_tokens > 0
+        return outputs
+
+    config = {"model": tiny("llama"), "num_speculative_tokens": 2}
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 4}
+    counts = SimulatedLLM(tiny("llama"), speculative_config=config, **options).check(work)
     assert counts.launches["graph"] == counts.event_waits
 
 

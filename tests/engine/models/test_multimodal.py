@@ -1,5 +1,7 @@
 """The text model of a checkpoint that also sees images."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import transformers
@@ -21,14 +23,41 @@ VISION = {
 }
 
 
+TOWERS = {
+    "mistral3": {"vision_config": VISION | {"model_type": "pixtral"}},
+    "qwen3_5": {
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 48,
+            "num_position_embeddings": 4,
+        }
+    },
+    "gemma4": {
+        "vision_config": VISION
+        | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+        "audio_config": {
+            "hidden_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "output_proj_dims": 16,
+        },
+    },
+}
+
+
 def save_multimodal(kind, text_folder, folder, is_tied, **options):
     text_config = transformers.AutoConfig.from_pretrained(text_folder).to_dict()
-    text_config |= {"architectures": None, "final_logit_softcapping": None}
-    vision = VISION | ({"model_type": "pixtral"} if kind == "mistral3" else {})
+    text_config |= {"architectures": None, "final_logit_softcapping": None, "pad_token_id": 0}
+    towers = {"vision_config": VISION} | TOWERS.get(kind.removesuffix("_moe"), {})
     config = transformers.AutoConfig.for_model(
-        kind, text_config=text_config, vision_config=vision, tie_word_embeddings=is_tied
+        kind, text_config=text_config, tie_word_embeddings=is_tied, **deepcopy(towers)
     )
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, experts_implementation="eager"
+    ).eval()
     torch.manual_seed(0)
     for parameter in model.parameters():
         parameter.data.normal_(float(parameter.ndim == 1), 0.2)
@@ -47,7 +76,15 @@ def assert_matches(llm, model, **options):
 @pytest.mark.parametrize("save_original_format", [True, False])
 @pytest.mark.parametrize(
     ("kind", "text", "is_tied"),
-    [("gemma3", "gemma3", True), ("mistral3", "mistral", False), ("mistral3", "ministral3", True)],
+    [
+        ("gemma3", "gemma3", True),
+        ("mistral3", "mistral", False),
+        ("mistral3", "ministral3", True),
+        ("qwen3_5", "qwen3.5", True),
+        ("qwen3_5_moe", "qwen3.5-moe", False),
+        ("gemma4", "gemma4", True),
+        ("gemma4", "gemma4-moe", True),
+    ],
 )
 def test_the_text_model_matches_transformers(
     tiny, tmp_path, kind, text, is_tied, save_original_format

@@ -17,6 +17,7 @@ from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Scheduler
+from octavo.engine.scheduling.speculation import Speculation
 from octavo.engine.step import NULL_BLOCK
 from octavo.text.streams import coalesce
 from tests.support.fake_runner import (
@@ -98,7 +99,12 @@ WINDOWED = st.one_of(
 
 
 @pytest.mark.parametrize(
-    "layouts", [FULL, pytest.param(WINDOWED, marks=pytest.mark.slow)], ids=["full", "windowed"]
+    ("layouts", "states"),
+    [
+        pytest.param(FULL, st.just(0), id="full"),
+        pytest.param(WINDOWED, st.just(0), id="windowed", marks=pytest.mark.slow),
+        pytest.param(FULL | FULL | WINDOWED, st.integers(2, 16), id="recurrent"),
+    ],
 )
 @settings(max_examples=400)
 @given(
@@ -112,12 +118,14 @@ WINDOWED = st.one_of(
     caching=st.sampled_from([True, True, False]),
     has_encoder=st.booleans(),
     context=st.sampled_from([7, 8, 20, 20]),
+    num_guesses=st.sampled_from([0, 0, 3]),
     options=st.fixed_dictionaries(
         {"max_loras": st.integers(1, 2), "prompt_lookup_tokens": st.sampled_from([0, 0, 3])}
     ),
 )
 def test_every_sample_gets_its_own_result(
     layouts,
+    states,
     actions,
     data,
     block_size,
@@ -128,6 +136,7 @@ def test_every_sample_gets_its_own_result(
     caching,
     has_encoder,
     context,
+    num_guesses,
     options,
 ):
     layers = data.draw(layouts)
@@ -148,6 +157,7 @@ def test_every_sample_gets_its_own_result(
         hidden_size=1,
         projections={"any": []},
         cache_groups=split_groups(declared, num_kv_blocks, block_size, budget),
+        num_states=data.draw(states),
     )
     scheduler = Scheduler(
         limits, max_num_seqs=max_num_seqs, token_budget=budget, prefix_caching=caching, **options
@@ -158,7 +168,18 @@ def test_every_sample_gets_its_own_result(
     aborted = set()
     received = defaultdict(list)
 
+    speculation = Speculation(num_guesses, free_tokens=16, guesser=None)
+
+    def retire():
+        for delta in scheduler.retire(in_flight.popleft()):
+            assert (delta.request_id, delta.index) not in aborted
+            received[delta.request_id].append(delta)
+
     def step():
+        if speculation.is_due(scheduler.running, scheduler.batch_size):
+            while in_flight:
+                retire()
+            speculation.guess(scheduler.running, scheduler.batch_size)
         plan = scheduler.plan()
         if plan is not None:
             assert (plan.spans.ends - plan.spans.starts).sum() <= budget
@@ -167,9 +188,7 @@ def test_every_sample_gets_its_own_result(
             for row in plan.spans.rows:
                 check_windows(limits, runner.rows[row].tables, budget)
         if in_flight and (plan is None or len(in_flight) == depth):
-            for delta in scheduler.retire(in_flight.popleft()):
-                assert (delta.request_id, delta.index) not in aborted
-                received[delta.request_id].append(delta)
+            retire()
 
     for action in actions:
         match action:

@@ -26,7 +26,9 @@ from octavo.engine.loading.formats.schemes import Layout, Scheme
 from octavo.engine.loading.views import read_whole
 from octavo.kernels.packing import BITS, FP8
 
-_QUANTIZED_PART = re.compile(r"(.+)\.(qweight|weight_packed|weight_scale|weight_scale_inv)")
+_QUANTIZED_PART = re.compile(
+    r"(.+)\.(qweight|weight_packed|weight_scale|weight_scale_inv|weight_blocks)"
+)
 # Activations and KV are never scaled, so what calibration found for them is not needed.
 _CALIBRATION = re.compile(
     r"(\.(input|input_global|output|kv|[qkv]|prob)|activation)_(scale|zero_point)$"
@@ -85,6 +87,11 @@ class _Weight:
         """Stored as [G, N]."""
         stored = self._parts.take(part, FLOATS, self.num_groups, self._shape[0])
         return transposed(plane_of(stored)), stored.dtype
+
+    def powers_of_two(self, part: str) -> tuple[Plane, torch.dtype]:
+        """Stored as biased exponents."""
+        exponents, _ = self.per_block(part, torch.uint8)
+        return converted(exponents, lambda x: torch.exp2(x.float() - 127)), torch.bfloat16
 
     def finish(
         self,
@@ -183,14 +190,21 @@ def _fp4(parts: Parts, scheme: Scheme) -> QuantizedTensor:
     weight = _Weight(parts, scheme, stored.shape[0], 2 * stored.shape[1])
     codes = unpacked(plane_of(stored), 4, word_bits=8)
     if scheme.layout == "mxfp4":
-        exponents, _ = weight.per_block("weight_scale", torch.uint8)
-        powers = converted(exponents, lambda x: torch.exp2(x.float() - 127))
-        return weight.finish(codes, (powers, torch.bfloat16))
+        return weight.finish(codes, weight.powers_of_two("weight_scale"))
     part = "weight_scale_2" if scheme.layout == "modelopt" else "weight_global_scale"
     stored_scale = read_whole(parts.take(part, FLOATS, 1, squeezed=True)).float()
     global_scale = stored_scale if scheme.layout == "modelopt" else 1 / stored_scale
     scales = weight.per_block("weight_scale", FP8)
     return weight.finish(codes, scales, global_scale=global_scale.item())
+
+
+def _mxfp4_blocks(parts: Parts, scheme: Scheme) -> QuantizedTensor:
+    """gpt-oss's MXFP4, whose codes are [N, G, 16]."""
+    outputs, num_groups = parts.matrix("weight_scales", torch.uint8).shape
+    stored = parts.take("weight_blocks", [torch.uint8], outputs, num_groups, 16)
+    weight = _Weight(parts, scheme, outputs, 32 * num_groups)
+    codes = unpacked(lambda rows, columns: stored[rows,].flatten(1)[:, columns], 4, word_bits=8)
+    return weight.finish(codes, weight.powers_of_two("weight_scales"))
 
 
 def _unsigned(signed: Tensor) -> Tensor:
@@ -204,6 +218,7 @@ _READERS: dict[Layout, Callable[[Parts, Scheme], QuantizedTensor]] = {
     "gptq": _gptq,
     "gptq_v2": _gptq,
     "mxfp4": _fp4,
+    "mxfp4_blocks": _mxfp4_blocks,
     "nvfp4": _fp4,
     "modelopt": _fp4,
 }

@@ -8,7 +8,9 @@ from octavo.engine.errors import ConfigError
 if TYPE_CHECKING:
     from octavo.kernels.packing import Encoding
 
-Layout = Literal["bytes", "packed", "awq", "gptq", "gptq_v2", "mxfp4", "nvfp4", "modelopt"]
+Layout = Literal[
+    "bytes", "packed", "awq", "gptq", "gptq_v2", "mxfp4", "mxfp4_blocks", "nvfp4", "modelopt"
+]
 Settings = Mapping[str, Any]
 
 WHOLE = 0  # as a side of a block
@@ -151,4 +153,5 @@ _METHODS: dict[str, Callable[[Settings], list[Scheme]]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": lambda _: [Scheme("mxfp4_blocks", "fp4", (1, 32))],
 }

@@ -1,0 +1,83 @@
+"""A small model that drafts for the engine's. It has a scheduler and a prefix cache of its own.
+
+Each round is a request for a few more tokens, which finds the last round's KV in that cache. So any
+family can draft, and a sequence costs the draft model nothing while nobody drafts for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
+
+from octavo.engine.errors import InvalidRequestError
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
+from octavo.engine.runtime.runner import Runner
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.scheduling.scheduler import Scheduler
+from octavo.engine.scheduling.sequence import Sequence
+from octavo.engine.step import StepResult
+
+
+class DraftModel:
+    def __init__(self, runner: Runner, limits: Limits, target_vocab_size: int) -> None:
+        self._runner = runner
+        self._vocab_size = target_vocab_size
+        self._scheduler = Scheduler(
+            limits,
+            max_num_seqs=runner.rows.count,
+            token_budget=runner.token_budget,
+            prefix_caching=True,
+        )
+
+    def reset_prefix_cache(self) -> None:
+        self._scheduler.reset_prefix_cache()
+
+    def guess(self, sequences: list[Sequence], count: int) -> list[list[int]]:
+        """A `Guesser`. A long prompt takes several rounds, so that it holds up nobody for long."""
+        scheduler = self._scheduler
+        names = [str(number) for number in range(len(sequences))]
+        for name, sequence in zip(names, sequences, strict=True):
+            with suppress(InvalidRequestError):  # it is beyond this model's length or vocabulary
+                scheduler.add(_continuation(name, sequence, count))
+
+        launched: list[Callable[[], StepResult]] = []
+        while len(launched) <= count and (plan := scheduler.plan()) is not None:
+            launched.append(self._runner.launch(plan))
+        guesses: dict[str, list[int]] = defaultdict(list)
+        for wait_for_result in launched:
+            for delta in scheduler.retire(wait_for_result()):
+                guesses[delta.request_id] += delta.token_ids
+        for name in names:
+            scheduler.abort(name)
+        return [list(takewhile(self._vocab_size.__gt__, guesses[name])) for name in names]
+
+
+def _continuation(name: str, sequence: Sequence, count: int) -> Request:
+    """With the same cutoffs, penalties and noise, the two models often sample the same token."""
+    request = sequence.request
+    tokens = sequence.tokens
+    wanted = request.params
+    count = min(count, sequence.stop_rule.max_length - len(tokens.ids) - 1)
+    params = SamplingParams(
+        temperature=wanted.temperature,
+        top_k=wanted.top_k,
+        top_p=wanted.top_p,
+        min_p=wanted.min_p,
+        repetition_penalty=wanted.repetition_penalty,
+        frequency_penalty=wanted.frequency_penalty,
+        presence_penalty=wanted.presence_penalty,
+        logit_bias=wanted.logit_bias,
+        max_tokens=tokens.num_generated + count,
+        ignore_eos=True,
+    )
+    return Request(
+        name,
+        request.prompt_token_ids,
+        params,
+        request.seed + sequence.index,
+        request.encoder_token_ids,
+        request.bad_word_ids,
+        request.cache_salt,
+        resumed={0: tokens.ids[tokens.prompt_length :]},
+    )

@@ -154,8 +154,8 @@ def _fetch(model: "ModelConfig") -> _Fetched:
     """Download the model once for all replicas."""
     from octavo.calls.lora import load_adapter
     from octavo.engine.models.description import describe
+    from octavo.engine.runtime.assembly import stored_weights
     from octavo.engine.runtime.memory import weight_bytes
-    from octavo.engine.runtime.startup import stored_weights
     from octavo.text.tokenizer import load_tokenizer
 
     for name, path in model.lora_modules.items():

@@ -28,7 +28,7 @@ from octavo.engine.ranks.commands import execute_on_rank
 from octavo.engine.ranks.workers import WorkerRanks
 from octavo.engine.request import Delta
 from octavo.engine.runtime.residency import Residency
-from octavo.engine.runtime.startup import FREE_TOKENS, limits_of, start_runner
+from octavo.engine.runtime.startup import limits_of, start_runner
 from octavo.engine.scheduling.scheduler import Scheduler
 from octavo.engine.scheduling.speculation import Speculation
 from octavo.engine.step import StepResult
@@ -175,7 +175,7 @@ class Engine:
             limits = limits_of(runner, self._config, self._description.draft, num_blocks)
             self._draft = DraftModel(runner, limits, self.limits.vocab_size)
         guesser = None if self._draft is None else self._draft.guess
-        self._speculation = Speculation(most_tokens, FREE_TOKENS[self.runner.device.type], guesser)
+        self._speculation = Speculation(most_tokens, self.runner.free_tokens, guesser)
 
     def _reset_draft_cache(self) -> None:
         if self._draft is not None:

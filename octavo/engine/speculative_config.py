@@ -14,7 +14,7 @@ _METHODS = {
     "qwen3_next_mtp": "mtp",
 }
 _NEUTRAL_KEYS = ("draft_tensor_parallel_size", "prompt_lookup_max", "prompt_lookup_min")
-_MOST_TOKENS = 32
+MOST_SPECULATIVE_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         count = self.num_speculative_tokens
-        if type(count) is not int or not 1 <= count <= _MOST_TOKENS:
+        if type(count) is not int or not 1 <= count <= MOST_SPECULATIVE_TOKENS:
             raise ConfigError(
-                f"num_speculative_tokens must be an integer from 1 to {_MOST_TOKENS}, got {count!r}"
+                f"num_speculative_tokens must be an integer from 1 to {MOST_SPECULATIVE_TOKENS},"
+                f" got {count!r}"
             )
         if self.method == "draft_model" and not self.model:
             raise ConfigError("speculative_config needs a model, or the method mtp or ngram")

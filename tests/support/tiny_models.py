@@ -217,6 +217,10 @@ FAMILIES = (
 VARIANTS = {
     "qwen2-moe-wide": ("qwen2_moe", _QWEN2_MOE | _WIDE | _WIDE_EXPERTS | {"qkv_bias": False}),
     "mixtral-wide": ("mixtral", _MIXTRAL | _WIDE),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {name: value for name, value in _GEMMA4.items() if "per_layer" not in name},
+    ),
     "gpt-oss-wide": ("gpt_oss", _GPT_OSS | _WIDE),
     "phi3-wide": ("phi3", _GROUPED | _WIDE),
     "opt-350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 20}),
@@ -251,7 +255,7 @@ def save_tiny_model(name, folder):
             parameter.data -= 4
         if parameter_name.endswith(("sinks", "scale")):
             parameter.data += 2
-        if kind == "gemma4_text" and parameter_name.endswith("q_norm.weight"):  # its only scale
+        if kind.startswith("gemma4") and parameter_name.endswith("q_norm.weight"):  # its only scale
             parameter.data /= 3
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith("layer_scalar"):

@@ -43,7 +43,7 @@ def drafts(model: str = _TARGET, repeats: int = 3, seed: int = 0) -> Iterator[st
         compare = partial(_compare, plain, drafting, repeats)
         yield compare("greedy, one at a time", partial(_one_at_a_time, _GREEDY))
         yield compare("seeded, one at a time", partial(_one_at_a_time, _SEEDED))
-        for count in (2, 4, 8):
+        for count in (2, 3, 4):
             yield compare(f"greedy, {count} at once", partial(_at_once, _PROMPTS[:count]))
         yield compare("greedy, 48 at once", partial(_at_once, _numbered(48)))
         yield compare("`mixed`", partial(_mixed, seed))

@@ -1,4 +1,4 @@
-"""A mixture of experts, in place of the feed-forward sublayer."""
+"""A mixture of experts, in place of the feed-forward sublayer or beside it."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from octavo.engine.layers.batch import Batch
 from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.feed_forward import FeedForward
+from octavo.engine.layers.norms import AddNorm
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import GroupedLinear, Kernels, Linear, RoutingSpec
 
@@ -46,3 +47,19 @@ class Experts:
         if self.shared is not None:
             out += self.shared(x, batch)
         return self.group.sum(out)
+
+
+@dataclass(frozen=True, slots=True)
+class SideExperts:
+    """They run beside the feed-forward sublayer, and each of the two is normalised by itself."""
+
+    router_norm: AddNorm
+    input_norm: AddNorm
+    experts: Experts
+    output_norm: AddNorm
+    dense_norm: AddNorm
+
+    def __call__(self, dense: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        router_input = self.router_norm.alone(residual).to(dense.dtype)
+        routed = self.experts(self.input_norm.alone(residual), batch, router_input)
+        return self.dense_norm.alone(dense) + self.output_norm.alone(routed)

@@ -1,8 +1,9 @@
 """Gemma 4: heads that differ by layer, KV that layers share, per-layer inputs and experts."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import BorrowingAttention, Rotary, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache, Sublayer
 from octavo.engine.layers.blocks import Block, Mixer
-from octavo.engine.layers.gemma4 import Gemma4Block, InputGate, LayerInputs, SideExperts
+from octavo.engine.layers.experts import Experts, SideExperts
+from octavo.engine.layers.layer_inputs import InputGate, LayerInputs
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.rotary import rotary_table
 from octavo.engine.loading.builder import LayerBuilder
@@ -23,12 +25,52 @@ from octavo.engine.models.llama import SLIDING
 from octavo.engine.models.moe import gated_experts, routing
 from octavo.kernels.interface import AttentionSpec
 
+_UNIFIED = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}  # its config lacks them
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Gemma4Block(Block):
+    post_attention_norm: AddNorm
+    post_feed_forward_norm: AddNorm
+    side: SideExperts | None
+    input_gate: InputGate | None
+    scalar: Tensor  # [1]
+
+    @property
+    def experts(self) -> Experts | None:
+        return None if self.side is None else self.side.experts
+
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        layer_input: Tensor | None = None,
+    ) -> Tensor:
+        x = self.attention_norm(x, residual)
+        x = self.attention(x, batch, cache)
+        x = self.post_attention_norm.alone(x)
+
+        x = self.feed_forward_norm(x, residual)
+        x = self.feed_forward(x, batch)
+        if self.side is not None:
+            x = self.side(x, residual, batch)
+        x = self.post_feed_forward_norm.alone(x)
+
+        if self.input_gate is not None and layer_input is not None:
+            residual += x
+            x = self.input_gate(residual, layer_input, batch)
+        residual *= self.scalar
+        return x.mul_(self.scalar)
+
 
 class Gemma4(Gemma2):
     naming = replace(Gemma2.naming, renames=((r"\.router\.proj\.", ".gate."),))
     has_zero_centered_norms = False
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
+        config = SimpleNamespace(**_UNIFIED | vars(config))
         self._num_lenders = config.num_hidden_layers - config.num_kv_shared_layers
         self._shapes = dict(zip(config.layer_types, kv_shapes(config), strict=True))
         if [self._shapes[kind] for kind in config.layer_types] != kv_shapes(config):

@@ -25,6 +25,9 @@ ARCHITECTURES = {
     "Gemma4ForCausalLM": Family(
         "gemma4_text", "gemma4:Gemma4", ("Gemma4TextModel",), has_experts=True
     ),
+    "Gemma4UnifiedForCausalLM": Family(
+        "gemma4_unified_text", "gemma4:Gemma4", ("Gemma4UnifiedTextModel",)
+    ),
     "GptOssForCausalLM": Family("gpt_oss", "gpt_oss:GptOss", ("GptOssModel",), has_experts=True),
     "GraniteForCausalLM": Family("granite", "granite:Granite", ("GraniteModel",)),
     "GraniteMoeForCausalLM": Family(
@@ -64,6 +67,7 @@ ARCHITECTURES = {
 MULTIMODAL = {
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",

@@ -4,7 +4,6 @@ Its position p takes the model's hidden state at p and token p + 1, and guesses 
 last key of a cached prefix was made with another request's token, which can only worsen a guess.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,60 +11,78 @@ import torch
 from torch import Tensor
 
 from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.predictor import Predictor
+from octavo.engine.models.interface import Model, Predicting
 from octavo.engine.runtime.rows import Rows, expand
+from octavo.engine.runtime.sampler import Sampler
 from octavo.engine.runtime.transfer import upload, upload_indices
+from octavo.engine.speculative_config import MOST_SPECULATIVE_TOKENS
 from octavo.engine.step import Span, Spans
-
-Choose = Callable[[Tensor, np.ndarray, np.ndarray], object]  # hidden states, rows and positions
+from octavo.kernels.collectives import Group
 
 
 class Prediction:
+    """It is handed the model each time, since sleep replaces that."""
+
     def __init__(
-        self, predictor: Predictor, most_guesses: int, num_rows: int, like: Tensor
+        self, predictor: Predictor, rows: Rows, sampler: Sampler, group: Group, dtype: torch.dtype
     ) -> None:
-        """`like` is an empty [hidden] of the model's type and device."""
-        self.predictor = predictor
         self.caches: list[LayerCache] = []
-        # The host finds out later which of a step's samples were kept, so each leaves its result.
-        self._results = like.new_zeros((num_rows, most_guesses + 1, len(like)))  # rings by position
+        self._predictor = predictor
+        self._rows = rows
+        self._sampler = sampler
+        self._group = group
+        self._device = rows.token_ids.device
+        # Only the host finds out which of a step's samples are kept, so each leaves its result.
+        size = (rows.count, MOST_SPECULATIVE_TOKENS + 1, len(predictor.hidden_norm.weight))
+        self._results = torch.zeros(size, dtype=dtype, device=self._device)  # rings, by position
 
-    def follow(self, embed: Layer, rows: Rows, spans: Spans, batch: Batch, hidden: Tensor) -> None:
+    def follow(self, model: Model, spans: Spans, batch: Batch, hidden: Tensor) -> None:
         """Once the step's samples are among the rows' tokens."""
-        results = self._run(embed, rows, spans, batch, hidden[: len(batch.positions)])
+        results = self._run(model, spans, batch, hidden[: len(batch.positions)])
         if spans.samples.any():
-            own_rows, positions = expand(spans.rows, spans.ends - spans.samples, spans.samples)
-            tokens = np.repeat(spans.offsets, spans.samples) + positions
-            places = positions % self._results.shape[1]
-            row_of, place_of, token_of = upload_indices(hidden.device, own_rows, places, tokens)
-            self._results[row_of, place_of] = results[token_of]
+            rows, positions = expand(spans.rows, spans.ends - spans.samples, spans.samples)
+            tokens = upload(np.repeat(spans.offsets, spans.samples) + positions, self._device)
+            self._results[self._places(rows, positions)] = results[tokens]
 
-    def guess(self, embed: Layer, rows: Rows, spans: Spans, choose: Choose) -> Tensor:
-        """`choose` puts each guess among the rows' tokens. Returns them in the order of spans."""
-        device = self._results.device
+    def guess(self, model: Model, spans: Spans) -> Tensor:
+        """Puts the guesses among the rows' tokens, and returns them in the order of the spans."""
         guessing = spans.guesses > 0
-        own_rows = spans.rows[guessing]
+        rows = spans.rows[guessing]
         ends = spans.ends[guessing]
         positions = ends - spans.guesses[guessing]
-        guessed = upload_indices(device, *expand(own_rows, positions, ends - positions))
+        guessed = self._cells(*expand(rows, positions, ends - positions))
 
-        places = (positions - 2) % self._results.shape[1]
-        hidden = self._results[tuple(upload_indices(device, own_rows, places))]
-        choose(hidden, own_rows, positions)
+        hidden = self._results[self._places(rows, positions - 2)]
+        self._choose(model, hidden, rows, positions)
         while (going_on := np.flatnonzero(positions + 1 < ends)).size:
-            own_rows, ends, positions = own_rows[going_on], ends[going_on], positions[going_on] + 1
-            pairs = zip(own_rows.tolist(), positions.tolist(), strict=True)
+            rows = rows[going_on]
+            ends = ends[going_on]
+            positions = positions[going_on] + 1
+            pairs = zip(rows.tolist(), positions.tolist(), strict=True)
             step = Spans.of([Span(row, position - 2, position - 1) for row, position in pairs])
-            hidden = hidden[upload(going_on, device)]
-            hidden = self._run(embed, rows, step, rows.batch(step), hidden)
-            choose(hidden, own_rows, positions)
-        return rows.token_ids[tuple(guessed)]
+            hidden = hidden[upload(going_on, self._device)]
+            hidden = self._run(model, step, self._rows.batch(step), hidden)
+            self._choose(model, hidden, rows, positions)
+        return self._rows.token_ids[guessed]
 
-    def _run(self, embed: Layer, rows: Rows, spans: Spans, batch: Batch, hidden: Tensor) -> Tensor:
-        following = upload_indices(
-            hidden.device, *expand(spans.rows, spans.starts + 1, spans.lengths)
-        )
-        token_ids = torch.clamp(rows.token_ids[tuple(following)], min=0)  # a virtual one's is -1
+    def _run(self, model: Model, spans: Spans, batch: Batch, hidden: Tensor) -> Tensor:
+        assert isinstance(model, Predicting)
+        following = self._cells(*expand(spans.rows, spans.starts + 1, spans.lengths))
+        token_ids = self._rows.token_ids[following].clamp(min=0)  # a virtual one's is -1
         plain = replace(batch, adapter_slots=None)
-        return self.predictor(hidden, embed(token_ids), plain, self.caches)
+        return self._predictor(hidden, model.embed.rows(token_ids), plain, self.caches)
+
+    def _choose(
+        self, model: Model, hidden: Tensor, rows: np.ndarray, positions: np.ndarray
+    ) -> None:
+        """With the noise that the model will get there, so that the two often agree."""
+        token_ids = self._sampler.sample(model.head(hidden), rows, positions, []).token_ids
+        self._group.broadcast(token_ids)
+        self._rows.token_ids[self._cells(rows, positions)] = token_ids.int()
+
+    def _places(self, rows: np.ndarray, positions: np.ndarray) -> tuple[Tensor, ...]:
+        return self._cells(rows, positions % self._results.shape[1])
+
+    def _cells(self, rows: np.ndarray, columns: np.ndarray) -> tuple[Tensor, ...]:
+        return tuple(upload_indices(self._device, rows, columns))

@@ -16,6 +16,7 @@ from octavo.engine.errors import ConfigError
 from octavo.engine.loading.checkpoint import StoredTensor
 from octavo.engine.loading.staging import open_staged
 from octavo.engine.loading.table import Headers, checked, read_headers, would_round, write
+from octavo.engine.runtime.assembly import check_load_format
 from octavo.engine.runtime.memory import (
     check_weights_fit,
     is_out_of_memory,
@@ -25,7 +26,7 @@ from octavo.engine.runtime.memory import (
     weight_bytes,
 )
 from octavo.engine.runtime.runner import Runner
-from octavo.engine.runtime.startup import check_load_format, prepare_graphs
+from octavo.engine.runtime.startup import prepare_graphs
 from octavo.engine.staged_weights import LocalWeights, StagedWeights, WeightFiles
 from octavo.kernels.collectives import Group
 

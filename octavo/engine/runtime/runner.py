@@ -13,12 +13,11 @@ from torch import Tensor
 
 from octavo.engine.cache_groups import CacheGroup, split_groups
 from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.blocks import Block
-from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.experts import Experts
+from octavo.engine.layers.predictor import Predictor
 from octavo.engine.loading.loader import ModelFactory
 from octavo.engine.loading.table import WeightTable
-from octavo.engine.models.interface import Encoder, Model, Predicting
+from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
 from octavo.engine.runtime.kv_cache import CacheLayout, Pages, copy_blocks
@@ -33,6 +32,10 @@ from octavo.engine.step import FAILED, Candidates, Spans, StepPlan, StepResult
 from octavo.kernels.interface import CacheShape, Recorder
 
 _LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**26}
+# Up to these many tokens, a step mostly waits for its weights. The GPU's figure is an estimate.
+_FREE_ON_A_CPU = 6
+_FREE_ON_A_GPU = 128
+_FIXED_WORK = 2**24  # a step's Python, in a CPU's multiply-adds; only a tiny model feels it
 
 
 @contextmanager
@@ -66,7 +69,7 @@ class Runner:
         block_size: int,
         cache_dtype: torch.dtype,
         has_state_per_row: bool = False,
-        prediction: Prediction | None = None,
+        predictor: Predictor | None = None,
     ) -> None:
         device = factory.device
         self.factory = factory
@@ -83,12 +86,11 @@ class Runner:
         self.caches: list[Pages] = []
         self.layer_caches: list[LayerCache] = []  # views of `caches`, or recurrent states
         self.draft: Runner | None = None  # of a draft model, which shares rank 0's memory
-        self._prediction = prediction
         self.graphs: StepGraphs | StepReplays | None = None
         self.set_model(model, weights)
         self.cache_layout = CacheLayout(
             self.kernels,
-            self.blocks,
+            model.decoder.blocks + ([] if predictor is None else predictor.decoder.blocks),
             self.cache_shape,
             cache_dtype,
             max_length=model.max_length,
@@ -97,15 +99,21 @@ class Runner:
         )
         self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
         self._sampler = Sampler(self.kernels, num_rows, vocab_size, self.rows.token_ids)
+        self._prediction = None
+        if predictor is not None:
+            self._prediction = Prediction(
+                predictor, self.rows, self._sampler, self.group, self.dtype
+            )
         self._prompt_top_k = np.zeros(num_rows, np.int32)
         self._returns_logits = np.zeros(num_rows, np.bool_)
         self.slice_rows = max(1, _LOGITS_PER_SLICE[device.type] // vocab_size)
 
     @property
-    def blocks(self) -> list[Block]:
-        """The decoder's, and then an MTP layer's."""
-        extra = [] if self._prediction is None else self._prediction.predictor.decoder.blocks
-        return self.model.decoder.blocks + extra
+    def free_tokens(self) -> int:
+        """A step of this many takes little longer than a step of one."""
+        if self.device.type == "cuda":
+            return _FREE_ON_A_GPU
+        return _FREE_ON_A_CPU + min(_FIXED_WORK // self.weights.count_parameters(), 10)
 
     @property
     def expert_layers(self) -> list[Experts]:
@@ -161,13 +169,13 @@ class Runner:
         """Start the step. Calling the result waits for it."""
         with running_on(self.device):
             self._prepare(plan)
-            guesses = self._guess(plan.spans)
+            guesses = []
+            if self._prediction is not None and plan.spans.guesses.any():
+                guesses.append(self._prediction.guess(self.model, plan.spans))
             hidden = self._run_model(plan)
             samples = self._sample(hidden, plan.spans, plan.masks)
             if self._prediction is not None:
-                self._prediction.follow(
-                    self._embed, self.rows, plan.spans, self._batch(plan), hidden
-                )
+                self._prediction.follow(self.model, plan.spans, self._batch(plan), hidden)
             outputs = chain(
                 samples,
                 [guesses, self._prompt_logits(hidden, plan.spans)],
@@ -176,9 +184,8 @@ class Runner:
             wait_for_arrays = download(outputs, self.device, self.group)
 
         def wait() -> StepResult:
-            token_ids, scores, logits, candidates, guesses, prompt_logits, *scored = (
-                wait_for_arrays()
-            )
+            arrays = wait_for_arrays()
+            token_ids, scores, logits, candidates, guesses, prompt_logits, *scored = arrays
             prompt_scores = [np.concatenate(slices) for slices in zip(*scored, strict=True)]
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
@@ -196,11 +203,6 @@ class Runner:
         """The hidden states of the plan's tokens, perhaps followed by padding."""
         self._prepare(plan)
         return self._run_model(plan)
-
-    @property
-    def _embed(self) -> Layer:
-        assert isinstance(self.model, Predicting)
-        return self.model.embed.rows
 
     def _set_caches(self, tensors: list[Pages], by_layer: list[LayerCache]) -> None:
         num_layers = len(self.model.decoder.blocks)
@@ -239,20 +241,6 @@ class Runner:
             self._sampler.set_row(setup)
             self._prompt_top_k[setup.row] = setup.request.params.prompt_logprobs or 0
             self._returns_logits[setup.row] = setup.request.params.return_logits
-
-    def _guess(self, spans: Spans) -> list[Tensor]:
-        if self._prediction is None or not spans.guesses.any():
-            return []
-
-        def choose(hidden: Tensor, rows: np.ndarray, positions: np.ndarray) -> None:
-            """With the noise that the model will get there, so that the two often agree."""
-            token_ids = self._sampler.sample(self.model.head(hidden), rows, positions, []).token_ids
-            self.group.broadcast(token_ids)
-            self.rows.token_ids[tuple(upload_indices(self.device, rows, positions))] = (
-                token_ids.int()
-            )
-
-        return [self._prediction.guess(self._embed, self.rows, spans, choose)]
 
     def _sample(self, hidden: Tensor, spans: Spans, masks: list[np.ndarray]) -> _Samples:
         if not spans.samples.any():

@@ -82,7 +82,7 @@ def _cases_of(runner: Runner, batch_invariant: bool) -> list[str]:
         cases += conformance.EXPERT_CASES
     if runner.cache_layout.state_shapes:
         cases += conformance.RECURRENT_CASES
-    mixers = (block.attention for block in runner.blocks)
+    mixers = (block.attention for block in runner.model.decoder.blocks)
     if any(isinstance(each, SelfAttention) and each.spec.sinks is not None for each in mixers):
         cases += conformance.SINK_CASES
     if runner.cache_dtype != runner.dtype:

@@ -35,6 +35,10 @@ TOWERS = {
             "num_position_embeddings": 4,
         }
     },
+    "gemma4_unified": {
+        "vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4},
+        "audio_config": {},
+    },
     "gemma4": {
         "vision_config": VISION
         | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
@@ -84,6 +88,7 @@ def assert_matches(llm, model, **options):
         ("qwen3_5_moe", "qwen3.5-moe", False),
         ("gemma4", "gemma4", True),
         ("gemma4", "gemma4-moe", True),
+        ("gemma4_unified", "gemma4-unified", True),
     ],
 )
 def test_the_text_model_matches_transformers(

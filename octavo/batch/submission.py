@@ -11,6 +11,7 @@ from typing import Any
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from octavo.batch.config import BatchConfig
+from octavo.cluster.config.options import with_absolute_paths
 from octavo.engine.errors import ConfigError, EngineError, redacted
 
 
@@ -54,11 +55,12 @@ def _command(config: BatchConfig, flags: list[str]) -> str:
     locations = {"input": config.input, "output": config.output}
     if os.path.isdir(os.path.expanduser(config.model)):
         locations["model"] = config.model
-    absolute = {
+    absolute: dict[str, Any] = {
         name: os.path.abspath(os.path.expanduser(location))
         for name, location in locations.items()
         if "://" not in location
     }
+    absolute["engine"] = with_absolute_paths(config.engine)
     options = config.model_copy(update=absolute).model_dump_json(exclude_defaults=True)
     command = shlex.join(["octavo", "batch", "--options", options, *flags])
     # Ray may have been started from this environment without activating it.

@@ -6,7 +6,6 @@ family can draft, and a sequence costs the draft model nothing while nobody draf
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import takewhile
 
 from octavo.engine.errors import InvalidRequestError
@@ -38,8 +37,10 @@ class DraftModel:
         scheduler = self._scheduler
         names = [str(number) for number in range(len(sequences))]
         for name, sequence in zip(names, sequences, strict=True):
-            with suppress(InvalidRequestError):  # it is beyond this model's length or vocabulary
+            try:
                 scheduler.add(_continuation(name, sequence, count))
+            except InvalidRequestError:  # it is beyond this model's length or vocabulary
+                sequence.is_guessable = False
 
         launched: list[Callable[[], StepResult]] = []
         while len(launched) <= count and (plan := scheduler.plan()) is not None:

@@ -58,6 +58,9 @@ def assert_like_a_fresh_start(old, new, source, **options):
 def test_every_family_from_a_16_bit_checkpoint_to_a_trainers_float32(tiny, tmp_path, name, held_as):
     old = save(tensors_in(tiny(name), torch.bfloat16), tiny(name), tmp_path / "old")
     new = trained(tiny(name), 1, tmp_path / "new")
+    if held_as == "named_parameters":  # it lacks the buffers, which no trainer changes
+        buffers = {key: each for key, each in tensors_in(old).items() if "layer_scalar" in key}
+        new = str(save(tensors_in(new) | buffers, tiny(name), tmp_path / "same buffers"))
     source = new if held_as == "folder" else getattr(oracle.load(new, "float32"), held_as)()
     assert_like_a_fresh_start(old, new, source)
 

@@ -4,10 +4,12 @@ import json
 import shutil
 from copy import deepcopy
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
 from octavo import LLM, ConfigError, SamplingParams
+from octavo.engine.draft_model import DraftModel
 from octavo.engine.scheduling import speculation
 from tests.support import oracle, peft_oracle
 from tests.support.forking import forked_children
@@ -112,6 +114,23 @@ def test_a_draft_model_with_a_shorter_context_stops_there(tiny, tmp_path):
     edit_config(draft, max_position_embeddings=20)
     accepted, _ = compare(tiny("qwen3"), {"model": draft}, GREEDY, [PROMPTS[2]])
     assert 0 < accepted < 9
+
+    llm = LLM(tiny("qwen3"), speculative_config={"model": draft}, **OPTIONS)
+    with patch.object(DraftModel, "guess", autospec=True, side_effect=DraftModel.guess) as guess:
+        llm._engine.reset()
+        llm.generate([PROMPTS[0]], GREEDY)
+    assert guess.call_count == 1, "asking again would keep the steps from overlapping"
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3.5"])
+def test_a_draft_model_reads_a_long_prompt_once_over_several_rounds(tiny, model):
+    options = {"device": "cpu", "max_num_batched_tokens": 16}
+    llm = LLM(tiny(model), speculative_config={"model": tiny(model)}, **options)
+    draft = llm._engine.runner.draft
+    with patch.object(draft, "launch", wraps=draft.launch) as launch:
+        accepted, _ = totals(samples(llm, random_prompts(200), GREEDY))
+    assert accepted > 10
+    assert sum(call.args[0].spans.lengths.sum() for call in launch.call_args_list) < 200 + 2 * 24
 
 
 def test_it_backs_off_while_guesses_fail_and_then_returns(tiny):

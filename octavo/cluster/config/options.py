@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
@@ -130,11 +131,7 @@ class ModelConfig(Section):
         self.lora_modules = {name: _absolute(path) for name, path in self.lora_modules.items()}
         if self.chat_template:
             self.chat_template = _absolute(self.chat_template)
-        if self.engine.get("tokenizer"):
-            self.engine["tokenizer"] = _absolute(self.engine["tokenizer"])
-        speculation = self.engine.get("speculative_config") or {}
-        if speculation.get("model"):
-            speculation["model"] = _absolute(speculation["model"])
+        self.engine = with_absolute_paths(self.engine)
 
     def read_chat_template(self) -> str | None:
         """The option is either Jinja source, or the path of a file with it."""
@@ -237,6 +234,15 @@ def engine_config(model: str, options: dict[str, Any]) -> EngineConfig:
         raise ConfigError(f"engine: {_explain(error)}") from None
     except ValueError as error:
         raise ConfigError(f"engine: {error}") from None
+
+
+def with_absolute_paths(engine: dict[str, Any]) -> dict[str, Any]:
+    """The `engine` key of a file, for processes that have another working directory and home."""
+    engine = deepcopy(engine)
+    for options, key in [(engine, "tokenizer"), (engine.get("speculative_config") or {}, "model")]:
+        if options.get(key):
+            options[key] = _absolute(options[key])
+    return engine
 
 
 def check_keys(content: dict[Any, Any], known: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Builds a model on one rank, and loads its first weights."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -53,6 +53,7 @@ class ModelFactory(Generic[ModelT]):
     schemes: tuple[Scheme, ...] = ()
     quantization: Encoding | None = None
     expert_parallel: bool = False
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # they outlive each table
 
     def loaded(self, tensors: Mapping[str, StoredTensor] | None) -> tuple[ModelT, WeightTable]:
         """Without `tensors`, the weights are random. Pass the table to `load` to replace them."""
@@ -67,7 +68,7 @@ class ModelFactory(Generic[ModelT]):
 
     def empty(self, headers: Headers) -> tuple[ModelT, WeightTable]:
         """With storage that suits such a checkpoint. `headers` is empty for dummy weights."""
-        table = WeightTable(self.naming, self.schemes, headers)
+        table = WeightTable(self.naming, self.schemes, headers, self.buffers)
         builder = LayerBuilder(
             table,
             self.kernels,

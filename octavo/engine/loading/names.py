@@ -17,7 +17,8 @@ _OUTER_WRAPPERS = re.compile(r"^(module\.|pretrained_model\.)+")
 # A multimodal checkpoint holds its text model under one of these, beside what other media need.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _VISION = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\."
+    r"(model\.)?(vision_tower|vision_embedder|multi_modal_projector|visual|embed_vision"
+    r"|audio_tower|embed_audio)\."
 )
 # Trained beside the language model's head, which never sees their output.
 VALUE_HEADS = ("v_head.", "value_head.")
@@ -37,6 +38,8 @@ class Naming:
     renames: tuple[tuple[str, str], ...] = ()  # patterns in stored names, and their replacements
     # Its fused experts are [experts, in, out], and each gate lies beside its up. They stay fused.
     has_paired_experts: bool = False
+    # Endings of weights that are not trained. An update may lack them, as `named_parameters` does.
+    buffers: tuple[str, ...] = ()
 
     def with_tied_head(self) -> Self:
         return self if HEAD in self.tied else replace(self, tied=(*self.tied, HEAD))

@@ -63,6 +63,7 @@ class WeightTable:
     naming: Naming
     schemes: tuple[Scheme, ...] = ()  # by which its checkpoints are quantized
     headers: Headers = field(default_factory=dict)  # of the checkpoint that it was laid out for
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # as last written
     weights: dict[str, Weight] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)  # beginnings of names that may be stored too
 
@@ -116,6 +117,9 @@ def write(table: WeightTable, tensors: dict[str, StoredTensor]) -> None:
         raise ConfigError("the weights would be rounded: their storage is for another 16-bit type")
     for name, weight in table.weights.items():
         stored = tensors.pop(name)
+        if name.endswith(table.naming.buffers):
+            kept = table.buffers.setdefault(name, torch.empty(weight.shape, dtype=torch.float32))
+            kept.copy_(read_whole(stored))
         for binding in weight.bindings:
             _write(binding, weight, stored)
 
@@ -131,7 +135,7 @@ def would_round(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> bool
 
 def checked(table: WeightTable, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """In standard form. Raises `ConfigError` unless they are the table's weights, and no others."""
-    standard = standard_tensors(tensors, table.naming, table.schemes)
+    standard = {**table.buffers, **standard_tensors(tensors, table.naming, table.schemes)}
     standard = without_copies(standard, table.naming, keep=table.weights)
     headers = read_headers(standard)
     for name, weight in table.weights.items():

@@ -150,17 +150,25 @@ def _check_supported(options: EngineConfig, config: Any, architecture: str) -> N
 
 
 def _check_can_draft(
-    draft: ModelDescription, own: ModelSource, target: ModelDescription, other: ModelSource
+    draft: ModelDescription,
+    draft_source: ModelSource,
+    target: ModelDescription,
+    source: ModelSource,
 ) -> None:
-    refusal = f"the draft model {own.files.model!r} of speculative_config"
+    refusal = f"the draft model {draft_source.files.model!r} of speculative_config"
     if (draft.decoder_start_token_id is None) != (target.decoder_start_token_id is None):
         raise ConfigError(f"{refusal} needs an encoder exactly if the model has one")
     sizes = (draft.config.vocab_size, target.config.vocab_size)
     if max(sizes) - min(sizes) > _MOST_PADDING:
         raise ConfigError(f"{refusal} has a vocabulary of {sizes[0]} tokens, and not {sizes[1]}")
-    pieces = [(each.read_json("tokenizer.json") or {}).get("model", {}) for each in (own, other)]
-    if all(pieces) and pieces[0].get("vocab") != pieces[1].get("vocab"):
+    vocabularies = [_stored_vocabulary(each) for each in (draft_source, source)]
+    if all(vocabularies) and vocabularies[0] != vocabularies[1]:
         raise ConfigError(f"{refusal} has another vocabulary than the model")
+
+
+def _stored_vocabulary(source: ModelSource) -> Any:
+    """Without the added tokens, in which a base model and its chat model may differ."""
+    return (source.read_json("tokenizer.json") or {}).get("model", {}).get("vocab")
 
 
 def _check_quantization(options: EngineConfig, settings: Any) -> None:

@@ -66,7 +66,9 @@ class Gemma4Block(Block):
 
 
 class Gemma4(Gemma2):
-    naming = replace(Gemma2.naming, renames=((r"\.router\.proj\.", ".gate."),))
+    naming = replace(
+        Gemma2.naming, renames=((r"\.router\.proj\.", ".gate."),), buffers=(".layer_scalar",)
+    )
     has_zero_centered_norms = False
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:

@@ -19,6 +19,7 @@ from octavo.kernels.recurrence import StateShape
 
 _META = torch.device("meta")
 _FEWEST_STATES = 4
+_STATES_PER_BLOCK = 4  # at most, since every running sequence takes a block too
 _MOST_SNAPSHOTS = 512  # beyond two states for each row, memory is better spent on KV
 
 
@@ -89,7 +90,8 @@ class CacheLayout:
         if not self.state_bytes:
             return 0
         affordable = min(num_kv_blocks * self.block_bytes // self.state_bytes, self._most_states)
-        return max(affordable, min(self._fewest_states, _FEWEST_STATES * num_kv_blocks))
+        usable = _STATES_PER_BLOCK * num_kv_blocks
+        return max(affordable, min(self._fewest_states, usable))
 
     def count_bytes(self, num_kv_blocks: int) -> int:
         """With the null block and the null state."""

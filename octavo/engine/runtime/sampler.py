@@ -146,7 +146,8 @@ class Sampler:
         if settings["processed"].any():
             scores.masked_fill_(scores < floors[:, None], -torch.inf)
         seeds = self._upload(settings["seed"].astype(np.int64))
-        drawn = self._kernels.gumbel_argmax(scores, floors, seeds, self._upload(positions))
+        position_of = self._upload(positions.astype(np.int64))  # another type would compile again
+        drawn = self._kernels.gumbel_argmax(scores, floors, seeds, position_of)
         # top_k=1 is a common way to ask for greedy, so it must break ties as greedy does.
         greedy = settings["top_k"] == 1
         if greedy.any():

@@ -39,6 +39,8 @@ def start_runner(
             raise
         has_slots = config.enable_lora and device.type == "cuda"
         parts = ", its LoRA slots (see enable_lora)" if has_slots else ""
+        if "linear_attention" in (getattr(description.config, "layer_types", None) or ()):
+            parts += ", its recurrent states (see max_num_seqs)"
         raise ConfigError(
             f"{config.model!r}{parts} and its KV cache do not fit on {device}: {error}"
         ) from None

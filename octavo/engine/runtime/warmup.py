@@ -15,6 +15,7 @@ from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.step import MAX_DRAFTED_PER_STEP, NULL_BLOCK, RowSetup, Span, Spans, StepPlan
 from octavo.engine.structured import StructuredOutputsParams
 from octavo.kernels import conformance
+from octavo.kernels.recurrence import RecurrentState
 
 _EVERY_KERNEL = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
 _PLAIN = SamplingParams(temperature=0)
@@ -93,7 +94,7 @@ def _cases_of(runner: Runner, batch_invariant: bool) -> list[str]:
 
 
 def check_graphs(runner: Runner) -> None:
-    """A decoding and a mixed step at the end of a few blocks of random KV."""
+    """A decoding and a mixed step at the end of a few blocks of random KV and states."""
     num_groups = len(runner.cache_groups)
     num_blocks = len(runner.caches[0].keys) - 1
     length = min(_CHECKED_LENGTH, runner.rows.max_length)
@@ -111,8 +112,13 @@ def check_graphs(runner: Runner) -> None:
     for row in range(count):
         setup = _setup(runner, row, length, _PLAIN, encoder_length=length)
         setups.append(replace(setup, block_tables=tables[row].tolist(), encode=False))
-    decodes = [Span(row, length - 1, length) for row in range(count)]
-    chunk = Span(0, length // 4, length)
+    for state in runner.layer_caches:
+        if isinstance(state, RecurrentState):
+            for slots in (state.histories[: count + 1], state.matrices[: count + 1]):
+                slots.copy_(torch.randn(slots.shape, generator=generator, device=runner.device))
+    # No state is written, since each plan runs twice.
+    decodes = [Span(row, length - 1, length, state_from=row + 1) for row in range(count)]
+    chunk = decodes[0]._replace(start=length // 4)
     for spans in (decodes, [chunk, *decodes[1:]]):
         _compare_with_eager(runner, StepPlan(Spans.of(spans), setups))
 

@@ -72,13 +72,17 @@ class RequestQueue:
 
     def preempt_youngest(self) -> Sequence:
         youngest = next(reversed(self.running))
-        if self._cache.states is not None and youngest.allocation is not None:
-            self._cache.keep(youngest.allocation)  # or its blocks would be of no use to it
+        self.keep_state(youngest)
         self.remove(youngest)
         if not youngest.awaits_siblings:  # or else it queues when its search gives it a token
             self.wait_in_front(youngest)
         self.num_preemptions += 1
         return youngest
+
+    def keep_state(self, sequence: Sequence) -> None:
+        """Of one that is cut short. Without its recurrent state, its cached blocks are useless."""
+        if self._cache.states is not None and sequence.allocation is not None:
+            self._cache.keep(sequence.allocation)
 
     def wait_in_front(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None

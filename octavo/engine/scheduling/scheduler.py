@@ -111,6 +111,7 @@ class Scheduler:
         """Drop a request, or one sample of it. Nothing more is reported for it."""
         for sequence in list(self._requests.get(request_id, ())):
             if index in (None, sequence.index):
+                self._queue.keep_state(sequence)
                 self._finish(sequence)
 
     def abort_all(self) -> list[Delta]:

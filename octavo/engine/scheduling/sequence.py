@@ -49,6 +49,7 @@ class Sequence:
     drafter: Drafter | None = None
     guess: list[int] = field(default_factory=list)  # a model's draft, for the next span alone
     guessed_at: int = 0  # its length when a model last drafted for it
+    is_guessable: bool = True  # false once the draft model has refused it
     guide: Guide | None = None
     num_cached_tokens: int | None = None  # as found at the first admission
     finished: bool = False

@@ -53,6 +53,8 @@ class Speculation:
         else:
             guesses = self._guesser(chosen, length)
         for sequence, guess in zip(chosen, guesses, strict=True):
+            if not guess:  # the draft model is still catching up
+                continue
             assert sequence.allocation is not None
             sequence.allocation.fast_path_end = 0
             sequence.guess = guess
@@ -87,7 +89,8 @@ class Speculation:
             return sequence.guide is None  # a grammar needs its draft on the host
         # A draft model must first run the tokens that it has not seen.
         num_unseen = length - sequence.guessed_at
-        return num_unseen <= _CHEAP_CATCH_UP + self._free_tokens * num_left / batch_size
+        worthwhile = _CHEAP_CATCH_UP + self._free_tokens * num_left / batch_size
+        return sequence.is_guessable and num_unseen <= worthwhile
 
     def _judge_trials(self) -> None:
         """After failures it pauses, ever longer, and then tries with a single token."""
@@ -95,7 +98,7 @@ class Speculation:
         for sequence, length, num_guessed in self._trials:
             sequence.guess = []  # if it found no room in the step
             num_gained = len(sequence.tokens.ids) - length
-            if num_guessed and num_gained and not sequence.finished:
+            if num_gained and not sequence.finished:
                 self._hits = _MEMORY * self._hits + num_gained - 1
                 self._misses = _MEMORY * self._misses + (num_gained <= num_guessed)
                 num_accepted += num_gained - 1

@@ -93,8 +93,10 @@ def test_paths_are_resolved_where_they_are_given(tmp_path, monkeypatch):
     for name in ("model", "adapter", "template"):
         (tmp_path / name).touch()
     paths = {"model": "~/model", "chat_template": "template", "lora_modules": {"a": "~/adapter"}}
-    model = ModelConfig.parse(paths | {"engine": {"tokenizer": "a/hub-name"}})
+    engine = {"tokenizer": "a/hub-name", "speculative_config": {"model": "model"}}
+    model = ModelConfig.parse(paths | {"engine": engine})
     model.make_paths_absolute()
     resolved = [model.model, model.lora_modules["a"], model.chat_template]
     assert resolved == [str(tmp_path / name) for name in ("model", "adapter", "template")]
     assert (model.name, model.engine["tokenizer"]) == ("~/model", "a/hub-name")
+    assert model.engine_config().for_draft().model == model.model

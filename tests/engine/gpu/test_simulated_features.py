@@ -176,6 +176,9 @@ def test_recurrent_states_under_beams_drafts_and_mtp(tiny, tmp_path):
         assert guessed.outputs[0].num_accepted_tokens > 0
         return [searched, guessed]
 
+    runner = simulated.engine.runner
+    with simulated.gpu.installed(), running_on(runner.device):
+        warmup.check_graphs(runner)  # a quick start leaves it out
     simulated.check(work)
 
 

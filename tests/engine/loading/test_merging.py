@@ -91,7 +91,7 @@ def test_whatever_peft_trains_is_merged(tiny, tmp_path, name, recipe):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "flan-t5", "opt-350m", *FAMILIES])
 def test_every_projection_of_every_family(tiny, tmp_path, name):
     options = {"use_rslora": True, "alpha_pattern": {r".*\.1\..*": 3}}
-    targets = r".*self_attn\.._proj" if name in EXPERT_FAMILIES else "all-linear"
+    targets = r".*self_attn\.._proj" if name in [*EXPERT_FAMILIES, "qwen3-next"] else "all-linear"
     adapted = trained(tiny(name), target_modules=targets, **options)
     adapted.save_pretrained(tmp_path)
     assert_same_logprobs(start(tmp_path), adapted, PROMPT)

@@ -194,6 +194,15 @@ def test_gemma4_skips_the_keys_and_values_that_sharing_layers_may_store(tiny, tm
     oracle.assert_logprobs_match(tiny("gemma4"), output, tolerance=2e-4)
 
 
+def test_gemma4_keeps_its_buffers_through_sleep_for_an_update_that_lacks_them(tiny):
+    llm = LLM(tiny("gemma4"), **OPTIONS)
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.update_weights(oracle.load(tiny("gemma4"), "float32").named_parameters())
+    [output] = llm.generate([LONG], scored())
+    oracle.assert_logprobs_match(tiny("gemma4"), output, tolerance=2e-4)
+
+
 def test_an_adapter_must_fit_each_of_gemma4s_layers(tiny, tmp_path):
     peft_oracle.with_lora(tiny("gemma4-moe"), target_modules=["k_proj"]).save_pretrained(tmp_path)
     with pytest.raises(InvalidRequestError, match=r"layers\.2\.self_attn\.k_proj has inputs and"):

@@ -181,7 +181,6 @@ _GEMMA4_EXPERTS = {
 }
 _GPT_OSS = _MIXTRAL | {
     "head_dim": 16,
-    "swiglu_limit": 1.5,
     "rope_parameters": _YARN | {"truncate": False},
 }
 RECURRENT_FAMILIES = {
@@ -255,6 +254,10 @@ def save_tiny_model(name, folder):
             parameter.data -= 4
         if parameter_name.endswith(("sinks", "scale")):
             parameter.data += 2
+        if parameter_name.endswith("gate_up_proj_bias"):  # so that many values are clamped at 7
+            parameter.data *= 25
+        if kind == "gpt_oss" and parameter_name.endswith("down_proj"):
+            parameter.data /= 10
         if kind.startswith("gemma4") and parameter_name.endswith("q_norm.weight"):  # its only scale
             parameter.data /= 3
     for buffer_name, buffer in model.named_buffers():

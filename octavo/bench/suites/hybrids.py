@@ -42,6 +42,13 @@ _GEMMAS = {
         "attention_k_eq_v": True,
     },
     "30 layers, window 512, KV heads 4 x 256 and 4 x 512": {},
+    "35 layers of which 20 borrow, window 512, KV heads 1 x 256 and 1 x 512": {
+        "num_hidden_layers": 35,
+        "num_kv_shared_layers": 20,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    },
 }
 _LONG = 8000
 

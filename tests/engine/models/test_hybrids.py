@@ -1,7 +1,9 @@
 """Qwen3.5, Qwen3-Next, Gemma 4 and gpt-oss under every feature, against transformers."""
 
 import json
+import operator
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -119,31 +121,16 @@ def test_tritons_chunks_which_only_16_bit_types_take(tiny):
         oracle.assert_logprobs_match(folder, output, tolerance)
 
 
-def _fade_at_once(name, tensor):
-    return tensor + 20 * name.endswith("A_log")
-
-
-def _sink_nothing(name, tensor):
-    return tensor - 50 * name.endswith("sinks")
-
-
 @pytest.mark.parametrize(
-    ("model", "weaken", "settings"),
-    [
-        ("qwen3.5", _fade_at_once, {}),
-        ("gpt-oss", _sink_nothing, {}),
-        ("gpt-oss", lambda _, tensor: tensor, {"swiglu_limit": 1e9}),
-    ],
+    ("model", "attribute", "change"),
+    [("qwen3.5", "A_log", 20), ("gpt-oss", "sinks", -50), ("gpt-oss", "limit", 1e9)],
 )
-def test_these_weights_would_show_a_lost_state_sink_or_clamp(
-    tiny, tmp_path, model, weaken, settings
-):
-    folder = copy_of(tiny(model), tmp_path)
-    edit_weights(
-        folder, lambda weights: weights.update({n: weaken(n, t) for n, t in weights.items()})
-    )
-    edit_config(folder, **settings)
-    gaps = oracle.logits(str(folder), LONG) - oracle.logits(tiny(model), LONG)
+def test_these_weights_would_show_a_lost_state_sink_or_clamp(tiny, model, attribute, change):
+    weakened = deepcopy(oracle.load(tiny(model), "float32")).requires_grad_(False)
+    for module in weakened.modules():
+        if hasattr(module, attribute):
+            setattr(module, attribute, operator.iadd(getattr(module, attribute), change))
+    gaps = weakened(torch.tensor([LONG])).logits[0] - oracle.logits(tiny(model), LONG)
     assert gaps[-1].abs().max() > 0.05
 
 
@@ -166,7 +153,7 @@ def test_gpt_oss_in_mxfp4(tiny, tmp_path, options):
             experts, inputs, outputs = weights.pop(name).shape
             size = (experts, outputs, inputs // 32)
             blocks = torch.randint(256, (*size, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 125, size, dtype=torch.uint8)
+            scales = torch.randint(119, 123, size, dtype=torch.uint8)
             weights.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
             parts[name] = convert_moe_packed_tensors(blocks, scales).float().contiguous()
 

@@ -34,7 +34,7 @@ QWEN = {
 _SMALL = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 30_000}
 _DENSE = _SMALL | {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1}
 _GEMMA = _SMALL | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
-_GEMMAS = {
+_GEMMAS: dict[str, dict[str, Any]] = {
     "30 layers, window 1,024, KV heads 8 x 256 and 2 x 512": {
         "sliding_window": 1024,
         "num_key_value_heads": 8,

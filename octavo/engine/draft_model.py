@@ -40,7 +40,7 @@ class DraftModel:
             try:
                 scheduler.add(_continuation(name, sequence, count))
             except InvalidRequestError:  # it is beyond this model's length or vocabulary
-                sequence.is_guessable = False
+                sequence.guess.is_refused = True
 
         launched: list[Callable[[], StepResult]] = []
         while len(launched) <= count and (plan := scheduler.plan()) is not None:

@@ -61,7 +61,7 @@ class PlanBuilder:
         end = start + length
         reaches_end = end == sequence.length
         draft: list[int] = []
-        if reaches_end and (sequence.drafter is not None or sequence.guess):
+        if reaches_end and (sequence.drafter is not None or sequence.guess.token_ids):
             draft = self._propose_draft(sequence, allocation, end, self.budget - length - reserved)
         if reaches_end and sequence.guide is not None:
             masks = sequence.guide.masks(draft)
@@ -89,7 +89,7 @@ class PlanBuilder:
         self.planned.append(PlannedSpan(sequence, span, reaches_end, draft, scoring))
         if reaches_end:
             sequence.scoring = None
-            sequence.guess = []
+            sequence.guess.token_ids = []
             owns_state = states is None or states.pool.is_private(allocation.state)
             if owns_state and not (draft or sequence.drafter or sequence.guide or sequence.search):
                 block_size = self._cache.block_size

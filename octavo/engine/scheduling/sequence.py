@@ -34,6 +34,15 @@ class Search:
     has_unsent_token: bool = False  # the device does not know the last one yet
 
 
+@dataclass(slots=True)
+class Guess:
+    """What a draft model or an MTP layer has drafted for a sequence."""
+
+    token_ids: list[int] = field(default_factory=list)  # for the next span alone
+    length: int = 0  # of the sequence, when the last one was made
+    is_refused: bool = False  # the draft model cannot take this sequence
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     request: Request
@@ -47,9 +56,7 @@ class Sequence:
     scoring: PromptScoring | None = None  # until the end of the prompt is planned
     search: Search | None = None
     drafter: Drafter | None = None
-    guess: list[int] = field(default_factory=list)  # a model's draft, for the next span alone
-    guessed_at: int = 0  # its length when a model last drafted for it
-    is_guessable: bool = True  # false once the draft model has refused it
+    guess: Guess = field(default_factory=Guess)
     guide: Guide | None = None
     num_cached_tokens: int | None = None  # as found at the first admission
     finished: bool = False
@@ -98,8 +105,8 @@ class Sequence:
         most = min(most, self.stop_rule.max_length - len(self.tokens.ids) - 1)
         if most <= 0:
             return []
-        if self.guess or self.drafter is None:
-            return self.guess[:most]
+        if self.guess.token_ids or self.drafter is None:
+            return self.guess.token_ids[:most]
         return self.drafter.propose(self.tokens.ids, most)
 
     def verify(self, choices: list[Choice], draft: list[int]) -> list[Delta]:

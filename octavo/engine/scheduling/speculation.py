@@ -57,8 +57,8 @@ class Speculation:
                 continue
             assert sequence.allocation is not None
             sequence.allocation.fast_path_end = 0
-            sequence.guess = guess
-            sequence.guessed_at = len(sequence.tokens.ids)
+            sequence.guess.token_ids = guess
+            sequence.guess.length = len(sequence.tokens.ids)
             self._trials.append(_Trial(sequence, len(sequence.tokens.ids), len(guess)))
 
     @property
@@ -88,15 +88,15 @@ class Speculation:
         if self._guesser is None:
             return sequence.guide is None  # a grammar needs its draft on the host
         # A draft model must first run the tokens that it has not seen.
-        num_unseen = length - sequence.guessed_at
+        num_unseen = length - sequence.guess.length
         worthwhile = _CHEAP_CATCH_UP + self._free_tokens * num_left / batch_size
-        return sequence.is_guessable and num_unseen <= worthwhile
+        return not sequence.guess.is_refused and num_unseen <= worthwhile
 
     def _judge_trials(self) -> None:
         """After failures it pauses, ever longer, and then tries with a single token."""
         num_accepted = num_judged = 0
         for sequence, length, num_guessed in self._trials:
-            sequence.guess = []  # if it found no room in the step
+            sequence.guess.token_ids = []  # if it found no room in the step
             num_gained = len(sequence.tokens.ids) - length
             if num_gained and not sequence.finished:
                 self._hits = _MEMORY * self._hits + num_gained - 1

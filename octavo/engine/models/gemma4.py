@@ -98,7 +98,7 @@ class Gemma4(Gemma2):
         is_wide = config.use_double_wide_mlp and layer >= self._num_lenders
         return Gemma4Block(
             attention_norm=self._norm(f"{name}.input_layernorm"),
-            attention=self._mixer(f"{name}.self_attn", layer, layer_type),
+            attention=self._mixer(name, layer, layer_type),
             post_attention_norm=self._norm(f"{name}.post_attention_layernorm"),
             feed_forward_norm=self._norm(f"{name}.pre_feedforward_layernorm"),
             feed_forward=self._gated(f"{name}.mlp", config.intermediate_size * (1 + is_wide)),
@@ -108,7 +108,8 @@ class Gemma4(Gemma2):
             scalar=self._build.on_every_rank().floats(f"{name}.layer_scalar", (1,), Axis(1)),
         )
 
-    def _mixer(self, name: str, layer: int, layer_type: str) -> Mixer:
+    def _mixer(self, block: str, layer: int, layer_type: str) -> Mixer:
+        name = f"{block}.self_attn"
         config = self._config
         build = self._build
         num_kv_heads, head_dim = self._shapes[layer_type]

@@ -9,7 +9,7 @@ from torch import Tensor
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import Rotary, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache, Sublayer
-from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.blocks import Block, Mixer, Stack
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.projection import Projection
@@ -78,7 +78,7 @@ class Llama:
     def _block(self, name: str, layer: int, layer_type: str) -> Block:
         return Block(
             attention_norm=self._norm(f"{name}.input_layernorm"),
-            attention=self._attention(f"{name}.self_attn", layer_type),
+            attention=self._mixer(name, layer, layer_type),
             feed_forward_norm=self._norm(f"{name}.post_attention_layernorm"),
             feed_forward=self._feed_forward(f"{name}.mlp", layer),
         )
@@ -89,6 +89,9 @@ class Llama:
         return self._build.rms_norm(
             name, config.hidden_size, config.rms_norm_eps, zero_centered=zero_centered
         )
+
+    def _mixer(self, block: str, layer: int, layer_type: str) -> Mixer:
+        return self._attention(f"{block}.self_attn", layer_type)
 
     def _attention(self, name: str, layer_type: str) -> SelfAttention:
         config = self._config

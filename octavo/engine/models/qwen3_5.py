@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import SelfAttention
-from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.blocks import Mixer, Stack
 from octavo.engine.layers.delta_net import GatedDeltaNet
 from octavo.engine.layers.predictor import Predictor
 from octavo.engine.layers.projection import Projection
@@ -43,15 +43,10 @@ class Qwen35(Llama):
             decoder=Stack([layers._block("mtp.layers.0", 0, FULL)], layers._norm("mtp.norm")),
         )
 
-    def _block(self, name: str, layer: int, layer_type: str) -> Block:
-        if layer_type != LINEAR:
-            return super()._block(name, layer, layer_type)
-        return Block(
-            attention_norm=self._norm(f"{name}.input_layernorm"),
-            attention=self._delta_net(f"{name}.linear_attn"),
-            feed_forward_norm=self._norm(f"{name}.post_attention_layernorm"),
-            feed_forward=self._feed_forward(f"{name}.mlp", layer),
-        )
+    def _mixer(self, block: str, layer: int, layer_type: str) -> Mixer:
+        if layer_type == LINEAR:
+            return self._delta_net(f"{block}.linear_attn")
+        return super()._mixer(block, layer, layer_type)
 
     def _attention(self, name: str, layer_type: str) -> SelfAttention:
         return replace(super()._attention(name, layer_type), gate_width=self.heads * self.head_dim)

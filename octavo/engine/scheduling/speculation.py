@@ -17,7 +17,6 @@ _CHEAP_CATCH_UP = 64  # tokens
 
 class _Trial(NamedTuple):
     sequence: Sequence
-    length: int  # of the sequence then
     num_guessed: int
 
 
@@ -59,7 +58,7 @@ class Speculation:
             sequence.allocation.fast_path_end = 0
             sequence.guess.token_ids = guess
             sequence.guess.length = len(sequence.tokens.ids)
-            self._trials.append(_Trial(sequence, len(sequence.tokens.ids), len(guess)))
+            self._trials.append(_Trial(sequence, len(guess)))
 
     @property
     def _chance(self) -> float:
@@ -95,9 +94,9 @@ class Speculation:
     def _judge_trials(self) -> None:
         """After failures it pauses, ever longer, and then tries with a single token."""
         num_accepted = num_judged = 0
-        for sequence, length, num_guessed in self._trials:
+        for sequence, num_guessed in self._trials:
             sequence.guess.token_ids = []  # if it found no room in the step
-            num_gained = len(sequence.tokens.ids) - length
+            num_gained = len(sequence.tokens.ids) - sequence.guess.length
             if num_gained and not sequence.finished:
                 self._hits = _MEMORY * self._hits + num_gained - 1
                 self._misses = _MEMORY * self._misses + (num_gained <= num_guessed)

@@ -136,6 +136,18 @@ def quantized(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pooling_model(tiny, tmp_path_factory):
+    """`pooling_model(name, head)` is a tiny encoder or decoder with that head."""
+    from tests.support.pooling_models import save_pooling_model
+
+    @cache
+    def save(name, head, **settings):
+        return save_pooling_model(tiny, name, head, tmp_path_factory.mktemp(head), **settings)
+
+    return save
+
+
+@pytest.fixture(scope="session")
 def long_llama(tiny, tmp_path_factory):
     """The tiny Llama, with positions for streams that outlast a test."""
     from tests.support.tiny_models import edit_config

@@ -31,9 +31,11 @@ PINNED = Path(__file__).with_name("surface.txt")
 
 # These were pinned while only their neutral values were accepted.
 ONCE_ONLY_ACCEPTED = {
+    "--convert",
     "--enable-expert-parallel",
     "--kv-cache-dtype",
     "--quantization",
+    "--runner",
     "--speculative-config",
 }
 

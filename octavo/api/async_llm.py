@@ -4,16 +4,32 @@ import os
 import uuid
 import weakref
 from asyncio import shield, to_thread
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import numpy as np
+
+from octavo.api.arguments import OneOrManyLoras
+from octavo.api.pooling import AwaitableList, OneOrManyPoolingParams, pair_jobs, prompt_jobs
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Call
 from octavo.calls.lora import LoRARequest, adapter_of
 from octavo.calls.outputs import RequestOutput, request_output
+from octavo.calls.pooling import PoolingPlanner
+from octavo.calls.pooling_jobs import PoolingJob, pooled_deltas, requests_of
+from octavo.calls.pooling_outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    as_classification,
+    as_embedding,
+    as_score,
+)
 from octavo.calls.progress import Progress
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.engine.commands import (
@@ -28,6 +44,7 @@ from octavo.engine.commands import (
 )
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import EngineError, InvalidRequestError
+from octavo.engine.pooling import PoolingTask
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
@@ -39,6 +56,9 @@ from octavo.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from octavo.engine.loading.staging import WeightSource
+
+
+T = TypeVar("T")
 
 
 class AsyncLLM:
@@ -75,6 +95,65 @@ class AsyncLLM:
                     break
                 yield output
         yield output  # by now its id is free, even if the caller reads no further
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = await to_thread(prompt_jobs, self._planner(), "embed", prompts, *options)
+        return await self._pool(jobs, as_embedding)
+
+    async def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = await to_thread(prompt_jobs, self._planner(), "classify", prompts, *options)
+        return await self._pool(jobs, as_classification)
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = await to_thread(
+            pair_jobs, self._planner(), {"queries": queries, "documents": documents}, *options
+        )
+        return await self._pool(jobs, as_score)
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: OneOrManyPoolingParams = None,
+        request_id: str | None = None,
+        *,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+    ) -> AwaitableList[PoolingRequestOutput[PoolingOutput]]:
+        """Await the outputs, or iterate over them as in vLLM. `request_id` is only a label."""
+
+        async def run() -> list[PoolingRequestOutput[PoolingOutput]]:
+            options = pooling_params, truncate_prompt_tokens, lora_request
+            jobs = await to_thread(prompt_jobs, self._planner(), pooling_task, prompts, *options)
+            outputs = await self._pool(jobs, PoolingOutput)
+            return [replace(each, request_id=request_id or each.request_id) for each in outputs]
+
+        return AwaitableList(run)
 
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with `finish_reason="abort"`. An unknown id is ignored."""
@@ -158,6 +237,23 @@ class AsyncLLM:
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
+
+    def _planner(self) -> PoolingPlanner:
+        return PoolingPlanner(self._requests, uuid.uuid4().hex)
+
+    async def _pool(
+        self, jobs: list[PoolingJob], wrap: Callable[[np.ndarray], T]
+    ) -> list[PoolingRequestOutput[T]]:
+        requests = requests_of(jobs)
+
+        @contextmanager
+        def open_sender(request: Request) -> Iterator[_SingleAttempt]:
+            with self._client.submit(request) as stream:
+                yield _SingleAttempt(stream)
+
+        with RunningCall(Call(requests), open_sender) as running:
+            deltas = pooled_deltas(requests, await running.whole())
+        return [job.output(deltas, wrap) for job in jobs]
 
     async def _build(
         self,

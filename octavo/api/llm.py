@@ -1,15 +1,11 @@
 """`LLM`: an engine in the caller's own process."""
 
-import logging
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from tqdm.auto import tqdm
+import numpy as np
 
 from octavo.api.arguments import (
     OneOrManyLoras,
@@ -20,32 +16,37 @@ from octavo.api.arguments import (
     one_per_prompt,
 )
 from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
+from octavo.api.local_engine import LocalEngine
+from octavo.api.pooling import OneOrManyPoolingParams, pair_jobs, prompt_jobs
 from octavo.api.scoring import ScoreCollector
-from octavo.calls.blocking_loop import run_blocking
-from octavo.calls.call import Call
 from octavo.calls.likelihood import Loglikelihood, Perplexity, ScoresById, ScoringJob
 from octavo.calls.lora import LoRARequest, adapter_of
 from octavo.calls.outputs import RequestOutput, request_output
+from octavo.calls.pooling import PoolingPlanner
+from octavo.calls.pooling_jobs import PoolingJob, requests_of
+from octavo.calls.pooling_outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    as_classification,
+    as_embedding,
+    as_score,
+)
 from octavo.calls.prompts import Prompt, RequestBuilder, prompt_text
 from octavo.calls.scoring import ScoringPlanner, Text
-from octavo.engine.commands import Command, ResetCache, Sleep, UpdateWeights, Wake
+from octavo.engine.commands import ResetCache, Sleep, UpdateWeights, Wake
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
-from octavo.engine.errors import EngineError, InvalidRequestError, for_each
+from octavo.engine.errors import InvalidRequestError, for_each
 from octavo.engine.loading.staging import WeightSource, staged
-from octavo.engine.models.description import describe
+from octavo.engine.pooling import PoolingTask
 from octavo.engine.request import Delta, Request
-from octavo.engine.runtime.memory import release_memory
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.structured import Guide
 from octavo.engine.versions import WeightVersion, as_label
 from octavo.text.chat import ChatOptions, Message
 from octavo.text.tokenizer import load_tokenizer
-
-if TYPE_CHECKING:
-    from octavo.text.grammars import Grammars
-
-logger = logging.getLogger("octavo")
 
 T = TypeVar("T")
 
@@ -58,12 +59,9 @@ class LLM:
     ) -> None:
         self.config = EngineConfig.from_options(model=model, tokenizer=tokenizer, **options)
         self._tokenizer = load_tokenizer(self.config)
-        description = describe(self.config, self._tokenizer)
-        self._open_engine: Engine | None = Engine(self.config, description)
+        self._local = LocalEngine(self.config, self._tokenizer)
         self._requests = RequestBuilder(self._tokenizer, self._engine.limits, self.config.seed)
         self._request_ids = map(str, count())
-        self._lock = threading.RLock()
-        self._is_busy = False
 
     def generate(
         self,
@@ -91,7 +89,7 @@ class LLM:
             if on_result is not None:
                 on_result(index, outputs[index])
 
-        self._run(requests, use_tqdm, finish)
+        self._local.run(requests, use_tqdm, finish)
         return [outputs[index] for index in range(len(requests))]
 
     def chat(
@@ -173,6 +171,63 @@ class LLM:
         jobs = planner.texts(as_prompts(texts), None if sources is None else as_prompts(sources))
         return self._score(jobs, ScoringJob.perplexity, use_tqdm)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = prompt_jobs(self._planner(), "embed", prompts, *options)
+        return self._pool(jobs, as_embedding, use_tqdm)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """For a reward, turn `use_activation` off."""
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = prompt_jobs(self._planner(), "classify", prompts, *options)
+        return self._pool(jobs, as_classification, use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """One query for all documents, or one for each. An embedder takes their cosine."""
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = pair_jobs(self._planner(), {"queries": queries, "documents": documents}, *options)
+        return self._pool(jobs, as_score, use_tqdm)
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: OneOrManyPoolingParams = None,
+        *,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: OneOrManyLoras = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Any task, by default the model's own, as an array."""
+        options = pooling_params, truncate_prompt_tokens, lora_request
+        jobs = prompt_jobs(self._planner(), pooling_task, prompts, *options)
+        return self._pool(jobs, PoolingOutput, use_tqdm)
+
     @property
     def max_model_len(self) -> int:
         return self._requests.limits.max_model_len
@@ -190,7 +245,7 @@ class LLM:
         return self._requests.require_tokenizer("get_tokenizer").pretrained
 
     def reset_prefix_cache(self) -> bool:
-        self._execute(ResetCache())
+        self._local.execute(ResetCache())
         return True
 
     def update_weights(self, source: WeightSource, *, version: str | int | None = None) -> str:
@@ -200,7 +255,7 @@ class LLM:
         """
         label = as_label("version", version)
         is_shared = self.config.tensor_parallel_size > 1
-        with staged(source, is_shared=is_shared) as weights, self._turn():
+        with staged(source, is_shared=is_shared) as weights, self._local.turn():
             serial = self._engine.status.version.serial + 1
             self._engine.execute(UpdateWeights(weights, WeightVersion(label, serial)))
         return label
@@ -211,22 +266,18 @@ class LLM:
 
     def sleep(self, level: int = 1) -> None:
         """Free the KV cache. Level 1 moves the weights to the host, and level 2 discards them."""
-        self._execute(Sleep(level))
+        self._local.execute(Sleep(level))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """`tags` may name only "weights", or only "kv_cache"."""
-        self._execute(Wake.of(tags))
+        self._local.execute(Wake.of(tags))
 
     def is_sleeping(self) -> bool:
         return bool(self._engine.status.asleep)
 
     def close(self) -> None:
         """Free the weights and the KV cache."""
-        with self._turn():
-            if self._open_engine is not None:
-                self._open_engine.close()
-            self._open_engine = None
-        release_memory()
+        self._local.close()
 
     def __enter__(self) -> Self:
         return self
@@ -234,37 +285,12 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Calls from several threads take turns."""
-        with self._lock:
-            if self._is_busy:
-                raise EngineError("on_result cannot use the LLM that calls it")
-            try:
-                self._is_busy = True
-                yield
-            finally:
-                self._is_busy = False
-
-    def _execute(self, command: Command) -> None:
-        with self._turn():
-            self._engine.execute(command)
-
     @property
     def _engine(self) -> Engine:
-        if self._open_engine is None:
-            raise EngineError("this LLM is closed")
-        return self._open_engine
+        return self._local.engine
 
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from octavo.text.grammars import Grammars  # llguidance is needed only from here on
-
-        tokenizer = self._requests.require_tokenizer("structured_outputs")
-        return Grammars(tokenizer.as_json(), self._requests.limits)
-
-    def _guide_for(self, request: Request) -> Guide | None:
-        return self._grammars.guide(request.params) if request.params.structured_outputs else None
+    def _planner(self) -> PoolingPlanner:
+        return PoolingPlanner(self._requests, next(self._request_ids))
 
     def _build(
         self, prompts: list[Prompt], params: OneOrManyParams, loras: OneOrManyLoras
@@ -284,24 +310,17 @@ class LLM:
         on_result: Callable[[int, T], None] | None = None,
     ) -> list[T]:
         collector = ScoreCollector(jobs, summarize, on_result)
-        self._run(collector.requests, use_tqdm, collector.add)
+        self._local.run(collector.requests, use_tqdm, collector.add)
         return collector.results()
 
-    def _run(
-        self,
-        requests: list[Request],
-        use_tqdm: bool,
-        finish: Callable[[int, list[Delta], Exception | None], None],
-    ) -> None:
-        """As each request ends, `finish` gets its index, its samples and its failure."""
-        call = Call(requests, keep_going=True)
+    def _pool(
+        self, jobs: list[PoolingJob], wrap: Callable[[np.ndarray], T], use_tqdm: bool
+    ) -> list[PoolingRequestOutput[T]]:
+        requests = requests_of(jobs)
+        by_id = {}
 
-        def report(index: int) -> None:
-            bar.update()
-            failure = call.failures.get(index)
-            if failure is not None:
-                logger.warning("request %s failed: %s", requests[index].request_id, failure)
-            finish(index, [delta for _, delta in call.take().deltas], failure)
+        def finish(index: int, deltas: list[Delta], failure: Exception | None) -> None:
+            by_id[requests[index].request_id] = deltas[0]
 
-        with self._turn(), tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as bar:
-            run_blocking(call, self._engine, self._tokenizer, self._guide_for, report)
+        self._local.run(requests, use_tqdm, finish)
+        return [job.output(by_id, wrap) for job in jobs]

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from octavo.batch.config import StageConfig
-from octavo.batch.results import Json, generation_result
+from octavo.batch.config import POOLING_TASKS, StageConfig
+from octavo.batch.results import Json, generation_result, pooling_result
 from octavo.batch.row_requests import is_chat
-from octavo.batch.settings import SETTINGS, chat_options, from_json, sampling_params
+from octavo.batch.settings import SETTINGS, chat_options, from_json, pooling_params, sampling_params
 from octavo.calls.call import Update
 from octavo.calls.likelihood import prompt_scores
 from octavo.calls.outputs import request_output
+from octavo.calls.pooling import PoolingPlanner
+from octavo.calls.pooling_jobs import pooled_deltas
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
 from octavo.engine.errors import InvalidRequestError
@@ -23,13 +25,16 @@ from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
 from octavo.protocols.openai.replies import Reply
 from octavo.protocols.openai.schemas import CompletionBody
+from octavo.protocols.pooling.bodies import BODY_OF_PATH, PoolingFields
+from octavo.protocols.pooling.reply import PoolingReply
 
-_Body = ChatBody | CompletionBody | PerplexityBody
+_Body = ChatBody | CompletionBody | PerplexityBody | PoolingFields
 
 _BODY_OF_URL: dict[str, type[_Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/perplexity": PerplexityBody,
+    **BODY_OF_PATH,
 }
 
 
@@ -44,6 +49,8 @@ def plan_row(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan
         plan = _plan_openai(row, builder, config)
     elif config.task == "score":
         plan = _plan_scoring(row, builder, config)
+    elif config.task in POOLING_TASKS:
+        return _plan_pooling(row, builder, config)
     else:
         plan = _plan_generation(row, builder, config)
     # Seeded by the row's key, so that a result does not depend on when or where the row runs.
@@ -95,26 +102,45 @@ def _plan_scoring(row: Json, builder: RequestBuilder, config: StageConfig) -> Ro
     return RowPlan(job.requests, render)
 
 
-def _prompt(row: Json, builder: RequestBuilder, chat: bool) -> Json:
+def _plan_pooling(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:
+    planner = PoolingPlanner(builder, row["key"])
+    params = pooling_params(config.pooling | row)
+    if config.task == "rerank":
+        job = planner.pair({"prompt": row.get("prompt"), "document": row.get("document")}, params)
+    else:
+        prompt = _prompt(row, builder, config.chat, expects_reply=False)
+        job = planner.job("embed" if config.task == "embed" else "classify", prompt, params)
+
+    def render(update: Update) -> Json:
+        data = job.values(pooled_deltas(job.requests, update))
+        return pooling_result(config.task, data, planner.spec.labels)
+
+    return RowPlan(job.requests, render)
+
+
+def _prompt(row: Json, builder: RequestBuilder, chat: bool, expects_reply: bool = True) -> Json:
     if "prompt_token_ids" in row:
         return {"prompt_token_ids": from_json("prompt_token_ids", row["prompt_token_ids"])}
     if "messages" in row:
-        return builder.chat_prompt(from_json("messages", row["messages"]), chat_options(row))
+        messages = from_json("messages", row["messages"])
+        return builder.chat_prompt(messages, chat_options(row, expects_reply))
     prompt = row["prompt"]
     if not isinstance(prompt, str | list):
         raise InvalidRequestError("prompt", f"must be text, got {reprlib.repr(prompt)}")
     if is_chat(row, chat):
         messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-        return builder.chat_prompt(messages, chat_options(row))
+        return builder.chat_prompt(messages, chat_options(row, expects_reply))
     return {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt}
 
 
 def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> RowPlan:
-    body = _body(row, config.sampling)
+    body = _body(row, config)
     key = row["key"]
-    reply: Reply | PerplexityReply
+    reply: Reply | PerplexityReply | PoolingReply
     if isinstance(body, PerplexityBody):
         reply = PerplexityReply(body, builder, model=config.name, key=key)
+    elif isinstance(body, PoolingFields):
+        reply = PoolingReply(body, builder, model=config.name, key=key, created=0)
     elif body.stream:
         raise InvalidRequestError("stream", "is not supported in a batch")
     else:
@@ -124,7 +150,10 @@ def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> Row
         content = json.loads(JSON.whole(reply.whole(update)))
         # Like a timestamp, the counts of cached and draft tokens would vary between runs.
         content["usage"].pop("prompt_tokens_details", None)
-        content["usage"].pop("completion_tokens_details", None)
+        details = content["usage"].pop("completion_tokens_details", {})
+        if details.get("reasoning_tokens"):
+            kept = {"reasoning_tokens": details["reasoning_tokens"]}
+            content["usage"]["completion_tokens_details"] = kept
         del content["weight_version"]  # a job has only its checkpoint's
         for choice in content.get("choices", ()):
             del choice["weight_versions"]
@@ -133,13 +162,17 @@ def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> Row
     return RowPlan(reply.requests, render)
 
 
-def _body(row: Json, job_settings: Json) -> _Body:
+def _body(row: Json, config: StageConfig) -> _Body:
     kind = _BODY_OF_URL.get(str(row["url"]))
     if kind is None:
         problem = f"must be one of {', '.join(_BODY_OF_URL)}, got {reprlib.repr(row['url'])}"
         raise InvalidRequestError("url", problem)
     given = _without_nulls(row["body"])
-    defaults = {} if kind is PerplexityBody else dict(job_settings)
+    defaults: Json = {}
+    if issubclass(kind, PoolingFields):
+        defaults = dict(config.pooling)
+    elif kind in (ChatBody, CompletionBody):
+        defaults = dict(config.sampling)
     if kind is ChatBody and defaults.get("logprobs") is not None and "logprobs" not in given:
         # The job's `logprobs` is a count, but a chat's is a switch.
         defaults |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}

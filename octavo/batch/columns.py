@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from octavo.batch.settings import SETTINGS
+from octavo.batch.settings import POOLING_SETTINGS, SETTINGS
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.records.record import column_key
 
@@ -15,6 +15,9 @@ CHAT_COLUMNS = ("tools", "chat_template_kwargs", "add_generation_prompt", "conti
 TASK_COLUMNS = {
     "generate": ("decoder_prompt_token_ids", "sampling_params", *SETTINGS),
     "score": ("continuation",),
+    "embed": POOLING_SETTINGS,
+    "classify": POOLING_SETTINGS,
+    "rerank": ("document", *POOLING_SETTINGS),
 }
 OPTION_COLUMNS = (*CHAT_COLUMNS, *TASK_COLUMNS["generate"], *TASK_COLUMNS["score"])
 
@@ -24,17 +27,20 @@ _LIKE_OPTIONS = {*OPTION_COLUMNS, *ChatBody.model_fields, "documents", "max_new_
 _MAX_COLUMNS = 4096  # each row of JSON may bring new names
 
 
-def canonical_name(name: str, data_columns: Collection[str]) -> str:
+def canonical_name(name: str, data_columns: Collection[str], task: str) -> str:
     """The columns that Octavo reads are found whatever their case. Others keep their spelling."""
     key = column_key(name)
     if key == "prompt_logprobs" and key in data_columns:
         return f"input_{name}"  # or the result would replace it
-    return key if key in _KNOWN_COLUMNS and key not in data_columns else name
+    is_read = key in _KNOWN_COLUMNS or key in TASK_COLUMNS[task]
+    return key if is_read and key not in data_columns else name
 
 
-def canonical(fields: Mapping[str, Any], data_columns: Collection[str]) -> dict[str, Any]:
+def canonical(
+    fields: Mapping[str, Any], data_columns: Collection[str], task: str
+) -> dict[str, Any]:
     """With canonical names, unless two columns would then have the same."""
-    renamed = {canonical_name(name, data_columns): value for name, value in fields.items()}
+    renamed = {canonical_name(name, data_columns, task): value for name, value in fields.items()}
     return renamed if len(renamed) == len(fields) else dict(fields)
 
 

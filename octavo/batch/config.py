@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from octavo.batch.columns import ID_COLUMNS, PROMPT_COLUMNS
-from octavo.batch.settings import SETTINGS, sampling_params
+from octavo.batch.settings import POOLING_SETTINGS, SETTINGS, pooling_params, sampling_params
+from octavo.calls.pooling_outputs import PoolingParams
 from octavo.cluster.config.options import (
     ENGINE_KEYS,
     Section,
@@ -20,6 +21,7 @@ from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.structured import StructuredOutputsParams
 from octavo.records.record import column_key
 
+POOLING_TASKS = ("embed", "classify", "rerank")
 # These options change results. The others may differ when a job is resumed.
 _JOB_OPTIONS_IN_IDENTITY = {
     "served_model_name",
@@ -28,6 +30,7 @@ _JOB_OPTIONS_IN_IDENTITY = {
     "data_columns",
     "chat",
     "encoding",
+    "pooling",
 }
 _ENGINE_OPTIONS_IN_IDENTITY = (
     "tokenizer",
@@ -39,6 +42,9 @@ _ENGINE_OPTIONS_IN_IDENTITY = (
     "generation_config",
     "quantization",
     "kv_cache_dtype",
+    "reasoning_parser",
+    "tool_call_parser",
+    "pooler_config",
 )
 
 
@@ -47,13 +53,14 @@ class StageConfig(Section):
 
     model: str
     served_model_name: str | None = None
-    task: Literal["generate", "score"] = "generate"
+    task: Literal["generate", "score", "embed", "classify", "rerank"] = "generate"
     column: str | None = None
     data_columns: list[str] = Field(default_factory=list)
     chat: bool = False
     replicas: int | None = Field(default=None, ge=1)
     cpus_per_replica: int | None = Field(default=None, ge=1)
     sampling: dict[str, Any] = Field(default_factory=dict)
+    pooling: dict[str, Any] = Field(default_factory=dict)
     engine: dict[str, Any] = Field(default_factory=dict)
 
     @property
@@ -66,6 +73,8 @@ class StageConfig(Section):
     @classmethod
     def _prepare(cls, content: dict[Any, Any]) -> dict[Any, Any]:
         refuse_misplaced(content, ENGINE_KEYS, "under 'engine'")
+        if content.get("task") in POOLING_TASKS:
+            refuse_misplaced(content, POOLING_SETTINGS, "under 'pooling'")
         refuse_misplaced(content, SETTINGS, "under 'sampling'")
         return content
 
@@ -86,8 +95,14 @@ class StageConfig(Section):
         # Converted values replace the given ones, so that "0.5" and 0.5 are the same job.
         params = sampling_params(self.sampling)
         self.sampling = {name: getattr(params, name) for name in self.sampling}
-        if self.task == "score" and self.sampling:
-            raise ValueError(f"{min(self.sampling)} is for generating, but the task is score")
+        if self.task != "generate" and self.sampling:
+            raise ValueError(f"{min(self.sampling)} is for generating, but the task is {self.task}")
+
+        check_keys(self.pooling, POOLING_SETTINGS)
+        pooling = pooling_params(self.pooling)
+        self.pooling = {name: getattr(pooling, name) for name in self.pooling}
+        if self.task not in POOLING_TASKS and self.pooling:
+            raise ValueError(f"{min(self.pooling)} is for pooling, but the task is {self.task}")
         return self
 
 
@@ -115,4 +130,4 @@ class BatchConfig(StageConfig):
         return settings
 
 
-YAML_SECTIONS = (BatchConfig, EngineConfig, SamplingParams, StructuredOutputsParams)
+YAML_SECTIONS = (BatchConfig, EngineConfig, SamplingParams, PoolingParams, StructuredOutputsParams)

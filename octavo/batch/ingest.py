@@ -100,7 +100,7 @@ class Ingest:
 
     def _add(self, file_name: str, record: Record, from_arrow: bool) -> None:
         fields = record.fields or _salvaged_id(record.text or "")
-        fields = canonical(fields, self._config.data_columns)
+        fields = canonical(fields, self._config.data_columns, self._config.task)
         row_id = row_requests.given_id(fields)
         if row_id is None:
             row_id = f"row-{self._row_store.num_rows + 1}"

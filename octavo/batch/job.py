@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 import pyarrow as pa
@@ -220,9 +221,10 @@ class Job:
                 return {}
             for column in schema:
                 types_by_name[column.name].add(column.type)
-        data_columns = self._config.data_columns
+        config = self._config
+        rename = partial(canonical_name, data_columns=config.data_columns, task=config.task)
         return {
-            passed_name(canonical_name(name, data_columns), self._ingest.kind): types.pop()
+            passed_name(rename(name), self._ingest.kind): types.pop()
             for name, types in types_by_name.items()
             if len(types) == 1
         }

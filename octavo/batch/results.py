@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from octavo.calls.logprobs import Logprobs, score_columns
@@ -13,6 +14,7 @@ Json = dict[str, Any]
 
 _IDS = pa.list_(pa.int32())
 _LOGPROBS = pa.list_(pa.float64())
+_VECTOR = pa.list_(pa.float32())
 _SCORES = {
     "logprobs": _LOGPROBS,
     "top_token_ids": pa.list_(_IDS),
@@ -54,11 +56,17 @@ RESULT_TYPES: dict[str, dict[str, pa.DataType]] = {
         "error": _ERROR,
     },
     "score": {"score": _SCORE, "error": _ERROR},
+    "embed": {"embedding": _VECTOR, "error": _ERROR},
+    "classify": {"predicted_label": pa.string(), "probs": _VECTOR, "error": _ERROR},
+    "rerank": {"relevance_score": pa.float32(), "error": _ERROR},
     "openai": {"response": pa.json_(), "error": _ERROR},
 }
 _NO_RESULT: dict[str, Json] = {
     "generate": {"outputs": []},
     "score": {"score": None},
+    "embed": {"embedding": None},
+    "classify": {"predicted_label": None, "probs": None},
+    "rerank": {"relevance_score": None},
     "openai": {"response": None},
 }
 
@@ -84,6 +92,15 @@ def generation_result(output: RequestOutput) -> Json:
     result["outputs"] = [_sample_result(sample) for sample in output.outputs]
     result["error"] = None
     return result
+
+
+def pooling_result(task: str, data: np.ndarray, labels: list[str]) -> Json:
+    result: Json = {"embedding": data.tolist()}
+    if task == "classify":
+        result = {"predicted_label": labels[data.argmax()], "probs": data.tolist()}
+    elif task == "rerank":
+        result = {"relevance_score": data.item()}
+    return result | {"error": None}
 
 
 def error_result(error: Exception, kind: str) -> Json:

@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from octavo.calls.pooling_outputs import PoolingParams
 from octavo.engine.config import unknown_option_message
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
@@ -17,6 +18,10 @@ from octavo.text.chat import ChatOptions
 SETTINGS = tuple(field.name for field in fields(SamplingParams))
 
 _VALIDATORS = {name: TypeAdapter(hint) for name, hint in get_type_hints(SamplingParams).items()}
+POOLING_SETTINGS = ("use_activation", "dimensions", "truncate_prompt_tokens", "truncation_side")
+_POOLING_VALIDATORS = {
+    name: TypeAdapter(hint) for name, hint in get_type_hints(PoolingParams).items()
+}
 _SWITCH = TypeAdapter(bool)
 _OBJECT = TypeAdapter(dict[str, Any])
 _COLLECTIONS = ("logit_bias", "stop_token_ids", "structured_outputs")
@@ -33,13 +38,19 @@ def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
     return params
 
 
-def chat_options(row: Mapping[str, Any]) -> ChatOptions:
+def pooling_params(settings: Mapping[str, Any]) -> PoolingParams:
+    """Other keys than `POOLING_SETTINGS` are left out."""
+    names = settings.keys() & POOLING_SETTINGS
+    return PoolingParams(**{n: _validated(n, _POOLING_VALIDATORS[n], settings[n]) for n in names})
+
+
+def chat_options(row: Mapping[str, Any], expects_reply: bool = True) -> ChatOptions:
     def switch(name: str, default: bool) -> Any:
         return _validated(name, _SWITCH, row.get(name, default))
 
     template_kwargs = from_json("chat_template_kwargs", row.get("chat_template_kwargs", {}))
     return ChatOptions(
-        add_generation_prompt=switch("add_generation_prompt", True),
+        add_generation_prompt=switch("add_generation_prompt", expects_reply),
         continue_final_message=switch("continue_final_message", False),
         template_kwargs=_validated("chat_template_kwargs", _OBJECT, template_kwargs),
         tools=from_json("tools", row.get("tools")) or None,

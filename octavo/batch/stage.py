@@ -40,8 +40,8 @@ def map_dataset(
 ) -> Dataset:
     """Add a batch job's result columns to each row. Like any Dataset, the result is lazy.
 
-    `options` are `task`, `column`, `data_columns`, `chat`, `replicas`, `cpus_per_replica` and
-    those of `LLM`.
+    `options` are `task`, `column`, `data_columns`, `chat`, `pooling`, `replicas`,
+    `cpus_per_replica` and those of `LLM`.
     """
     options = without_vllm_options(options)
     engine = {name: options.pop(name) for name in options.keys() & ENGINE_KEYS}
@@ -96,7 +96,7 @@ class RowStage:
         yield pa.table(columns)
 
     async def _result(self, row: Json) -> Json:
-        row = canonical(row, self._config.data_columns)
+        row = canonical(row, self._config.data_columns, self._config.task)
         row_id = given_id(row)
         # A Dataset's rows are unordered, so one without an id cannot be named by its number.
         key = uuid.uuid4().hex if row_id is None else row_key(row_id, self._seed)

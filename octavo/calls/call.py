@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from octavo.calls.sizes import output_bytes
-from octavo.engine.errors import InvalidRequestError
+from octavo.engine.errors import InvalidRequestError, WeightsChangedError
 from octavo.engine.request import Delta, Request
 from octavo.text.streams import coalesce, joined
 
@@ -31,6 +31,11 @@ class Update(NamedTuple):
 
     deltas: list[tuple[int, Delta]]  # (request's index, delta), at most one per sample
     usage: Usage  # of the whole call, up to and including these deltas
+
+    def check_one_version(self, activity: str) -> None:
+        """For results that are summed or compared, which across versions would mean nothing."""
+        if len({delta.weight_serial for _, delta in self.deltas}) > 1:
+            raise WeightsChangedError(f"the weights changed while {activity}")
 
 
 class OutputCap:

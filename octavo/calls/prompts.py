@@ -14,7 +14,9 @@ from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import MAX_PHRASES, SamplingParams, as_token_ids
+from octavo.engine.structured import ReasoningBlock
 from octavo.text.chat import ChatOptions, Message, render_chat
+from octavo.text.reasoning import block_in_prompt
 from octavo.text.stop_strings import stop_pieces
 from octavo.text.tokenizer import Tokenizer
 
@@ -48,11 +50,12 @@ class RequestBuilder:
             raise InvalidRequestError(
                 "sampling_params", f"must be SamplingParams, got {reprlib.repr(params)}"
             )
+        self.limits.check_generates()
         params = replace(params)  # checked again and copied: the caller may change it
         if self.limits.stop_strings and not (params.ignore_eos or params.structured_outputs):
             # As many as fit, since the limit is checked again in the engine's process.
             params.stop = [*(params.stop or ()), *self.limits.stop_strings][:MAX_PHRASES]
-        fields = _as_fields(prompt)
+        fields = as_fields(prompt)
         token_ids = self._token_ids(fields, params.truncate_prompt_tokens)
         pieces = {}
         if params.stop:
@@ -80,6 +83,7 @@ class RequestBuilder:
         )
         self.limits.check(request)
         self.check_structure(params)
+        request.reasoning = self._reasoning(request)
         return request
 
     def sibling(self, first: Request, request_id: str) -> Request:
@@ -87,24 +91,20 @@ class RequestBuilder:
         return replace(first, request_id=request_id, seed=self._seed(first.params))
 
     def set_prompt(self, request: Request, prompt: Prompt) -> None:
-        token_ids = self._token_ids(_as_fields(prompt), request.params.truncate_prompt_tokens)
+        token_ids = self._token_ids(as_fields(prompt), request.params.truncate_prompt_tokens)
         if request.encoder_token_ids:
             request.encoder_token_ids = token_ids
         else:
             request.prompt_token_ids = token_ids
         self.limits.check(request)
+        request.reasoning = self._reasoning(request)
 
     def check_structure(self, params: SamplingParams) -> None:
         if params.structured_outputs is None:
             return
         from octavo.text.grammars import check_structure  # only this needs llguidance
 
-        param = "structured_outputs"
-        tokenizer = self.require_tokenizer(param)
-        if not tokenizer.spells_any_byte or not self.limits.eos_token_ids:
-            raise InvalidRequestError(
-                param, "is not supported for this model, which lacks byte tokens or an end token"
-            )
+        self._check_can_guide("structured_outputs")
         check_structure(params.structured_outputs)
 
     def chat_prompt(
@@ -116,7 +116,7 @@ class RequestBuilder:
         tokenizer = self.require_tokenizer("messages")
         text = render_chat(tokenizer.pretrained, messages, options or ChatOptions())
         if must_fit:
-            self._check_start("messages", text)
+            self.check_start("messages", text)
         # The template writes its own special tokens, so adding more would double the BOS.
         token_ids = self.encode("messages", text, add_special_tokens=False)
         return {"prompt": text, "prompt_token_ids": token_ids}
@@ -136,6 +136,28 @@ class RequestBuilder:
     def max_characters(self) -> int:
         return 2**20 + 16 * self.limits.max_model_len
 
+    def _check_can_guide(self, param: str) -> None:
+        if not self.require_tokenizer(param).spells_any_byte or not self.limits.eos_token_ids:
+            raise InvalidRequestError(
+                param, "is not supported for this model, which lacks byte tokens or an end token"
+            )
+
+    def _reasoning(self, request: Request) -> ReasoningBlock | None:
+        """Raw text matches its grammar from the first token, unless reasoning was asked about."""
+        tokenizer = self.tokenizer
+        has_budget = request.params.thinking_token_budget is not None
+        if has_budget:
+            self._check_can_guide("thinking_token_budget")
+        if tokenizer is None:
+            return None
+        if not (has_budget or (request.is_guided and tokenizer.parser_names.reasoning)):
+            return None
+
+        tags = tokenizer.markup().tags
+        if tags is None and has_budget:
+            raise InvalidRequestError("thinking_token_budget", "needs a reasoning_parser")
+        return None if tags is None else block_in_prompt(tags, request.prompt_token_ids, tokenizer)
+
     def _seed(self, params: SamplingParams) -> int:
         return self._seeds.getrandbits(63) if params.seed is None else params.seed
 
@@ -149,7 +171,7 @@ class RequestBuilder:
             if not text:  # special tokens alone are no prompt
                 raise InvalidRequestError("prompt", "is empty")
             if keep_last is None:
-                self._check_start("prompt", text)
+                self.check_start("prompt", text)
             else:
                 text = text[-self.max_characters :]
             add_special_tokens = fields.get("add_special_tokens") is not False
@@ -161,7 +183,7 @@ class RequestBuilder:
             problem = f"has {len(text):,} characters"
             raise ContextLengthError.of(param, problem, self.limits.max_model_len)
 
-    def _check_start(self, param: str, text: str) -> None:
+    def check_start(self, param: str, text: str) -> None:
         """Refuse a long text by its start, if that alone is far more than the context."""
         self._check_characters(param, text)
         context = self.limits.max_model_len
@@ -194,7 +216,7 @@ class RequestBuilder:
 
 
 def prompt_text(prompt: Prompt) -> str | None:
-    text: str | None = _as_fields(prompt).get("prompt")
+    text: str | None = as_fields(prompt).get("prompt")
     return text
 
 
@@ -213,14 +235,14 @@ def _spellings(word: str) -> list[str]:
     return [word] if not bare or bare[0].isspace() else [bare, " " + bare]
 
 
-def _as_fields(prompt: Prompt) -> Mapping[str, Any]:
+def as_fields(prompt: Prompt, keys: Sequence[str] = _PROMPT_KEYS) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         return {"prompt_token_ids": prompt}
     for key in prompt:
-        if key not in _PROMPT_KEYS:
+        if key not in keys:
             raise InvalidRequestError(
-                str(key), f"is not supported in a prompt; these are: {', '.join(_PROMPT_KEYS)}"
+                str(key), f"is not supported in a prompt; these are: {', '.join(keys)}"
             )
     return prompt

@@ -41,6 +41,7 @@ class ScoringPlanner:
         max_tokens: int | None = None,
         adapter: Adapter | None = None,
     ) -> None:
+        builder.limits.check_generates()
         self._builder = builder
         self._name = name
         self._decoder_start = builder.limits.decoder_start_token_id

@@ -14,6 +14,7 @@ ID_BYTES = 32  # in a Python list
 # In a stream of JSON:
 TOKEN_BYTES = 256
 LOGPROB_BYTES = 64
+NUMBER_BYTES = 20
 
 _SMALL_BYTES = 2**15  # a few milliseconds of rendering
 

@@ -32,6 +32,10 @@ def _sampling(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Sampling, unless a row says otherwise")
 
 
+def _pooling(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Pooling, unless a row says otherwise")
+
+
 @with_engine_flags
 def batch(
     context: typer.Context,
@@ -43,7 +47,7 @@ def batch(
     ] = None,
     model: Annotated[str | None, Option(help=MODEL_HELP)] = None,
     config: Annotated[Path | None, Option(help="A YAML file. Flags override it.")] = None,
-    task: Annotated[str, Option(help="generate or score.")] = "generate",
+    task: Annotated[str, Option(help="generate, score, embed, classify or rerank.")] = "generate",
     column: Annotated[
         str | None, Option(help="Holds the prompt. Default: prompt, messages or prompt_token_ids.")
     ] = None,
@@ -80,9 +84,14 @@ def batch(
     logprobs: Annotated[int | None, _sampling("Logprobs, and this many alternatives.")] = None,
     prompt_logprobs: Annotated[int | None, _sampling("The same for the prompt.")] = None,
     detokenize: Annotated[bool, _sampling("Return text as well as token ids.")] = True,
+    use_activation: Annotated[bool | None, _pooling("Off for rewards and raw scores.")] = None,
+    dimensions: Annotated[int | None, _pooling("Of a Matryoshka model's embeddings.")] = None,
+    truncate_prompt_tokens: Annotated[
+        int | None, _pooling("Cut longer inputs; -1 to the model's limit.")
+    ] = None,
     **engine: Any,
 ) -> None:
-    """Generate for or score every row of a file. Run it again to resume.
+    """Generate for, score or embed every row of a file. Run it again to resume.
 
     Exits with 0 if every row has a result, 3 if some have an error, and 1 if the job failed.
     """
@@ -96,15 +105,18 @@ def batch(
 
 def _plan(path: Path | None, options: str | None, flags: dict[str, Any]) -> "BatchConfig":
     """The file, or a submitted job's options, with the flags that were given laid over."""
-    from octavo.batch.config import YAML_SECTIONS, BatchConfig
-    from octavo.batch.settings import SETTINGS
+    from octavo.batch.config import POOLING_TASKS, YAML_SECTIONS, BatchConfig
+    from octavo.batch.settings import POOLING_SETTINGS, SETTINGS
     from octavo.cluster.config.options import ENGINE_KEYS
     from octavo.cluster.config.yaml_file import read_yaml
 
     content = read_yaml(path, *YAML_SECTIONS) if path else json.loads(options or "{}")
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a mapping of keys to values")
-    for section, keys in {"engine": ENGINE_KEYS, "sampling": SETTINGS}.items():
+    sections = [("engine", ENGINE_KEYS), ("sampling", SETTINGS), ("pooling", POOLING_SETTINGS)]
+    if flags.get("task", content.get("task")) in POOLING_TASKS:  # one setting is in both
+        sections.reverse()
+    for section, keys in sections:
         given = flags_among(flags, keys)
         stored = content.get(section) or {}
         if isinstance(stored, dict):  # anything else is refused below

@@ -20,9 +20,14 @@ if TYPE_CHECKING:
     from octavo.cluster.config.serve_file import ServeFile
 
 
+_CHAT = "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
+_POOLING_ROUTES = {"embed": "/v1/embeddings", "classify": "/classify"}
+
+
 class _Fetched(NamedTuple):
     host_bytes: int  # of the weights of all replicas that start at once
-    can_chat: bool
+    route: str  # for an example
 
 
 def launch(plan: "ServeFile", address: str | None) -> None:
@@ -34,15 +39,15 @@ def launch(plan: "ServeFile", address: str | None) -> None:
         with ExitStack() as stack:
             if address is None:
                 _check_listeners(plan)
-                resources, has_chat = _prepare_machine(plan.applications[0].args)
+                resources, route = _prepare_machine(plan.applications[0].args)
                 logs = _start_private_ray(resources, plan, stack)
             else:
-                has_chat = False  # unknown, since only the cluster needs to see the model
+                route = _COMPLETIONS  # a guess, since only the cluster needs to see the model
                 logs = stack.enter_context(_connected(address, plan))
             stop_on_signals()  # Ray has put in a handler of its own
             _start(plan, logs, is_private=address is None)
             with suppress(KeyboardInterrupt):
-                _announce(plan, logs, has_chat)
+                _announce(plan, logs, route)
                 while True:
                     signal.pause()
             stop_on_signals()  # a second signal cuts the drain short
@@ -96,8 +101,8 @@ def _check_listeners(plan: "ServeFile") -> None:
         check_tls("gRPC", config.grpc_certfile, config.grpc_keyfile, config.grpc_client_ca)
 
 
-def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], bool]:
-    """Returns Ray's resources, and whether the first model can chat."""
+def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], str]:
+    """Returns Ray's resources, and a route that the first model serves."""
     from octavo.cluster.local.machine import divide
 
     with stage(f"Fetching {', '.join(model.model for model in config.models)}"):
@@ -107,7 +112,7 @@ def _prepare_machine(config: "ServeConfig") -> tuple[dict[str, int], bool]:
         fetched = _fetch_all(config)
     if not any(model.loads_adapters for model in config.models):
         os.environ["HF_HUB_OFFLINE"] = "1"  # everything is on disk by now
-    return resources, fetched[0].can_chat
+    return resources, fetched[0].route
 
 
 def _start_private_ray(resources: dict[str, int], plan: "ServeFile", stack: ExitStack) -> str:
@@ -170,7 +175,10 @@ def _fetch(model: "ModelConfig") -> _Fetched:
             host_bytes += weight_bytes(tensors, options) if options.device == "cpu" else 0
     template = model.read_chat_template()
     can_chat = tokenizer is not None and bool(template or tokenizer.pretrained.chat_template)
-    return _Fetched(model.min_replicas * host_bytes, can_chat)
+    route = _CHAT if can_chat else _COMPLETIONS
+    if description.pooler is not None:
+        route = _POOLING_ROUTES.get(description.pooler.tasks[0], "/pooling")
+    return _Fetched(model.min_replicas * host_bytes, route)
 
 
 def _start(plan: "ServeFile", logs: str, is_private: bool) -> None:
@@ -197,10 +205,10 @@ def _start(plan: "ServeFile", logs: str, is_private: bool) -> None:
             raise ConfigError(f"{reason} (logs are in {logs})") from None
 
 
-def _announce(plan: "ServeFile", logs: str, has_chat: bool) -> None:
+def _announce(plan: "ServeFile", logs: str, route: str) -> None:
     config = plan.applications[0].args
     url = plan.http_options.url
-    print(f"Octavo is ready at {url}\n\n{_example(config, url, has_chat)}\n", flush=True)
+    print(f"Octavo is ready at {url}\n\n{_example(config, url, route)}\n", flush=True)
     if config.grpc_port is not None:
         console.print(f"gRPC is on port {config.grpc_port}.")
     console.print(f"Logs are in {logs}. Ctrl-C stops serving.")
@@ -228,15 +236,15 @@ def _check_serve_address(host: str, port: int) -> None:
         )
 
 
-def _example(config: "ServeConfig", url: str, has_chat: bool) -> str:
+def _example(config: "ServeConfig", url: str, route: str) -> str:
     model = config.models[0]
-    body: dict[str, Any] = {"model": model.name, "max_tokens": 32}
-    if has_chat:
-        body["messages"] = [{"role": "user", "content": "Hello!"}]
-    else:
-        body["prompt"] = [1, 2, 3] if model.engine_config().skip_tokenizer_init else "Hello"
-    route = f"{url}/v1/chat/completions" if has_chat else f"{url}/v1/completions"
-    command = f"curl {shlex.quote(route)} -H 'Content-Type: application/json'"
+    prompt = [1, 2, 3] if model.engine_config().skip_tokenizer_init else "Hello"
+    fields: dict[str, dict[str, Any]] = {
+        _CHAT: {"max_tokens": 32, "messages": [{"role": "user", "content": "Hello!"}]},
+        _COMPLETIONS: {"max_tokens": 32, "prompt": prompt},
+    }
+    body = {"model": model.name, **fields.get(route, {"input": prompt})}
+    command = f"curl {shlex.quote(url + route)} -H 'Content-Type: application/json'"
     if config.key:
         command += ' -H "Authorization: Bearer $OCTAVO_API_KEY"'
     return f"  {command} \\\n    -d {shlex.quote(json.dumps(body))}"

@@ -14,7 +14,8 @@ _LAYER = re.compile(r"\.(0|[1-9]\d{0,5})\.")
 
 
 def projection_name(module: str) -> str:
-    """The checkpoints of GPT-2 and OPT come with and without their roots."""
+    """The checkpoints of GPT-2, OPT and encoders come with and without their roots."""
+    module = re.sub(r"^(bert|distilbert|mpnet|roberta)\.", "", module)
     return re.sub(r"^transformer\.|^model\.(?=decoder\.)", "", module)
 
 

@@ -56,7 +56,7 @@ class EngineConfig:
     max_model_len: int | None = _option(None, "Limit on prompt plus output. Default: the model's.")
     max_num_seqs: int = _option(256, "Most sequences that run at once.")
     max_num_batched_tokens: int | None = _option(
-        None, "Token budget of a step. Default: 8192 on a GPU, 512 on a CPU."
+        None, "Token budget of a step. Default: 8192 on a GPU, 512 on a CPU (encoders: 2048)."
     )
     enable_prefix_caching: bool = _option(True, "Reuse the KV of prefixes seen before.")
     enforce_eager: bool = _option(False, "Use no CUDA graphs, and on a CPU no recorded steps.")
@@ -95,12 +95,25 @@ class EngineConfig:
         'Draft with a small model or the MTP layer: {"model": NAME} or {"method": "mtp"}, and'
         " num_speculative_tokens. The output stays the same.",
     )
+    reasoning_parser: str | None = _option(
+        None, "How the model marks its reasoning, such as qwen3 or none. Default: detected."
+    )
+    tool_call_parser: str | None = _option(
+        None, "How it writes calls, such as hermes, mistral or qwen3_xml. Default: detected."
+    )
+    runner: str = _option("auto", "generate, or pooling to embed or classify. auto: detected.")
+    convert: str = _option("auto", "embed or classify: pool so, whatever the architecture says.")
+    pooler_config: dict[str, Any] | None = _option(  # noqa: RUF009
+        None, "Overrides what is detected: pooling_type, use_activation and is_matryoshka."
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
         """Like the constructor, but as lenient as vLLM's scripts need, and with hints for typos."""
         options = without_vllm_options(options)
         options.pop("served_model_name", None)  # only a server has a name
+        if options.get("model") is None:
+            raise ConfigError("model must be given")
         known = [option.name for option in fields(cls)]
         for name in options:
             if name not in known:
@@ -157,6 +170,10 @@ class EngineConfig:
             raise ConfigError("batch_invariant is not supported with kernel_backend 'reference'")
         self._check_choice("generation_config", ("auto", "none", "vllm"))  # vLLM's word for none
         self._check_choice("load_format", LOAD_FORMATS)
+        self._check_choice("runner", ("auto", "generate", "pooling"))
+        self._check_choice("convert", ("auto", "none", "embed", "classify"))
+        if not isinstance(self.pooler_config, dict | None):
+            raise ConfigError(f"pooler_config must be a mapping, got {self.pooler_config!r}")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(
                 f"device {self.device!r} is not supported; use auto, cpu, cuda or cuda:N"

@@ -8,6 +8,7 @@ from typing import Any
 from octavo.engine.adapters import Adapter, split_layer
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.errors import ContextLengthError, InvalidRequestError
+from octavo.engine.pooling import PoolerSpec
 from octavo.engine.request import Request
 
 
@@ -36,9 +37,17 @@ class Limits:
     dtype: str = "float32"
     num_parameters: int = 0  # with tied weights counted under each of their names
     num_states: int = 0  # if the model has recurrent layers; each is a state of all of them
+    pooler: PoolerSpec | None = None
+    generates: bool = True
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.pooler is not None and self.pooler.is_encoder
 
     def check(self, request: Request) -> None:
         """Refuse a request that is malformed, or that could not finish even if it ran alone."""
+        if request.readout is None:
+            self.check_generates()
         self._check_prompts(request)
         if request.adapter is not None:
             self.check_adapter("lora_request", request.adapter)
@@ -52,6 +61,11 @@ class Limits:
                 f"could return {count // self.vocab_size} positions, or {num_bytes:,} bytes, above"
                 f" the limit of {self.max_logits_bytes:,} (max_logits_bytes)",
             )
+
+    def check_generates(self) -> None:
+        if self.pooler is not None and not self.generates:
+            tasks = " and ".join(self.pooler.tasks)
+            raise InvalidRequestError("model", f"only pools, and has no logits; it does {tasks}")
 
     def count_logits(self, request: Request) -> tuple[str, int]:
         """The option that asks for most of its logits, and the most that it can return in all."""

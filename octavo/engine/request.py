@@ -12,8 +12,10 @@ from octavo.engine.errors import (
     UnavailableError,
     WeightsChangedError,
 )
+from octavo.engine.pooling import Readout
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scores import TokenScores
+from octavo.engine.structured import ReasoningBlock
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 ErrorKind = Literal["failed", "unavailable", "weights_changed"]
@@ -45,6 +47,13 @@ class Request:
     stop_word_ids: list[list[int]] = field(default_factory=list)
     # For beams: the text of each token that can be part of a stop string.
     stop_pieces: dict[int, bytes] = field(default_factory=dict)
+    reasoning: ReasoningBlock | None = None  # if it has a budget, or if a grammar waits for it
+    marker_ids: list[int] = field(default_factory=list)  # special tokens that its text must show
+    readout: Readout | None = None  # if it pools; it then generates nothing
+
+    @property
+    def is_guided(self) -> bool:
+        return self.params.structured_outputs is not None or self.reasoning is not None
 
     @property
     def samples(self) -> dict[int, list[int]]:
@@ -87,6 +96,7 @@ class Delta:
     weight_serial: int = 0
     earlier_versions: list[VersionRun] | None = None  # if it was joined across an update
     error_kind: ErrorKind = "failed"
+    pooled: np.ndarray | None = None  # [width] or [tokens, width] float32, before any activation
 
     def failure(self) -> Exception | None:
         if self.error is None:

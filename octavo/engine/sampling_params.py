@@ -38,6 +38,7 @@ _OPTIONAL_INTEGER_RANGES = {
     "logprobs": (0, _MAX_COUNT),
     "prompt_logprobs": (0, _MAX_COUNT),
     "truncate_prompt_tokens": (1, _MAX_COUNT),
+    "thinking_token_budget": (-1, _MAX_COUNT),
 }
 _FLAGS = (
     "ignore_eos",
@@ -124,9 +125,13 @@ class SamplingParams:
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
 
+    thinking_token_budget: int | None = None
+
     def __post_init__(self) -> None:
         """Check every field, and copy it into plain Python values."""
         self._normalize_scalars()
+        if self.thinking_token_budget == -1:  # vLLM's word for none
+            self.thinking_token_budget = None
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
         stop_ids = () if self.stop_token_ids is None else self.stop_token_ids

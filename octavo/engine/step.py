@@ -145,3 +145,5 @@ class StepResult:
     prompt_logits: np.ndarray | None = None  # one row per position of a span that returns them
     candidates: Candidates | None = None
     guesses: np.ndarray | None = None  # the draft tokens that the device guessed
+    pooled: np.ndarray | None = None  # one row per span that reaches the end of its readout
+    per_token: np.ndarray | None = None  # one row per position of a readout that is per token

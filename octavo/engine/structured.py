@@ -2,8 +2,9 @@
 
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Self, TypedDict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self, TypedDict
 
 import numpy as np
 
@@ -25,8 +26,21 @@ class StructuredOutputsParams(TypedDict, total=False):
     grammar: str  # Lark or GBNF
 
 
+Phase = Literal["undecided", "reasoning", "answer"]  # undecided: only a leading tag opens
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningBlock:
+    """The tags around a reply's reasoning, and where its output begins."""
+
+    opener: str
+    closer: str
+    phase: Phase
+    repeats: bool = False  # another block may follow the first at once
+
+
 class Guide(Protocol):
-    """One sequence's place in a grammar."""
+    """One sequence's place in a grammar, or in its reasoning."""
 
     @property
     def error(self) -> str:
@@ -35,9 +49,28 @@ class Guide(Protocol):
     def masks(self, draft: list[int], /) -> np.ndarray:
         """Bitmasks of allowed tokens: for the next position, then after each valid draft token."""
 
+    def next_mask(self) -> np.ndarray: ...
+
     def advance(self, token_id: int) -> None: ...
 
     def copy(self) -> Self: ...
+
+
+def draft_masks(guide: Guide, draft: list[int], end_token_ids: Container[int]) -> np.ndarray:
+    """[positions, bytes]: the next token's mask, and one after each allowed draft token."""
+    lookahead = guide.copy() if draft else guide
+    masks = [lookahead.next_mask()]
+    for token_id in draft:
+        if token_id in end_token_ids or not allows(masks[-1], token_id):
+            break
+        lookahead.advance(token_id)
+        masks.append(lookahead.next_mask())
+    return np.stack(masks)
+
+
+def allows(mask: np.ndarray, token_id: int) -> bool:
+    byte, bit = divmod(token_id, 8)
+    return bool(mask[byte] & (1 << bit))
 
 
 def checked_structure(given: Any) -> dict[str, str]:

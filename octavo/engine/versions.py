@@ -115,5 +115,7 @@ class VersionHistory:
 
 
 def _stamp_of(delta: Delta) -> _Stamp:
-    has_output = bool(delta.token_ids) or delta.prompt_scores is not None
+    has_output = (
+        bool(delta.token_ids) or delta.prompt_scores is not None or delta.pooled is not None
+    )
     return _Stamp(has_output, delta.weight_serial, delta.weight_version)

@@ -12,9 +12,9 @@ logger = logging.getLogger("octavo")
 # These choose how vLLM schedules, logs or places memory, so any value is accepted.
 _SWITCHES = """aggregate_engine_logging async_scheduling disable_async_output_proc
     disable_cascade_attn disable_custom_all_reduce disable_hybrid_kv_cache_manager
-    disable_log_requests disable_log_stats disable_mm_preprocessor_cache enable_chunked_prefill
-    enable_log_requests enable_sleep_mode fully_sharded_loras ray_workers_use_nsight
-    use_tqdm_on_load use_v2_block_manager""".split()
+    disable_log_requests disable_log_stats disable_mm_preprocessor_cache enable_auto_tool_choice
+    enable_chunked_prefill enable_log_requests enable_sleep_mode fully_sharded_loras
+    ray_workers_use_nsight use_tqdm_on_load use_v2_block_manager""".split()
 _TUNING = """compilation_config cpu_offload_gb cudagraph_capture_sizes
     long_prefill_token_threshold lora_extra_vocab_size max_context_len_to_capture max_cpu_loras
     max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills
@@ -26,7 +26,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "attention_backend": (),
     "code_revision": (),
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "data_parallel_size": (1,),
     "disable_sliding_window": (False,),
     "distributed_executor_backend": ("mp", "ray", "uni"),
@@ -44,7 +43,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
     "rope_scaling": ({},),
     "rope_theta": (),
-    "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
@@ -55,6 +53,7 @@ _COUNTERPARTS = {
     "kv_cache_memory_bytes": "num_kv_blocks",
     "logprobs_mode": "logprobs_mode of SamplingParams, or of a served model",
     "num_gpu_blocks_override": "num_kv_blocks",
+    "task": "runner and convert",
 }
 
 NAMES = (*_SWITCHES, *_TUNING, *_SET_ELSEWHERE, *_NEUTRAL_VALUES)

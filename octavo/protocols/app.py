@@ -3,23 +3,22 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
-from uuid import uuid4
+from typing import Any, Protocol
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from octavo import __version__
 from octavo.calls.catalog import Catalog
 from octavo.calls.errors import UnknownModelError
-from octavo.calls.model import Model
 from octavo.engine.errors import UnavailableError
+from octavo.protocols.anthropic.body import CountTokensBody, MessagesBody
+from octavo.protocols.anthropic.reply import MessagesReply
 from octavo.protocols.drain import Drain
 from octavo.protocols.http.bodies import BodyRoute, MsgpackRoute
 from octavo.protocols.http.errors import handle_errors
-from octavo.protocols.http.fields import Body
-from octavo.protocols.http.formats import JSON
+from octavo.protocols.http.formats import JSON, NAMED_EVENTS, Json
 from octavo.protocols.http.guard import Guard
 from octavo.protocols.http.sending import send, send_whole
 from octavo.protocols.openai.adapters import adapter_routes
@@ -27,13 +26,16 @@ from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.generate import GenerateReply, reply_format
 from octavo.protocols.openai.perplexity import PerplexityBody, PerplexityReply
 from octavo.protocols.openai.replies import Reply
+from octavo.protocols.openai.responses.body import ResponsesBody
+from octavo.protocols.openai.responses.reply import ResponsesReply
 from octavo.protocols.openai.schemas import CompletionBody, GenerateBody
 from octavo.protocols.openai.tokens import token_routes
+from octavo.protocols.pooling.bodies import BODY_OF_PATH, PoolingFields
+from octavo.protocols.pooling.reply import PoolingReply
+from octavo.protocols.preparing import prepare
 from octavo.protocols.rl.control import control_routes
 from octavo.protocols.rl.generate import TokensBody, TokensReply
 from octavo.protocols.rl.updates import PUSH_PATH, update_routes
-
-T = TypeVar("T")
 
 
 class HttpSettings(Protocol):
@@ -81,6 +83,8 @@ def create_app(
         )
     handle_errors(app)
     app.include_router(_generation_routes(catalog, config.enable_rl))
+    app.include_router(_agent_routes(catalog))
+    app.include_router(_pooling_routes(catalog))
     app.include_router(token_routes(catalog))
     app.include_router(adapter_routes(catalog))
     if config.enable_rl:
@@ -94,46 +98,76 @@ def create_app(
 def _generation_routes(catalog: Catalog, enable_rl: bool) -> APIRouter:
     router = APIRouter(route_class=BodyRoute)
 
-    async def prepare(reply_type: Callable[..., T], body: Body, **options: Any) -> tuple[T, Model]:
-        """Find the body's model, and build its requests."""
-        name, model, adapter = await catalog.find(body.model)
-        options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
-        body.default_logprobs_mode(model.logprobs_mode)
-        model.check_room(body.num_prompts)
-        builder = await model.request_builder()
-        reply = await body.off_the_loop(lambda: reply_type(body, builder, **options))
-        return reply, model
-
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        reply, model = await prepare(Reply, body, created=int(time.time()))
+        reply, model = await prepare(catalog, Reply, body, created=int(time.time()))
         return await send(reply, model)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        reply, model = await prepare(Reply, body, created=int(time.time()))
+        reply, model = await prepare(catalog, Reply, body, created=int(time.time()))
         return await send(reply, model)
 
     async def generate(body: GenerateBody, request: Request) -> Response:
         """Token ids in; token ids, logprobs and logits out. As JSON or msgpack."""
         form = reply_format(request)
-        reply, model = await prepare(GenerateReply, body, as_json=form is JSON)
+        reply, model = await prepare(catalog, GenerateReply, body, as_json=form is JSON)
         return await send(reply, model, form)
 
     router.add_api_route("/generate", generate, methods=["POST"], route_class_override=MsgpackRoute)
 
     @router.post("/v1/perplexity")
     async def perplexity(body: PerplexityBody) -> Response:
-        reply, model = await prepare(PerplexityReply, body)
+        reply, model = await prepare(catalog, PerplexityReply, body)
         return await send_whole(reply, model)
 
     async def generate_tokens(body: TokensBody) -> Response:
         """Token ids in; token ids and logprobs out, as vLLM has them."""
-        reply, model = await prepare(TokensReply, body)
+        reply, model = await prepare(catalog, TokensReply, body)
         return await send(reply, model)
 
     if enable_rl:
         router.add_api_route("/inference/v1/generate", generate_tokens, methods=["POST"])
+    return router
+
+
+def _agent_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter(route_class=BodyRoute)
+
+    @router.post("/v1/responses")
+    async def responses(body: ResponsesBody) -> Response:
+        reply, model = await prepare(catalog, ResponsesReply, body, created=int(time.time()))
+        return await send(reply, model, NAMED_EVENTS, reply.error_event)
+
+    def stored_response(_: Request) -> Response:
+        raise HTTPException(404, "stored responses are not supported; send the whole history")
+
+    router.add_route("/v1/responses/{path:path}", stored_response, ["GET", "POST", "DELETE"])
+
+    @router.post("/v1/messages")
+    async def messages(body: MessagesBody) -> Response:
+        reply, model = await prepare(catalog, MessagesReply, body)
+        return await send(reply, model, NAMED_EVENTS, reply.error_event)
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens(body: CountTokensBody) -> Json:
+        target = await catalog.find(body.model)
+        builder = await target.model.request_builder()
+        return await body.off_the_loop(lambda: body.count(builder))
+
+    return router
+
+
+def _pooling_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter(route_class=BodyRoute)
+    for path, body_type in BODY_OF_PATH.items():
+
+        async def pool(body: PoolingFields) -> Response:
+            reply, model = await prepare(catalog, PoolingReply, body, created=int(time.time()))
+            return await send_whole(reply, model)
+
+        pool.__annotations__["body"] = body_type  # from which FastAPI takes the schema
+        router.add_api_route(path, pool, methods=["POST"], name=path.rpartition("/")[2])
     return router
 
 

@@ -5,15 +5,17 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.structured import check_nesting
+from octavo.text.parsers import harmony
 from octavo.text.sandbox import Sandbox
-from octavo.text.tool_prompts import Chat, Tool, with_tools
+from octavo.text.tool_prompts import TemplateInput, Tool, with_late_system_messages, with_tools
 
 Message = Mapping[str, Any]
 
@@ -57,7 +59,22 @@ def render_chat(pretrained: Any, messages: Sequence[Message], options: ChatOptio
     for message in conversation:
         check_nesting("messages", message)
     render = partial(_render, pretrained, template, options)
+    conversation = with_late_system_messages(conversation, render)
     return render(with_tools(conversation, tools, render))
+
+
+def last_turn(pretrained: Any, messages: Sequence[Message], options: ChatOptions, text: str) -> str:
+    """What the prompt `text` has of the reply: the generation prompt, or the continued message."""
+    if options.continue_final_message:
+        messages = messages[:-1]
+    options = replace(options, add_generation_prompt=False, continue_final_message=False)
+    try:
+        earlier = render_chat(pretrained, messages, options)
+    except InvalidRequestError:  # there is nothing before it, or nothing that stands alone
+        return text
+    if not text.startswith(earlier):  # `commonprefix` loops over characters, in Python
+        earlier = commonprefix([earlier, text])  # noqa: RUF071
+    return text[len(earlier) :]
 
 
 def _checked_tools(given: Any) -> list[Tool] | None:
@@ -97,7 +114,7 @@ def _choose_template(pretrained: Any, options: ChatOptions, tools: list[Tool] | 
     return str(given)
 
 
-def _render(pretrained: Any, template: str, options: ChatOptions, chat: Chat) -> str:
+def _render(pretrained: Any, template: str, options: ChatOptions, chat: TemplateInput) -> str:
     continues = options.continue_final_message
     arguments = {
         "add_generation_prompt": options.add_generation_prompt and not continues,
@@ -113,7 +130,7 @@ def _render(pretrained: Any, template: str, options: ChatOptions, chat: Chat) ->
             chat.messages, chat_template=template, tokenize=False, **arguments
         )
     except Exception as error:  # a template may raise anything
-        problem = f"were refused by the chat template: {str(error)[:500]}"
+        problem = f"cannot be rendered by the chat template: {str(error)[:500]}"
         raise InvalidRequestError("messages", problem) from None
     return text
 
@@ -126,6 +143,7 @@ def _normalised(message: Message, template: str) -> dict[str, Any]:
     copy["content"] = _content_as_text(message)
     if message["role"] == "developer" and not _DEVELOPER_ROLE.search(template):
         copy["role"] = "system"
+    _share_reasoning(copy, template)
     if "tool_calls" in copy:
         try:
             copy["tool_calls"] = [_copy_of_call(call) for call in copy["tool_calls"]]
@@ -134,6 +152,23 @@ def _normalised(message: Message, template: str) -> dict[str, Any]:
     if f"length {_MISTRAL_ID_LENGTH}" in template:  # Mistral's refuses call ids of other lengths
         _shorten_call_ids(copy)
     return copy
+
+
+def _share_reasoning(message: dict[str, Any], template: str) -> None:
+    """Clients and templates each know it by one of several names."""
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if not reasoning:
+        return
+    if not isinstance(reasoning, str):
+        raise InvalidRequestError("messages", "must have their reasoning as text")
+    message["reasoning"] = message["reasoning_content"] = reasoning
+    if "message.thinking" not in template:
+        return
+    message.setdefault("thinking", reasoning)
+    if "tool_calls" in message and message["content"] and harmony.CHANNEL in template:
+        # gpt-oss's writes either as analysis, and refuses both.
+        message["thinking"] = f"{reasoning}\n{message['content']}"
+        message["content"] = ""
 
 
 def _content_as_text(message: Message) -> str:

@@ -4,7 +4,7 @@ tokenizers' `DecodeStream` would not do. It cannot flush the bytes that it holds
 invalid byte-fallback sequences, which sampling can produce.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from os.path import commonprefix
 
 from octavo.text.tokenizer import Tokenizer
@@ -16,17 +16,25 @@ _MAX_CONTEXT = 16
 class Detokenizer:
     """A token's text depends on those before it, so a short window of them is decoded again."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int],
+        skip_special: bool,
+        shown_ids: Collection[int] = (),
+    ) -> None:
+        """`shown_ids` are special tokens that are never skipped."""
         self._tokenizer = tokenizer
-        self._skip_special = skip_special
-        self._window = list(context[-_MAX_CONTEXT:])
+        self._special_ids = tokenizer.special_ids if skip_special else set()
+        self._shown_ids = shown_ids
+        self._window = [each for each in context[-_MAX_CONTEXT:] if each not in self._special_ids]
         self._emitted = self._decode(self._window)  # the window's text that the caller has
         self._holds_bytes = self._emitted.endswith(_INCOMPLETE)
         self._shrink_window()
 
     def push(self, token_id: int) -> str:
         """The new text. Bytes are held back until their character is whole."""
-        if self._skip_special and token_id in self._tokenizer.special_ids:
+        if token_id in self._special_ids and token_id not in self._shown_ids:
             return ""
         text = self._tokenizer.fixed_text(token_id)
         if text and not self._holds_bytes:  # nearly always, in today's tokenizers
@@ -64,4 +72,4 @@ class Detokenizer:
                 return
 
     def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, self._skip_special)
+        return self._tokenizer.decode(token_ids)

@@ -12,7 +12,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from octavo.engine.limits import Limits
+from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.structured import Guide, draft_masks
+from octavo.text.reasoning_guide import ReasoningGuide, TokenMasks
 from octavo.text.sandbox import Sandbox
 
 # With free whitespace, a model may write it for ever. Leniency would let invalid JSON through.
@@ -61,15 +64,7 @@ class Matcher:
         return "it is too complex" if self.budget.is_exhausted else self._matcher.get_error()
 
     def masks(self, draft_token_ids: list[int]) -> np.ndarray:
-        """[positions, mask_bytes]: the next token's mask, and one after each allowed draft."""
-        lookahead = self.copy() if draft_token_ids else self
-        masks = [lookahead._mask()]
-        for token_id in draft_token_ids:
-            if token_id in self._end_token_ids or not _allows(masks[-1], token_id):
-                break
-            lookahead.advance(token_id)
-            masks.append(lookahead._mask())
-        return np.stack(masks)
+        return draft_masks(self, draft_token_ids, self._end_token_ids)
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -79,7 +74,7 @@ class Matcher:
         clone._matcher = self._matcher.deep_copy()
         return clone
 
-    def _mask(self) -> np.ndarray:
+    def next_mask(self) -> np.ndarray:
         start = time.thread_time()
         bits = b"" if self.error else self._matcher.compute_bitmask()
         self.budget.spend(time.thread_time() - start)
@@ -90,11 +85,6 @@ class Matcher:
         return np.frombuffer(bits, np.uint8)
 
 
-def _allows(mask: np.ndarray, token_id: int) -> bool:
-    byte, bit = divmod(token_id, 8)
-    return bool(mask[byte] & (1 << bit))
-
-
 class Grammars:
     """Compiles grammars for one vocabulary. Creating it holds the GIL for about a second."""
 
@@ -102,10 +92,20 @@ class Grammars:
         self._end_token_ids = limits.eos_token_ids
         self._vocabulary = LLTokenizer(tokenizer_json, None, limits.eos_token_ids)
         self._mask_bytes = math.ceil(limits.vocab_size / 8)
+        self._tokens = TokenMasks(self._vocabulary, self._mask_bytes, limits.eos_token_ids)
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
-    def guide(self, params: SamplingParams) -> Matcher:
-        """For a request that has passed `check_structure`."""
+    def guide(self, request: Request) -> Guide:
+        """For a guided request that has passed `check_structure`."""
+        params = request.params
+        grammar = self._matcher(params) if params.structured_outputs else None
+        if request.reasoning is not None:
+            budget = params.thinking_token_budget
+            return ReasoningGuide(request.reasoning, budget, grammar, self._tokens)
+        assert grammar is not None
+        return grammar
+
+    def _matcher(self, params: SamplingParams) -> Matcher:
         [(kind, source)] = (params.structured_outputs or {}).items()
         compiled = self._compiled(kind, source)
         guide = compiled.copy()
@@ -144,6 +144,17 @@ def _grammar(kind: Any, source: str) -> str:
         schema = _with_required_tags(json.loads(source))
         return LLMatcher.grammar_from_json_schema(schema, overrides=JSON_OPTIONS)
     return grammar_from(kind, source)
+
+
+def structure_rule(structure: Mapping[str, str]) -> str:
+    """The right-hand side of a Lark rule that matches what has passed `check_structure`."""
+    [(kind, source)] = structure.items()
+    if kind == "json":
+        return json_rule(json.loads(source))
+    lark = _grammar(kind, source)
+    if kind == "regex":
+        lark = json.loads(lark)["grammars"][0]["lark_grammar"]
+    return f"%lark {{\n{lark}\n}}"
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

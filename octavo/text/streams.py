@@ -54,7 +54,7 @@ class _SampleText:
         params = request.params
         self._params = params
         self._detokenizer = Detokenizer(
-            tokenizer, request.prompt_token_ids, params.skip_special_tokens
+            tokenizer, request.prompt_token_ids, params.skip_special_tokens, request.marker_ids
         )
         stops = tuple(params.stop or ())
         self._hidden = hidden_tokens(tokenizer, stops, params.skip_special_tokens)
@@ -108,6 +108,7 @@ def joined(parts: list[Delta]) -> Delta:
         logits=np.concatenate(logits) if logits else None,
         prompt_scores=parts[0].prompt_scores,
         prompt_logits=parts[0].prompt_logits,
+        pooled=parts[0].pooled,
         num_cached_tokens=parts[0].num_cached_tokens,
         num_drafted=sum(part.num_drafted for part in parts),
         num_accepted=sum(part.num_accepted for part in parts),

@@ -13,8 +13,16 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, InvalidRequestError
 from octavo.engine.loading.files import ModelFiles
 from octavo.engine.loading.source import ModelSource
+from octavo.text.markup import Markup, ParserNames, detect_markup
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+)
 _SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -42,7 +50,8 @@ _BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, parser_names: ParserNames | None = None) -> None:
+        self.parser_names = parser_names or ParserNames()
         self.pretrained = pretrained  # transformers' own object
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may ask for both; transformers does neither
@@ -77,6 +86,11 @@ class Tokenizer:
             text, add_special_tokens=add_special_tokens, verbose=False
         )
         return token_ids
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """On all cores, without special tokens. The texts must have no lone surrogate."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def encode_unspaced(self, text: str) -> list[int]:
         """As after a bracket or a newline, if `encode` would put a space first. Else empty."""
@@ -138,6 +152,12 @@ class Tokenizer:
         ordinary = set(range(self._backend.get_vocab_size())) - self.special_ids
         return {token_id: self.token_bytes(token_id, first=False) for token_id in ordinary}
 
+    def markup(self, template: object = None) -> Markup:
+        """Of replies to its own chat template, or to another."""
+        template = str(template or self.pretrained.chat_template)
+        response_template = getattr(self.pretrained, "response_template", None)
+        return detect_markup(template, self.added_ids, response_template, self.parser_names)
+
     def as_json(self) -> str:
         text: str = self._backend.to_str()
         return text
@@ -162,6 +182,7 @@ def _decoder_types(decoder: Any) -> set[str]:
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
+    parser_names = ParserNames.of(config)
     if config.skip_tokenizer_init:
         return None
     from transformers import AutoTokenizer, PreTrainedConfig
@@ -185,7 +206,7 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     if pretrained.chat_template is None:  # a multimodal model's may be only its processor's
         processor = files.read_json("chat_template.json") or {}
         pretrained.chat_template = processor.get("chat_template")
-    return Tokenizer(pretrained)
+    return Tokenizer(pretrained, parser_names)
 
 
 def _tokenizer_files(config: EngineConfig) -> ModelFiles:

@@ -34,7 +34,7 @@ def worker(tiny):
 
 
 @pytest.fixture
-def batch(tiny, worker, tmp_path, monkeypatch):
+def batch(worker, tmp_path, monkeypatch):
     """`batch(*arguments)` runs the command in a new folder, and returns its summary."""
 
     async def run_requests(requests, tokens):
@@ -53,7 +53,13 @@ def batch(tiny, worker, tmp_path, monkeypatch):
             yield pipeline.Finished(pa.table(columns), tokens, 1.0)
 
     def run(*arguments):
-        arguments = ["batch", "--model", tiny("llama"), "--json", *map(str, arguments)]
+        arguments = [
+            "batch",
+            "--model",
+            worker._engine_config.model,
+            "--json",
+            *map(str, arguments),
+        ]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         return json.loads(result.stdout) | {"status": result.exit_code, "log": result.stderr}
 

@@ -217,7 +217,7 @@ def test_openai_format(batch, llm):
         ("/v1/chat/completions", greedy | {"messages": MESSAGES, "logprobs": True}),
         ("/v1/completions", greedy | {"prompt": ["a", "b"]}),
         ("/v1/perplexity", {"prompt": "The cat"}),
-        ("/v1/embeddings", {"input": "a"}),
+        ("/v1/moderations", {"input": "a"}),
         ("/v1/completions", {"model": "other", "prompt": "a"}),
         ("/v1/completions", {"prompt": "a", "stream": True}),
         ("/v1/chat/completions", {"messages": "Hi"}),

@@ -14,9 +14,10 @@ import pytest
 from octavo import EngineError, InvalidRequestError, SamplingParams
 from octavo.calls import call as call_module
 from octavo.calls.async_loop import RunningCall
-from octavo.calls.call import Call, OutputCap, Usage
+from octavo.calls.call import Call, OutputCap, Update, Usage
 from octavo.calls.progress import Progress
 from octavo.calls.sizes import TOKEN_BYTES
+from octavo.engine.errors import WeightsChangedError
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
 from octavo.engine.versions import VersionHistory, newest_version
@@ -331,3 +332,13 @@ def test_spans_do_not_depend_on_how_deltas_were_joined(seed):
         parts[start : start + 2] = [joined(parts[start : start + 2])]
     spans = [tuple(span.values()) for span in VersionHistory(parts).spans()]
     assert (spans, newest_version(parts)) == ([("v1", 0, 2), ("v2", 2, 3), ("v4", 3, 6)], "v4")
+
+
+def test_results_of_two_versions_are_not_combined():
+    def update(*serials):
+        deltas = [Delta("r", 0, weight_serial=serial) for serial in serials]
+        return Update(list(enumerate(deltas)), Usage())
+
+    update(2, 2).check_one_version("they ran")
+    with pytest.raises(WeightsChangedError, match="the weights changed while they ran"):
+        update(1, 2).check_one_version("they ran")

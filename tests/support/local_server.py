@@ -105,6 +105,7 @@ def local_server(model, serving=None, **options):
             assert started.wait(60)
             with client_for(listener.getsockname()[1]) as client:
                 client.engine = engine
+                client.pool = pool
                 client.scratch = Path(scratch)
                 yield client
         finally:

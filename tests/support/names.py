@@ -5,3 +5,5 @@ FLAN_T5 = "google/flan-t5-small"
 
 CAT = "The cat sat on the mat"
 HOUSE = "translate English to German: The house is wonderful."
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"

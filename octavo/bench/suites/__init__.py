@@ -19,6 +19,7 @@ SUITES = {
     "experts": "experts:experts",
     "hybrids": "hybrids:hybrids",
     "drafts": "drafts:drafts",
+    "pooling": "pooling:pooling",
     "quantization": "quantization:quantization",
     "updates": "rl:updates",
     "serving": "serving:overhead",

@@ -44,6 +44,7 @@ class Batch:
     # If the model has recurrent layers: [spans] and [tokens] slots, as in `ScanLayout`.
     state_sources: Tensor | None = None
     state_targets: Tensor | None = None
+    token_types: Tensor | None = None  # [tokens], for an encoder: 1 in the second text of a pair
 
     @cached_property
     def num_unpadded(self) -> Tensor:

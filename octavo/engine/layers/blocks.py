@@ -51,3 +51,18 @@ class Stack:
         for block, *own in zip(self.blocks, caches, *by_layer, strict=True):
             x = block(x, residual, batch, *own)
         return self.final_norm(x, residual)
+
+
+@dataclass(frozen=True, slots=True)
+class PostNormStack:
+    """x = norm(x + sublayer(x)), with no final norm."""
+
+    blocks: list[Block]
+
+    def __call__(self, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        for block, cache in zip(self.blocks, caches, strict=True):
+            update = block.attention(x, batch, cache)
+            x = block.attention_norm(update, residual=x.float())
+            update = block.feed_forward(x, batch)
+            x = block.feed_forward_norm(update, residual=x.float())
+        return x

@@ -25,3 +25,8 @@ class TokenEmbedding:
 
 def scaled(layer: Layer, scale: float) -> Layer:
     return lambda x: layer(x) * scale
+
+
+def no_head(hidden: Tensor) -> Tensor:
+    """In place of the output head. `Limits` refuses every request that would reach it."""
+    raise AssertionError("this model only pools")

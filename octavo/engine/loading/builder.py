@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.layers.embedding import Layer, TokenEmbedding
+from octavo.engine.layers.embedding import Layer, TokenEmbedding, no_head
 from octavo.engine.layers.experts import Experts
 from octavo.engine.layers.norms import AddNorm, WideNorm
 from octavo.engine.layers.projection import LoraSite, Projection
@@ -42,6 +42,7 @@ class LayerBuilder:
     group: Group
     quantization: Encoding | None = None  # for projections and experts that are stored plain
     expert_parallel: bool = False
+    has_head: bool = True  # for logits
 
     def with_dtype(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype)
@@ -162,6 +163,9 @@ class LayerBuilder:
         self, name: str, count: int, size: int, *, tied: bool
     ) -> tuple[TokenEmbedding, Layer]:
         """The embedding and the output head. A stored head wins over a config that ties them."""
+        if not self.has_head:
+            return self.wide_embedding(name, count, size), no_head
+
         # A small model's head is much of what a step reads. fp8 would cost it too much precision.
         products = self._products("int8" if self.quantization == "int8" else None)
         if tied and HEAD not in self.table.headers:

@@ -70,6 +70,14 @@ class ModelFiles:
             raise ConfigError(f"{self.model!r} has no config.json")
         return read_json(path)
 
+    def module_weights(self, folder: str) -> Path:
+        """Of a layer that sentence-transformers keeps apart."""
+        for name in _WEIGHT_FILES:
+            path = self.find(f"{folder}/{name}")
+            if path is not None:
+                return path
+        raise ConfigError(f"model {self.model!r} has no weights in {folder}")
+
     def weights(self) -> list[Path]:
         for name, index_name in zip(_WEIGHT_FILES, _WEIGHT_INDEXES, strict=True):
             single_file = self.find(name)

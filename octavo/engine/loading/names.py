@@ -40,6 +40,7 @@ class Naming:
     has_paired_experts: bool = False
     # Endings of weights that are not trained. An update may lack them, as `named_parameters` does.
     buffers: tuple[str, ...] = ()
+    own_heads: tuple[str, ...] = ()  # beginnings of the names of a pooling model's last layers
 
     def with_tied_head(self) -> Self:
         return self if HEAD in self.tied else replace(self, tied=(*self.tied, HEAD))
@@ -51,7 +52,9 @@ class Naming:
         renamed: dict[str, T] = {}
         for stored_name, bare_name in bare_names.items():
             name = self.standard(bare_name, has_root)
-            if is_other_head(bare_name) or is_vision(bare_name) or re.search(self.unneeded, name):
+            if bare_name.startswith(self.own_heads):
+                name = bare_name
+            elif is_other_head(bare_name) or is_vision(bare_name) or re.search(self.unneeded, name):
                 continue
             if name in renamed:
                 raise ConfigError(f"the checkpoint has the weight {name} twice: see {stored_name}")

@@ -25,7 +25,9 @@ from octavo.engine.models.generation_config import (
     settings_in_config,
 )
 from octavo.engine.models.hf_config import kv_shapes
+from octavo.engine.models.pooler_spec import read_pooler
 from octavo.engine.models.registry import ARCHITECTURES, find_architecture, multimodal_type
+from octavo.engine.pooling import PoolerSpec
 
 logger = logging.getLogger("octavo")
 
@@ -44,6 +46,7 @@ class ModelDescription:
     decoder_start_token_id: int | None
     generation: GenerationConfig
     draft: "ModelDescription | None" = None  # of `speculative_config`'s model
+    pooler: PoolerSpec | None = None
 
     @cached_property
     def config(self) -> SimpleNamespace:
@@ -92,7 +95,10 @@ def describe(options: EngineConfig, vocabulary: Vocabulary | None = None) -> Mod
         eos_token_ids=eos_token_ids(generation, own_config, default_eos, vocabulary),
         decoder_start_token_id=_decoder_start_token_id(generation, config),
         generation=read_generation_config(applied, options.model, vocabulary is not None),
+        pooler=read_pooler(options, source, config, ARCHITECTURES[architecture]),
     )
+    if description.pooler is not None and options.speculation is not None:
+        raise ConfigError("speculative_config is not supported with pooling; see the option runner")
     _check_divisible(description.config, options.tensor_parallel_size)
     draft_options = options.for_draft()
     if draft_options is None:
@@ -156,6 +162,8 @@ def _check_can_draft(
     source: ModelSource,
 ) -> None:
     refusal = f"the draft model {draft_source.files.model!r} of speculative_config"
+    if draft.pooler is not None:
+        raise ConfigError(f"{refusal} is a pooling model")
     if (draft.decoder_start_token_id is None) != (target.decoder_start_token_id is None):
         raise ConfigError(f"{refusal} needs an encoder exactly if the model has one")
     sizes = (draft.config.vocab_size, target.config.vocab_size)

@@ -1,6 +1,6 @@
 """What the runtime needs from a model."""
 
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -19,21 +19,24 @@ class Decoder(Protocol):
 
 
 class Model(Protocol):
-    naming: ClassVar[Naming]
     heads: int  # on this rank
     kv_heads: int  # on this rank
     head_dim: int
     max_length: int
     head: Layer  # to float32 logits; the runtime applies it only where they are read
 
-    def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        """`config` has the attributes of transformers'; `max_length` is the user's, if any."""
-
     @property
     def decoder(self) -> Decoder: ...
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """Final hidden states, [tokens, hidden]. There is a cache for each decoder layer."""
+
+
+class ModelClass(Protocol):
+    naming: Naming
+
+    def __call__(self, config: Any, build: LayerBuilder, max_length: int | None) -> Model:
+        """`config` has the attributes of transformers'; `max_length` is the user's, if any."""
 
 
 @runtime_checkable

@@ -1,6 +1,5 @@
 """OPT: LayerNorm and learned positions. OPT-350M is post-norm, and has narrow embeddings."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache
-from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.blocks import Block, PostNormStack, Stack
 from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder
@@ -20,21 +19,6 @@ from octavo.kernels.interface import AttentionSpec
 
 _POSITION_OFFSET = 2  # the first rows of the position table are unused
 _NORM_EPS = 1e-5
-
-
-@dataclass(frozen=True, slots=True)
-class PostNormStack:
-    """x = norm(x + sublayer(x)), with no final norm."""
-
-    blocks: list[Block]
-
-    def __call__(self, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        for block, cache in zip(self.blocks, caches, strict=True):
-            update = block.attention(x, batch, cache)
-            x = block.attention_norm(update, residual=x.float())
-            update = block.feed_forward(x, batch)
-            x = block.feed_forward_norm(update, residual=x.float())
-        return x
 
 
 class OPT:

@@ -1,12 +1,13 @@
 """The supported architectures. Their classes are named, so that this can be read without torch."""
 
 import pkgutil
-from typing import TYPE_CHECKING, Any, NamedTuple
+import re
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from octavo.engine.errors import ConfigError
 
 if TYPE_CHECKING:
-    from octavo.engine.models.interface import Model
+    from octavo.engine.models.interface import ModelClass
 
 
 class Family(NamedTuple):
@@ -15,9 +16,15 @@ class Family(NamedTuple):
     other_names: tuple[str, ...]  # old ones, and those of its body alone or with a second head
     has_experts: bool = False
     has_mtp: bool = False  # its checkpoints may
+    is_encoder: bool = False  # it only pools
 
 
 ARCHITECTURES = {
+    "BertModel": Family("bert", "bert:Bert", (), is_encoder=True),
+    "DistilBertModel": Family("distilbert", "bert:DistilBert", (), is_encoder=True),
+    "MPNetModel": Family("mpnet", "bert:MPNet", (), is_encoder=True),
+    "RobertaModel": Family("roberta", "bert:Roberta", (), is_encoder=True),
+    "XLMRobertaModel": Family("xlm-roberta", "bert:Roberta", (), is_encoder=True),
     "GPT2LMHeadModel": Family("gpt2", "gpt2:GPT2", ("GPT2Model", "GPT2DoubleHeadsModel")),
     "GPTNeoXForCausalLM": Family("gpt_neox", "neox:GPTNeoX", ("GPTNeoXModel",)),
     "Gemma2ForCausalLM": Family("gemma2", "gemma:Gemma2", ("Gemma2Model",)),
@@ -74,6 +81,17 @@ MULTIMODAL = {
 }
 
 
+_OTHER_HEAD = re.compile(r"For(SequenceClassification|TokenClassification|MaskedLM|PreTraining)$")
+
+
+def head_of(architectures: list[str] | None) -> Literal["sequence", "token"] | None:
+    """What a checkpoint classifies, by the names in its config.json."""
+    name = architectures[0] if architectures else ""
+    if name.endswith("ForTokenClassification"):
+        return "token"
+    return "sequence" if name.endswith("ForSequenceClassification") else None
+
+
 def multimodal_type(stored: dict[str, Any]) -> str | None:
     """`stored` is the content of config.json."""
     model_type = stored.get("model_type")
@@ -91,6 +109,7 @@ def find_architecture(stored: dict[str, Any]) -> str:
         names = [name for name, family in ARCHITECTURES.items() if family.model_type == model_type]
     for name in names:
         bare_name = name.removeprefix("FSDP")  # sharding a model renames its class
+        bare_name = _OTHER_HEAD.sub("Model", bare_name)
         for architecture, family in ARCHITECTURES.items():
             if bare_name in (architecture, *family.other_names):
                 return architecture
@@ -99,7 +118,7 @@ def find_architecture(stored: dict[str, Any]) -> str:
     raise ConfigError(f"architecture {unknown!r} is not supported; these are: {supported}")
 
 
-def model_class(architecture: str) -> type["Model"]:
+def model_class(architecture: str) -> "ModelClass":
     implementation = ARCHITECTURES[architecture].implementation
-    found: type[Model] = pkgutil.resolve_name(f"{__package__}.{implementation}")
+    found: ModelClass = pkgutil.resolve_name(f"{__package__}.{implementation}")
     return found

@@ -1,6 +1,5 @@
 """T5 and Flan-T5: an encoder, a decoder that attends to it, and a learned bias by distance."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from octavo.engine.layers.attention import CrossAttention, SelfAttention
 from octavo.engine.layers.batch import Batch, LayerCache
 from octavo.engine.layers.blocks import Block, Stack
+from octavo.engine.layers.distances import distance_buckets
 from octavo.engine.layers.embedding import TokenEmbedding
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder
@@ -76,7 +76,9 @@ def _stack(config: Any, build: LayerBuilder, side: str, num_layers: int) -> Stac
         f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
         config.relative_attention_num_buckets,
         config.num_heads,
-        _distance_buckets(config, causal),
+        distance_buckets(
+            config.relative_attention_num_buckets, config.relative_attention_max_distance, causal
+        ),
     )
     spec = AttentionSpec(scale=1.0, causal=causal, distance_bias=bias)
     blocks = [_block(config, build, f"{side}.block.{i}.layer", spec) for i in range(num_layers)]
@@ -143,24 +145,3 @@ def _feed_forward(config: Any, build: LayerBuilder, name: str) -> FeedForward:
         gated=config.is_gated_act,
         widen=widen,
     )
-
-
-def _distance_buckets(config: Any, causal: bool) -> Tensor:
-    """The bucket of each key-minus-query distance in [-reach, reach]."""
-    reach = config.relative_attention_max_distance
-    num_buckets = config.relative_attention_num_buckets
-    signed = torch.arange(-reach, reach + 1)
-    if causal:
-        distance = (-signed).clamp(min=0)
-        offset = torch.zeros_like(signed)
-    else:
-        num_buckets //= 2  # for each direction
-        distance = signed.abs()
-        offset = torch.where(signed > 0, num_buckets, 0)
-
-    # Half of the buckets hold one distance each. The others grow logarithmically, up to `reach`.
-    num_exact = num_buckets // 2
-    log_ratio = torch.log(distance.clamp(min=1).float() / num_exact) / math.log(reach / num_exact)
-    far = num_exact + (log_ratio * (num_buckets - num_exact)).long()
-    far = far.clamp(max=num_buckets - 1)
-    return offset + torch.where(distance < num_exact, distance, far)

@@ -1,7 +1,7 @@
 """From options and a checkpoint to a runner that has its weights, and no cache yet."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -14,11 +14,12 @@ from octavo.engine.errors import ConfigError
 from octavo.engine.layers.predictor import Predictor
 from octavo.engine.loading.checkpoint import StoredTensor, open_checkpoint
 from octavo.engine.loading.loader import ModelFactory, open_weights
-from octavo.engine.loading.names import Naming
+from octavo.engine.loading.names import HEAD, Naming
 from octavo.engine.loading.source import ModelSource
 from octavo.engine.loading.standard import standard_tensors
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.interface import Model, Predicting
+from octavo.engine.models.pooled import PooledModel, pooling_naming
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.memory import (
@@ -32,6 +33,7 @@ from octavo.kernels.interface import Kernels
 from octavo.kernels.packing import FP8, Encoding
 
 _TOKEN_BUDGETS = {"cpu": 512, "cuda": 8192}
+_ENCODER_BUDGETS = {"cpu": 2048, "cuda": 8192}  # no stream waits for its steps
 _MTP = Naming("mtp.", embedding="", unneeded=r"^(?!mtp\.)")
 
 
@@ -45,19 +47,29 @@ def load_runner(
     kernels = _choose_kernels(config, device)
     family = model_class(description.architecture)
     model_config = copy(description.config)
-    naming = _naming_of(description)
+    pooler = description.pooler
     tensors = None
     if config.load_format != "dummy":
         source = description.source(config.model)
         tensors = stored_weights(config, description, source)
         if device.type == "cpu":
             check_weights_fit(weight_bytes(tensors, config), group)
-        if source.adapter_config is not None and naming.embedding in tensors:
-            model_config.vocab_size = tensors[naming.embedding].shape[0]  # it may add tokens
-    build = partial(family, model_config, max_length=config.max_model_len)
+        embedding = family.naming.embedding
+        if source.adapter_config is not None and embedding in tensors:
+            model_config.vocab_size = tensors[embedding].shape[0]  # it may add tokens
+
+    max_length = config.max_model_len
+    if pooler is not None and not pooler.may_generate:
+        max_length = max_length or pooler.max_length
+    build: Callable[..., Model] = partial(family, model_config, max_length=max_length)
+    if pooler is not None:
+        has_head = tensors is None or HEAD in tensors or model_config.tie_word_embeddings
+        generates = pooler.may_generate and has_head
+        build = partial(PooledModel, build, pooler, description.embedding_size, generates)
+
     factory: ModelFactory[Model] = ModelFactory(
         build,
-        naming,
+        _naming_of(description),
         kernels,
         dtype,
         device,
@@ -74,7 +86,7 @@ def load_runner(
         AdapterSlots(kernels, config.max_loras, config.max_lora_rank, config.enable_lora),
         vocab_size=model_config.vocab_size,
         num_rows=config.max_num_seqs,
-        token_budget=config.max_num_batched_tokens or _TOKEN_BUDGETS[device.type],
+        token_budget=_token_budget(config, description, device, model.max_length),
         block_size=config.block_size,
         cache_dtype=FP8 if config.kv_cache_dtype == "fp8" else dtype,
         has_state_per_row=config.num_kv_blocks is not None,
@@ -86,8 +98,14 @@ def stored_weights(
     config: EngineConfig, description: ModelDescription, source: ModelSource
 ) -> dict[str, StoredTensor]:
     """Downloaded, but not read."""
-    check_load_format(config, map(str, source.all_weights()))
-    return open_weights(source, _naming_of(description), description.schemes)
+    modules = [] if description.pooler is None else description.pooler.dense
+    dense = {module.folder: source.files.module_weights(module.folder) for module in modules}
+    check_load_format(config, map(str, [*source.all_weights(), *dense.values()]))
+
+    tensors = open_weights(source, _naming_of(description), description.schemes)
+    for folder, path in dense.items():
+        tensors |= {f"{folder}.{name}": each for name, each in open_checkpoint([path]).items()}
+    return tensors
 
 
 def check_load_format(config: EngineConfig, paths: Iterable[str]) -> None:
@@ -96,8 +114,22 @@ def check_load_format(config: EngineConfig, paths: Iterable[str]) -> None:
             raise ConfigError(f"load_format is safetensors, but {path} is a .bin file")
 
 
+def _token_budget(
+    config: EngineConfig, description: ModelDescription, device: torch.device, max_length: int
+) -> int:
+    given = config.max_num_batched_tokens
+    if description.pooler is None or not description.pooler.is_encoder:
+        return given or _TOKEN_BUDGETS[device.type]
+    return max(given or _ENCODER_BUDGETS[device.type], max_length)  # its input cannot be chunked
+
+
 def _naming_of(description: ModelDescription) -> Naming:
     naming = model_class(description.architecture).naming
+    pooler = description.pooler
+    if pooler is not None:
+        naming = pooling_naming(naming, pooler)
+        if not pooler.may_generate:
+            return naming
     return naming.with_tied_head() if description.config.tie_word_embeddings else naming
 
 

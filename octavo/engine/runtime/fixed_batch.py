@@ -20,6 +20,7 @@ _TENSORS = (
     "shared_prefixes",
     "state_sources",
     "state_targets",
+    "token_types",
 )
 
 
@@ -56,6 +57,7 @@ class FixedBatch:
         if buffers.state_sources is not None and buffers.state_targets is not None:
             state_sources = buffers.state_sources[: shape.spans]
             state_targets = buffers.state_targets[: shape.tokens]
+        token_types = buffers.token_types
         return Batch(
             token_ids=buffers.token_ids[: shape.tokens],
             positions=buffers.positions[: shape.tokens],
@@ -68,4 +70,5 @@ class FixedBatch:
             shared_prefixes=shared_prefixes,
             state_sources=state_sources,
             state_targets=state_targets,
+            token_types=None if token_types is None else token_types[: shape.tokens],
         )

@@ -59,6 +59,8 @@ class CacheLayout:
                     self.state_shapes[layer] = state_shape
                 case BorrowingAttention(lender=lender):
                     self._lenders[layer] = lender
+                case SelfAttention(spec=spec) if layer and not spec.causal:
+                    self._lenders[layer] = 0  # an encoder's KV is scratch, dead after its layer
                 case SelfAttention(spec=spec, kv_shape=own):
                     shape = usual_shape if own is None else CacheShape(usual_shape.block_size, *own)
                     window = spec.window if spec.window < max_length else 0  # or it hides nothing

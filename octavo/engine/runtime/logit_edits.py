@@ -69,7 +69,7 @@ class Target(NamedTuple):
 
 def has_edits(setup: RowSetup) -> bool:
     params = setup.request.params
-    bans = params.min_tokens or params.structured_outputs or setup.request.bad_word_ids
+    bans = params.min_tokens or setup.request.is_guided or setup.request.bad_word_ids
     return bool(bans or params.logit_bias or _is_penalised(setup))
 
 
@@ -88,7 +88,7 @@ def edit_logits(
         if penalised:
             _penalise(logits, penalised, history)
     if masks:
-        guided = [t.span for t in targets if t.setup.request.params.structured_outputs]
+        guided = [t.span for t in targets if t.setup.request.is_guided]
         _keep_allowed(logits, np.array(guided), np.concatenate(masks))
 
 

@@ -53,6 +53,8 @@ class Rows:
         self.token_ids = torch.zeros(count + 1, max_length + 1, dtype=torch.int32, device=device)
         self._device = device
         self._vocab_size = vocab_size
+        self.has_token_types = False
+        self._second_segments = np.zeros(count + 1, np.int32)
         self._encoder_lengths = np.ones(count + 1, np.int32)
         self._adapter_slots = np.full(count + 1, NO_ADAPTER, np.int32)
         self._with_prompt_table: dict[int, Request] = {}  # by row
@@ -125,6 +127,7 @@ class Rows:
             shared_prefixes=shared_of if may_share else None,
             state_sources=state_sources,
             state_targets=state_targets,
+            token_types=self._token_types(rows, positions) if self.has_token_types else None,
         )
 
     def copies(self, spans: Spans, slot_copies: list[SlotCopy]) -> tuple[Tensor, Tensor]:
@@ -174,6 +177,8 @@ class Rows:
             self._tables[group, row, : len(blocks)] = blocks
         self._encoder_lengths[row] = len(setup.request.encoder_token_ids)
         self._adapter_slots[row] = setup.adapter_slot
+        readout = setup.request.readout
+        self._second_segments[row] = 0 if readout is None else readout.second_segment
         self._with_prompt_table.pop(row, None)
         if setup.request.prompt_table is not None:
             self._with_prompt_table[row] = setup.request
@@ -215,6 +220,10 @@ class Rows:
         return upload_indices(
             self._device, _pad(spans.state_from, shape.spans, NULL_STATE), targets
         )
+
+    def _token_types(self, rows: np.ndarray, positions: np.ndarray) -> Tensor:
+        starts = self._second_segments[rows]
+        return upload(((starts > 0) & (positions >= starts)).astype(np.int32), self._device)
 
     def _token_indices(self, spans: Spans, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Among the step's tokens."""

@@ -13,14 +13,17 @@ from torch import Tensor
 
 from octavo.engine.cache_groups import CacheGroup, split_groups
 from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.embedding import no_head
 from octavo.engine.layers.experts import Experts
 from octavo.engine.layers.predictor import Predictor
 from octavo.engine.loading.loader import ModelFactory
 from octavo.engine.loading.table import WeightTable
 from octavo.engine.models.interface import Encoder, Model
+from octavo.engine.models.pooled import PooledModel
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
 from octavo.engine.runtime.kv_cache import CacheLayout, Pages, copy_blocks
+from octavo.engine.runtime.pooling import Pooler
 from octavo.engine.runtime.prediction import Prediction
 from octavo.engine.runtime.replays import StepReplays
 from octavo.engine.runtime.rows import Rows, expand
@@ -98,6 +101,8 @@ class Runner:
             has_state_per_row=has_state_per_row,
         )
         self.rows = Rows(num_rows, model.max_length, block_size, vocab_size, device)
+        self.rows.has_token_types = isinstance(model, PooledModel) and model.spec.is_encoder
+        self._pooler = Pooler(num_rows, device)
         self._sampler = Sampler(self.kernels, num_rows, vocab_size, self.rows.token_ids)
         self._prediction = None
         if predictor is not None:
@@ -114,6 +119,10 @@ class Runner:
         if self.device.type == "cuda":
             return _FREE_ON_A_GPU
         return _FREE_ON_A_CPU + min(_FIXED_WORK // self.weights.count_parameters(), 10)
+
+    @property
+    def generates(self) -> bool:
+        return self.model.head is not no_head
 
     @property
     def expert_layers(self) -> list[Experts]:
@@ -179,13 +188,15 @@ class Runner:
             outputs = chain(
                 samples,
                 [guesses, self._prompt_logits(hidden, plan.spans)],
+                self._pooler.read(self.model, hidden, plan.spans),
                 self._score_prompts(hidden, plan.spans),
             )
             wait_for_arrays = download(outputs, self.device, self.group)
 
         def wait() -> StepResult:
             arrays = wait_for_arrays()
-            token_ids, scores, logits, candidates, guesses, prompt_logits, *scored = arrays
+            token_ids, scores, logits, candidates, guesses, prompt_logits, *rest = arrays
+            pooled, per_token, *scored = rest
             prompt_scores = [np.concatenate(slices) for slices in zip(*scored, strict=True)]
             return StepResult(
                 token_ids[0].tolist() if token_ids else [],
@@ -195,6 +206,8 @@ class Runner:
                 np.concatenate(prompt_logits) if prompt_logits else None,
                 Candidates(*candidates) if candidates else None,
                 guesses[0] if guesses else None,
+                pooled[0] if pooled else None,
+                per_token[0] if per_token else None,
             )
 
         return wait
@@ -239,6 +252,7 @@ class Runner:
         self.rows.update(plan)
         for setup in plan.setups:
             self._sampler.set_row(setup)
+            self._pooler.set_row(setup)
             self._prompt_top_k[setup.row] = setup.request.params.prompt_logprobs or 0
             self._returns_logits[setup.row] = setup.request.params.return_logits
 

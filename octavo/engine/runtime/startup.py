@@ -73,6 +73,8 @@ def limits_of(
         dtype=str(runner.dtype).removeprefix("torch."),
         num_parameters=runner.weights.count_parameters(),
         num_states=runner.cache_layout.count_states(num_blocks),
+        pooler=description.pooler,
+        generates=runner.generates,
     )
 
 

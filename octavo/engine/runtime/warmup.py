@@ -8,6 +8,8 @@ import torch
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import SelfAttention
+from octavo.engine.models.pooled import PooledModel
+from octavo.engine.pooling import Readout
 from octavo.engine.request import Request
 from octavo.engine.runtime.runner import Runner
 from octavo.engine.runtime.shared_prefixes import MIN_SPANS
@@ -142,8 +144,22 @@ def _compare_with_eager(runner: Runner, plan: StepPlan) -> None:
 
 
 def _run(runner: Runner, plan: StepPlan) -> None:
-    wait = runner.launch(plan)
-    wait()
+    if runner.generates:
+        runner.launch(plan)()
+    if isinstance(runner.model, PooledModel):
+        for per_token in (False, True):
+            runner.launch(_as_pooling(plan, per_token))()
+
+
+def _as_pooling(plan: StepPlan, per_token: bool) -> StepPlan:
+    """The same spans, which read all their positions and no logits."""
+    spans = plan.spans
+    setups = []
+    for setup in plan.setups:
+        request = replace(setup.request, readout=Readout(0, len(setup.token_ids), per_token))
+        setups.append(replace(setup, request=request))
+    spans = spans._replace(samples=np.zeros_like(spans.samples), score_until=spans.score_from)
+    return replace(plan, spans=spans, setups=setups, masks=[])
 
 
 def _largest_plan(runner: Runner, max_logprobs: int) -> StepPlan:

@@ -50,6 +50,8 @@ def _admit_waiting(step: PlanBuilder, queue: RequestQueue) -> None:
     # An encoder's input cannot be chunked, so the first admission of a step may overdraw.
     encoder_budget = math.inf
     while step.budget > 0 and (sequence := queue.next_waiting()) is not None:
+        if not step.may_chunk and sequence.length > step.budget:
+            break
         allocation = queue.admit(sequence, encoder_budget)
         if allocation is not None:
             step.budget -= allocation.num_to_encode

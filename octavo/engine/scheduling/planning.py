@@ -34,8 +34,11 @@ class PlannedSpan(NamedTuple):
 
 
 class PlanBuilder:
-    def __init__(self, cache: CacheManager, budget: int, waiting: Iterable[Sequence]) -> None:
+    def __init__(
+        self, cache: CacheManager, budget: int, waiting: Iterable[Sequence], may_chunk: bool
+    ) -> None:
         self.budget = budget
+        self.may_chunk = may_chunk
         # The decode fast path: one token each, in a block that they have. Their spans come first.
         self.decodes: list[Sequence] = []
         self.planned: list[PlannedSpan] = []

@@ -1,4 +1,4 @@
-"""The scores and logits of a prompt, while its spans fill them."""
+"""The scores, logits or pooled output of a prompt, while its spans fill them."""
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class PromptScoring:
     def __init__(self, request: Request, limits: Limits) -> None:
         self.scores: PromptScores | None = None
         self.logits: np.ndarray | None = None  # [prompt tokens, vocab]
+        self._readout = request.readout
+        self._pooled: list[np.ndarray] = []
         self._top_k = request.params.prompt_logprobs
         self._wants_logits = request.params.return_prompt_logits
         self._length = len(request.prompt_token_ids)
@@ -31,8 +33,22 @@ class PromptScoring:
         """The leading tokens for which nothing is left to report."""
         if self._wants_logits:  # they are too large to cache
             return 0
+        if self._readout is not None:  # and so are hidden states
+            return self._readout.start
         num_blocks = self._first_block + len(self._cached)
         return num_blocks * self._limits.block_size + len(self._partial or ())
+
+    @property
+    def rerun_from(self) -> int:
+        """The first unscored token gets its score from the position before it."""
+        return self.num_reusable if self._readout is not None else max(self.num_reusable - 1, 0)
+
+    @property
+    def pooled(self) -> np.ndarray | None:
+        if self._readout is None:
+            return None
+        rows = np.concatenate(self._pooled)
+        return rows if self._readout.per_token else rows[0]
 
     def look_up(self, prefixes: PrefixCache, tokens: Tokens) -> None:
         if self._top_k is not None:
@@ -42,6 +58,7 @@ class PromptScoring:
 
     def begin(self) -> None:
         """Make room for the results. That waits for admission, because they can be large."""
+        self._pooled = []
         if self._top_k is not None:
             self.scores = PromptScores(
                 self._first_block,
@@ -69,4 +86,10 @@ class PromptScoring:
             scores = reader.prompt_scores(num_scored, self.scores.top_k)
             self.scores.write(span.score_from + 1, scores)
         if self.logits is not None:
-            self.logits[span.start : span.end] = reader.prompt_logits(span.end - span.start)
+            self.logits[span.start : span.end] = reader.rows("prompt_logits", span.end - span.start)
+
+        readout = self._readout
+        if readout is not None and readout.per_token:
+            self._pooled.append(reader.rows("per_token", span.end - span.start))
+        elif readout is not None and span.start < readout.end <= span.end:
+            self._pooled.append(reader.rows("pooled", 1))

@@ -106,8 +106,7 @@ class RequestQueue:
         if scoring is not None:
             scoring.look_up(self._cache.prefixes, tokens)
             num_reusable = min(num_reusable, scoring.num_reusable)
-            # The first unscored token gets its score from the position before it.
-            rerun_from = min(rerun_from, max(scoring.num_reusable - 1, 0))
+            rerun_from = min(rerun_from, scoring.rerun_from)
         hit = self._cache.find(tokens, rerun_from)
         if not self._cache.is_ready(hit):
             del self.waiting[sequence]

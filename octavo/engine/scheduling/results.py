@@ -1,7 +1,7 @@
 """Splits a step's result among its spans."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -57,10 +57,10 @@ class ResultReader:
         first = self._take_rows("prompt_scores", count)
         return self._result.prompt_scores.view(first, first + count, top_k)
 
-    def prompt_logits(self, count: int) -> np.ndarray:
-        assert self._result.prompt_logits is not None
-        first = self._take_rows("prompt_logits", count)
-        return self._result.prompt_logits[first : first + count]
+    def rows(self, name: Literal["prompt_logits", "pooled", "per_token"], count: int) -> np.ndarray:
+        array: np.ndarray = getattr(self._result, name)
+        first = self._take_rows(name, count)
+        return array[first : first + count]
 
     def _take_rows(self, array: str, count: int) -> int:
         """Returns the first of them."""

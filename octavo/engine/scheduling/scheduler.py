@@ -54,6 +54,7 @@ class Scheduler:
         self._max_num_seqs = max_num_seqs
         self._token_budget = token_budget
         self._lookup_tokens = prompt_lookup_tokens
+        prefix_caching &= not limits.is_encoder  # its KV depends on the tokens that follow
         self._cache = CacheManager(
             limits, token_budget=token_budget, prefix_caching=prefix_caching, max_loras=max_loras
         )
@@ -97,7 +98,7 @@ class Scheduler:
         return self._cache.pool.bloom_filter.packed()
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
-        """A request with `structured_outputs` comes with a guide: the engine knows no text."""
+        """A guided request comes with a guide: the engine knows no text."""
         self._limits.check(request)
         if request.request_id in self._requests:
             raise InvalidRequestError("request_id", f"{request.request_id!r} is already running")
@@ -140,7 +141,8 @@ class Scheduler:
         self._cache.reset()
 
     def plan(self) -> StepPlan | None:
-        step = PlanBuilder(self._cache, self._token_budget, self._queue.waiting)
+        may_chunk = not self._limits.is_encoder
+        step = PlanBuilder(self._cache, self._token_budget, self._queue.waiting, may_chunk)
         fill_step(step, self._queue, self._cache, is_alone=not self._in_flight)
         if step.is_empty:
             return None
@@ -206,12 +208,14 @@ class Scheduler:
         scoring: PromptScoring | None,
     ) -> list[Delta]:
         """Take what was sampled at a sequence's end. `scoring` is set if that was its prompt's."""
-        prompt_scores = prompt_logits = None
+        prompt_scores = prompt_logits = pooled = None
         if scoring is not None:
             prompt_scores = None if scoring.scores is None else scoring.scores.joined()
             prompt_logits = scoring.logits
+            pooled = scoring.pooled
         prompt_failed = prompt_scores is not None and np.isnan(prompt_scores.logprobs).any()
-        if prompt_failed or choices[0].token_id == FAILED:
+        pooling_failed = pooled is not None and not np.isfinite(pooled).all()
+        if prompt_failed or pooling_failed or choices[0].token_id == FAILED:
             return [self._fail(sequence)]
 
         if sequence.search is not None:
@@ -225,6 +229,7 @@ class Scheduler:
         deltas = sequence.verify(choices, draft)
         deltas[0].prompt_scores = prompt_scores
         deltas[0].prompt_logits = prompt_logits
+        deltas[0].pooled = pooled
         if sequence.allocation is not None:
             self._cache.prefixes.publish(sequence.allocation)
             if deltas[-1].finish_reason:  # a conversation's next turn begins with all of it
@@ -266,7 +271,8 @@ class Scheduler:
         else:
             cause = sequence.guide.error or _NO_TOKEN_ALLOWED
             delta.error = f"cannot be followed: {cause[:500]}"
-            delta.error_param = "structured_outputs"
+            has_grammar = sequence.request.params.structured_outputs is not None
+            delta.error_param = "structured_outputs" if has_grammar else "thinking_token_budget"
         return delta
 
     def _finish(self, sequence: Sequence) -> None:

@@ -219,4 +219,6 @@ def aborted(sequences: list[Sequence]) -> list[Delta]:
 
 
 def _reports_on_prompt(request: Request) -> bool:
-    return request.params.prompt_logprobs is not None or request.params.return_prompt_logits
+    params = request.params
+    is_scored = params.prompt_logprobs is not None or params.return_prompt_logits
+    return is_scored or request.readout is not None

@@ -35,6 +35,8 @@ def _branch_points(sequence: Sequence, start: int, waiting: Iterable[Sequence]) 
     for other in islice(waiting, _LOOK_AHEAD):
         if other.tokens.ids[start : start + 1] == next_token:
             num_shared = tokens.shared_with(other.tokens)
-            if other.scoring is not None:  # the position before a token scores it
+            if other.request.readout is not None:
+                num_shared = min(num_shared, other.request.readout.start)
+            elif other.scoring is not None:  # the position before a token scores it
                 num_shared -= 1
             yield min(num_shared, other.length - 1)

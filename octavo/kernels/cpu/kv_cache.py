@@ -111,6 +111,13 @@ def _store_head(
     value_stride = padded(blocks.head_dim) << pairs
     values = head[1] + (offset >> pairs) * value_stride
     half = offset & pairs
+    if not pairs and _are_finite(value, blocks.head_dim):  # nearly always; these loops are faster
+        for i in range(blocks.head_dim):
+            write(values, i, read(value, i))
+        for i in range(blocks.head_dim):
+            write(keys + i * key_stride, 0, read(key, i))
+        return
+
     for i in range(blocks.head_dim):
         is_finite = np.isfinite(read(value, i))
         stored_key = read(key, i) if is_finite else np.float32(np.nan)
@@ -121,3 +128,11 @@ def _store_head(
             other = 2 * i + 1 - half
             if np.int32(values[other]) & 0x7F80 == 0x7F80:  # not finite
                 values[other] = 0
+
+
+@helper
+def _are_finite(values: Pointer, count: int) -> bool:
+    are_finite = True
+    for i in range(count):
+        are_finite &= np.isfinite(read(values, i))
+    return are_finite

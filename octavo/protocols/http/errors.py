@@ -1,4 +1,4 @@
-"""Every error in OpenAI's shape, with the field at fault in `param`."""
+"""Every error in OpenAI's shape, with the field at fault in `param`; or in Anthropic's."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from octavo.calls.errors import (
     BodyError,
@@ -29,11 +30,24 @@ logger = logging.getLogger("ray.serve")
 
 # Fields that also take a string or something else, but are not prompts.
 _OTHER_STRING_UNIONS = ("stop", "guided_json")
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
-def error_response(error: Exception) -> Response:
-    status, content = describe_error(error)
+def error_response(error: Exception, scope: Scope) -> Response:
+    is_anthropic = route_path(scope).startswith("/v1/messages")
+    status, content = describe_for_anthropic(error) if is_anthropic else describe_error(error)
     return Response(json.dumps(content), status, _headers(error), media_type="application/json")
+
+
+def route_path(scope: Scope) -> str:
+    path: str = scope["path"].removeprefix(scope["root_path"])
+    return path
 
 
 def _headers(error: Exception) -> Mapping[str, str] | None:
@@ -53,8 +67,8 @@ def _headers(error: Exception) -> Mapping[str, str] | None:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def respond(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope)
 
     for kind in (
         BodyError,
@@ -96,6 +110,13 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             return _error(500, str(error))
     logger.error("Unexpected error in a request.", exc_info=error)
     return _error(500, "internal error; the gateway's log has the details")
+
+
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, content = describe_error(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    details = {"type": kind, "message": content["error"]["message"]}
+    return status, {"type": "error", "error": details}
 
 
 def _explain(error: RequestValidationError) -> tuple[str, str | None]:

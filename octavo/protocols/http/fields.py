@@ -54,3 +54,11 @@ class Body(BaseModel):
 def example(**body: Any) -> dict[str, Any]:
     """For `/docs`. Without it, the form would be filled with a made-up value for every field."""
     return {"examples": [body]}
+
+
+def or_text(as_item: Callable[[str], dict[str, Any]]) -> BeforeValidator:
+    """For a list of objects, where plain text stands for one of them."""
+    return BeforeValidator(
+        lambda given: [as_item(given)] if isinstance(given, str) else given,
+        json_schema_input_type=str | list[dict[str, Any]],
+    )

@@ -26,12 +26,12 @@ class Format(NamedTuple):
     stream_media_type: str
     whole: Callable[[Any], bytes]
     pieces: Callable[[Any], Iterator[bytes]]  # they join to the same content
-    event_start: bytes
+    event_start: Callable[[Any], bytes]  # of the content
     event_end: bytes
     end_of_stream: bytes
 
     def event(self, content: Any) -> bytes:
-        return self.event_start + self.whole(content) + self.event_end
+        return self.event_start(content) + self.whole(content) + self.event_end
 
 
 @dataclass(frozen=True)
@@ -186,16 +186,19 @@ JSON = Format(
     stream_media_type="text/event-stream",
     whole=_as_json,
     pieces=_json_pieces,
-    event_start=b"data: ",
+    event_start=lambda _: b"data: ",
     event_end=b"\n\n",
     end_of_stream=b"data: [DONE]\n\n",
+)
+NAMED_EVENTS = JSON._replace(
+    event_start=lambda content: f"event: {content['type']}\ndata: ".encode(), end_of_stream=b""
 )
 MSGPACK = Format(
     media_type="application/msgpack",
     stream_media_type="application/msgpack",
     whole=_as_msgpack,
     pieces=_msgpack_pieces,
-    event_start=b"",
+    event_start=lambda _: b"",
     event_end=b"",
     end_of_stream=b"",
 )

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from octavo.calls.errors import DrainingError
 from octavo.protocols.api_key import REFUSAL, is_authorized
 from octavo.protocols.drain import Drain
-from octavo.protocols.http.errors import error_response
+from octavo.protocols.http.errors import error_response, route_path
 
 # These need no key: they show no user's data.
 _OPEN_PATHS = ("/health", "/metrics", "/version", "/docs", "/openapi.json")
@@ -62,28 +62,24 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
         if refusal is not None:
-            response = error_response(refusal)
+            response = error_response(refusal, scope)
             await response(scope, receive, send)
             return
         is_call = scope.get("method") == "POST"
-        if scope["type"] != "http" or _path(scope) not in self._with_own_limit:
+        if scope["type"] != "http" or route_path(scope) not in self._with_own_limit:
             receive = self._limit.counting(receive)
         with self._drain.call() if is_call else nullcontext():
             await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Exception | None:
         headers = dict(scope["headers"])
-        path = _path(scope)
+        path = route_path(scope)
         key = None if path in _OPEN_PATHS else self._api_key
-        if key and not is_authorized(key, headers.get(b"authorization", b"")):
+        offered = [headers.get(b"authorization", b""), b"Bearer " + headers.get(b"x-api-key", b"")]
+        if key and not any(is_authorized(key, header) for header in offered):
             return HTTPException(401, REFUSAL, {"WWW-Authenticate": "Bearer"})
         if self._drain.has_begun and scope["method"] == "POST":
             return DrainingError()
         if path not in self._with_own_limit:
             return self._limit.refusal(scope)
         return None
-
-
-def _path(scope: Scope) -> str:
-    path: str = scope["path"].removeprefix(scope["root_path"])
-    return path

@@ -26,8 +26,8 @@ MAX_STRING_LENGTH = 2**24
 # it has tighter limits.
 MAX_FIELD_VALUES = 2**17
 MAX_FIELD_CHARACTERS = 2**23
-_BULK_FIELDS = """input logit_bias prompt prompt_embedding_table prompt_token_ids source sources
-    text texts tokens""".split()
+_BULK_FIELDS = """documents input logit_bias prompt prompt_embedding_table prompt_token_ids queries
+    source sources text text_1 text_2 texts tokens""".split()
 _MAX_FIELDS = 128
 _MAX_NAME_LENGTH = 256
 
@@ -56,7 +56,7 @@ def parse(data: bytes, kind: str) -> Any:
         if not isinstance(name, str) or len(name) > _MAX_NAME_LENGTH:
             raise BodyError(f"a field's name must be text of at most {_MAX_NAME_LENGTH} characters")
         if len(data) > MAX_FIELD_VALUES:  # a smaller body cannot exceed any limit
-            _check_field(name, value)
+            check_field(name, value)
     return content
 
 
@@ -132,7 +132,7 @@ def _check_counts(num_values: int, num_objects: int) -> None:
         raise BodyError(f"the body has more than {MAX_VALUES:,} values")
 
 
-def _check_field(name: str, value: Any) -> None:
+def check_field(name: str, value: Any) -> None:
     num_values = 0
     num_characters = 0
     pending = [value]

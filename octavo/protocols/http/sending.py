@@ -40,9 +40,20 @@ class StreamRenderer(Renderer, Protocol):
     def closing_chunks(self) -> list[Json]: ...
 
 
-async def send(reply: StreamRenderer, model: Model, form: Format = JSON) -> Response:
+def _error_event(error: Exception) -> Json:
+    _, content = describe_error(error)
+    return content
+
+
+async def send(
+    reply: StreamRenderer,
+    model: Model,
+    form: Format = JSON,
+    error_event: Callable[[Exception], Json] = _error_event,
+) -> Response:
     if reply.streams:
-        return await _send_stream(reply, model, form)
+        running, first = await _begin(reply, model)
+        return _Stream(reply, first, running, form, error_event)
     return await send_whole(reply, model, form)
 
 
@@ -70,7 +81,7 @@ async def send_large(
     return StreamingResponse(_blocks(rest, first), 200, headers, form.media_type)
 
 
-async def _send_stream(reply: StreamRenderer, model: Model, form: Format) -> Response:
+async def _begin(reply: StreamRenderer, model: Model) -> tuple[RunningCall, Update]:
     running = model.start(reply.requests, reply.prompt_output)
     try:
         # Wait for the first tokens, so that an early error has a real status.
@@ -78,14 +89,19 @@ async def _send_stream(reply: StreamRenderer, model: Model, form: Format) -> Res
     except BaseException:
         running.cancel()
         raise
-    return _Stream(reply, first, running, form)
+    return running, first
 
 
 class _Stream(Response):
     """It does not watch for its client to leave. The server does, and cancels it."""
 
     def __init__(
-        self, reply: StreamRenderer, first: Update, running: RunningCall, form: Format
+        self,
+        reply: StreamRenderer,
+        first: Update,
+        running: RunningCall,
+        form: Format,
+        error_event: Callable[[Exception], Json],
     ) -> None:
         self.media_type = form.stream_media_type
         self.status_code = 200
@@ -95,6 +111,7 @@ class _Stream(Response):
         self._first = first
         self._running = running
         self._form = form
+        self._error_event = error_event
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._running:
@@ -103,8 +120,7 @@ class _Stream(Response):
                 await self._send_updates(send)
                 closing = self._reply.closing_chunks()
             except Exception as error:  # the status has been sent, but the body must not just stop
-                _, content = describe_error(error)
-                closing = [content]
+                closing = [self._error_event(error)]
             last = b"".join(map(self._form.event, closing)) + self._form.end_of_stream
             await send(_body(last, more=False))
 
@@ -128,7 +144,7 @@ def _body(content: bytes, more: bool = True) -> Message:
 
 def _event_pieces(reply: StreamRenderer, update: Update, form: Format) -> Iterator[bytes]:
     for chunk in reply.chunks(update):
-        yield form.event_start
+        yield form.event_start(chunk)
         yield from form.pieces(chunk)
         yield form.event_end
 

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from hashlib import blake2b
+from itertools import starmap
 
 from propcache.api import cached_property  # Python 3.11's holds one lock for all instances
 
+from octavo.calls.chat import MessageReader
 from octavo.calls.logprobs import Logprobs, Position, position_as_json
 from octavo.calls.streamed_logprobs import StreamedLogprobs, decoding_context, most_likely
-from octavo.calls.tools import Toolbox
 from octavo.engine.request import Delta, Request
 from octavo.engine.scores import TokenScores
 from octavo.engine.versions import VersionHistory
@@ -17,7 +17,7 @@ from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.logprob_columns import LogprobColumns, label
 from octavo.protocols.openai.schemas import CompletionBody, GenerationBody
-from octavo.text.parsers.tool_calls import CallPart
+from octavo.text.parsers.events import Content, Reasoning, ToolCall
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -126,11 +126,10 @@ class ChatChoice(Choice):
     _body: ChatBody
 
     def __init__(
-        self, body: ChatBody, prompt: PromptState, index: int, toolbox: Toolbox | None
+        self, body: ChatBody, prompt: PromptState, index: int, reader: MessageReader
     ) -> None:
         super().__init__(body, prompt, index)
-        self._parser = None if toolbox is None else toolbox.parser()
-        self._is_parallel = toolbox is not None and toolbox.is_parallel
+        self._reader = reader
 
     def _content(self, delta: Delta, positions: Iterable[Position]) -> Json:
         message: Json = {"role": "assistant"} if self._is_first else {}
@@ -138,33 +137,27 @@ class ChatChoice(Choice):
         content: Json = {message_key: message, "logprobs": None}
         if self._body.logprobs:
             content["logprobs"] = {"content": JsonArray(map(self._position, positions))}
-        if self._parser is None:
-            message["content"] = delta.text
-            return content
+        reader = self._reader
+        first_call = reader.num_calls
+        events = reader.push(delta)
+        text = "".join(event.text for event in events if isinstance(event, Content))
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        calls = [event for event in events if isinstance(event, ToolCall)]
 
-        text, parts = self._parser.push(delta.text, is_last=delta.finish_reason is not None)
-        has_called = self._parser.num_calls > 0
-        message["content"] = None if has_called and not text else text
-        if not self._is_parallel:
-            parts = [part for part in parts if part.index == 0]
-        if parts:
-            message["tool_calls"] = [self._tool_call(part) for part in parts]
-        if has_called and delta.finish_reason == "stop":
+        may_be_null = reader.num_calls or (reader.has_reasoned and not self._body.stream)
+        message["content"] = None if may_be_null and not text else text
+        if reasoning:  # vLLM's name, and SGLang's
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = list(starmap(self._tool_call, enumerate(calls, first_call)))
+        if reader.num_calls and delta.finish_reason == "stop":
             content["finish_reason"] = "tool_calls"
         return content
 
-    def _tool_call(self, part: CallPart) -> Json:
-        call: Json = {"index": part.index} if self._body.stream else {}
-        if part.name is None:
-            return call | {"function": {"arguments": part.arguments}}
-        # Not random, so that a batch job writes the same file on every run.
-        origin = f"{self._prompt.request.request_id} {self._index} {part.index}"
-        digest = blake2b(origin.encode(), digest_size=12).hexdigest()
-        return call | {
-            "id": f"call_{digest}",
-            "type": "function",
-            "function": {"name": part.name, "arguments": part.arguments},
-        }
+    def _tool_call(self, index: int, call: ToolCall) -> Json:
+        place = {"index": index} if self._body.stream else {}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
 
     def _position(self, position: Position) -> Json:
         as_token_ids = bool(self._body.return_tokens_as_token_ids)

@@ -20,13 +20,12 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "return_mm_kwargs": (True,),
     "spaces_between_special_tokens": (True,),
     "stream_interval": (1,),
-    "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
     **dict.fromkeys(
         """allowed_token_ids audio documents ec_transfer_params function_call functions
         guided_decoding_backend guided_whitespace_pattern kv_transfer_params logits_processors
         logprob_token_ids lora_request media_io_kwargs mm_processor_kwargs moderation priority
-        prompt_embeds reasoning_effort repetition_detection return_logits return_prompt_logits
+        prompt_embeds repetition_detection return_logits return_prompt_logits
         return_prompt_text return_token_offsets routed_experts_prompt_start
         sampling_params store structural_tag suffix verbosity vllm_xargs watermarking
         web_search_options""".split(),

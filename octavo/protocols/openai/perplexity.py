@@ -12,10 +12,11 @@ from octavo.calls.prompts import RequestBuilder
 from octavo.calls.scoring import ScoringPlanner
 from octavo.calls.sizes import check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import InvalidRequestError, WeightsChangedError
+from octavo.engine.errors import InvalidRequestError
 from octavo.engine.versions import newest_version
 from octavo.protocols.http.fields import Body, example
 from octavo.protocols.http.formats import Json
+from octavo.protocols.openai.replies import prompt_usage_json
 from octavo.protocols.openai.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
 
 _MAX_LENGTH = 2**23  # tokenizing takes hundreds of bytes per character
@@ -82,18 +83,12 @@ class PerplexityReply:
         self.prompt_output = Counter({"prompt": score_bytes})
 
     def whole(self, update: Update) -> Json:
-        deltas = [delta for _, delta in update.deltas]
-        if len({delta.weight_serial for delta in deltas}) > 1:  # their sum would mean nothing
-            raise WeightsChangedError("the weights changed while these texts were being scored")
+        update.check_one_version("these texts were being scored")
         scores = prompt_scores(self.requests, update)
         results = [job.perplexity(scores) for job in self._jobs]
         return self._envelope | {
             **Perplexity.of_corpus(results).to_json(),
             "data": [{"index": index, **result.to_json()} for index, result in enumerate(results)],
-            "weight_version": newest_version(deltas),
-            "usage": {
-                "prompt_tokens": update.usage.prompt_tokens,
-                "total_tokens": update.usage.prompt_tokens,
-                "prompt_tokens_details": {"cached_tokens": update.usage.cached_tokens},
-            },
+            "weight_version": newest_version(delta for _, delta in update.deltas),
+            "usage": prompt_usage_json(update.usage),
         }

@@ -1,14 +1,15 @@
 """A completion or chat call: the requests that it needs, and its reply, whole or in chunks."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from octavo.calls.call import Update, Usage
+from octavo.calls.chat import Chat, MessageReader
 from octavo.calls.prompts import RequestBuilder
 from octavo.calls.sizes import MAX_CHOICES, check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
-from octavo.engine.errors import ContextLengthError, InvalidRequestError, about_entry
+from octavo.engine.errors import InvalidRequestError, about_entry
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.versions import StreamVersions
@@ -17,7 +18,6 @@ from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.choices import ChatChoice, Choice, CompletionChoice, PromptState
 from octavo.protocols.openai.extra_fields import check_extra_fields
 from octavo.protocols.openai.schemas import CompletionBody, StreamOptions, as_list
-from octavo.protocols.openai.tools import Toolbox
 
 _ECHOED_TOKEN_BYTES = 8  # as text or as an id
 
@@ -50,7 +50,8 @@ class Reply:
         self._choices: dict[int, Choice] = {}  # those that a stream has begun
         self._usage = Usage()
         self._versions = StreamVersions()
-        self._toolbox: Toolbox | None = None
+        self._chat: Chat | None = None
+        self._readers: list[MessageReader] = []
         check_extra_fields(body)
         try:
             if isinstance(body, ChatBody):
@@ -69,34 +70,38 @@ class Reply:
         return len(self._choices) < len(self.requests) * self._choices_per_prompt
 
     def whole(self, update: Update) -> Json:
-        """The choices are rendered as they are written out."""
+        """A completion's choices are rendered as they are written out."""
         deltas = sorted(self._receive(update).items())
-        choices = (self._new_choice(index).render(delta) for index, delta in deltas)
+        choices: Iterable[Json] = (self._new_choice(index).render(delta) for index, delta in deltas)
+        if self._chat is not None:  # its usage counts their reasoning
+            choices = list(choices)
         content = self._envelope | {"choices": choices, "usage": self._usage_json()}
         content["weight_version"] = self._versions.label(delta for _, delta in deltas)
         return content | self._chat_prompt_fields()
 
     def chunks(self, update: Update) -> Iterator[Json]:
         deltas = self._receive(update)
-        envelope: Json = self._envelope
-        if self._options.include_usage:
-            usage = self._usage_json() if self._options.continuous_usage_stats else None
-            envelope = envelope | {"usage": usage}
         for index, delta in deltas.items():
-            envelope = envelope | {"weight_version": self._versions.label([delta])}
+            version = {"weight_version": self._versions.label([delta])}
             if index not in self._choices:
                 prompt_fields = {} if self._choices else self._chat_prompt_fields()
                 self._choices[index] = self._new_choice(index)
-                if isinstance(self._body, ChatBody):  # it opens with the role alone
-                    opening = self._choices[index].render(Delta(delta.request_id, delta.index))
-                    yield envelope | {"choices": [opening]} | prompt_fields
-            yield envelope | {"choices": [self._choices[index].render(delta)]}
+                if self._chat is not None:  # it opens with the role alone
+                    opening = Delta(delta.request_id, delta.index)
+                    yield self._chunk(index, opening) | version | prompt_fields
+            yield self._chunk(index, delta) | version
 
     def closing_chunks(self) -> list[Json]:
         if not self._options.include_usage:
             return []
         closing = self._envelope | {"choices": [], "usage": self._usage_json()}
         return [closing | {"weight_version": self._versions.label()}]
+
+    def _chunk(self, index: int, delta: Delta) -> Json:
+        chunk: Json = self._envelope | {"choices": [self._choices[index].render(delta)]}
+        if self._options.include_usage:
+            chunk["usage"] = self._usage_json() if self._options.continuous_usage_stats else None
+        return chunk
 
     def _add_completions(self, body: CompletionBody) -> None:
         if body.echo and self._builder.limits.decoder_start_token_id is not None:
@@ -118,7 +123,7 @@ class Reply:
         prompt = body.own_prompt_fields(builder) | body.as_prompt(texts[0])
         with about_entry(0, count):
             first = builder.build(f"{self.id}-0", prompt, params, self._adapter)
-            self._check_max_tokens(first)
+            body.check_max_tokens(first, builder.limits)
         num_tokens = len(first.input_token_ids)
         check_call_size(first, count, num_tokens)
         requests = [first]
@@ -127,36 +132,15 @@ class Reply:
         for index in sorted(range(1, count), key=lambda index: -len(texts[index])):
             with about_entry(index, count):
                 builder.set_prompt(requests[index], body.as_prompt(texts[index]))
-                self._check_max_tokens(requests[index])
+                body.check_max_tokens(requests[index], builder.limits)
             num_tokens += len(requests[index].input_token_ids)
             check_call_size(first, count, num_tokens)
         return requests
 
     def _add_chat(self, body: ChatBody) -> None:
-        builder = self._builder
-        self._toolbox = body.toolbox()
-        params = body.sampling_params({"max_tokens": None, **builder.limits.sampling_defaults})
-        if self._toolbox is not None:
-            params = self._toolbox.applied_to(params, builder.require_tokenizer("tools"))
-        must_fit = params.truncate_prompt_tokens is None
-        prompt = body.own_prompt_fields(builder)
-        prompt |= body.chat_prompt(body.messages, builder, must_fit)
-        request = builder.build(self.id, prompt, params, self._adapter)
-        self._check_max_tokens(request)
-        check_call_size(request, 1)
+        defaults = self._builder.limits.sampling_defaults
+        self._chat, request = body.plan(self._builder, self.id, self._adapter, defaults)
         self._add(request, None)
-
-    def _check_max_tokens(self, request: Request) -> None:
-        """The engine would stop at the end of the context, but OpenAI's clients expect an error."""
-        fields = vars(self._body)
-        if not fields.get("max_tokens") and not fields.get("max_completion_tokens"):
-            return  # a default may be cut short
-        limits = self._builder.limits
-        wanted = request.params.max_tokens or 0
-        room = limits.max_new_tokens(request)
-        if wanted > room:
-            problem = f"is {wanted}, but the prompt leaves room for {room}"
-            raise ContextLengthError.of("max_tokens", problem, limits.max_model_len)
 
     def _add(self, request: Request, text: str | None) -> None:
         tokenizer = self._builder.tokenizer if request.params.detokenize else None
@@ -187,8 +171,11 @@ class Reply:
 
     def _new_choice(self, index: int) -> Choice:
         prompt = self._prompts[index // self._choices_per_prompt]
-        if isinstance(self._body, ChatBody):
-            return ChatChoice(self._body, prompt, index, self._toolbox)
+        if self._chat is not None:
+            assert isinstance(self._body, ChatBody)
+            shows_reasoning = self._body.include_reasoning is not False
+            self._readers.append(MessageReader(self._chat, f"{self.id} {index}", shows_reasoning))
+            return ChatChoice(self._body, prompt, index, self._readers[-1])
         return CompletionChoice(self._body, prompt, index)
 
     def _chat_prompt_fields(self) -> Json:
@@ -198,12 +185,13 @@ class Reply:
     def _usage_json(self) -> Json:
         usage = self._usage
         content = usage_json(usage)
+        details = {}
+        if self._chat is not None:
+            details["reasoning_tokens"] = sum(each.num_reasoning_tokens for each in self._readers)
         if usage.draft_tokens or any(request.draft_token_ids for request in self.requests):
-            content["completion_tokens_details"] = {
-                "accepted_prediction_tokens": usage.accepted_tokens,
-                "rejected_prediction_tokens": usage.draft_tokens - usage.accepted_tokens,
-            }
-        return content
+            details["accepted_prediction_tokens"] = usage.accepted_tokens
+            details["rejected_prediction_tokens"] = usage.draft_tokens - usage.accepted_tokens
+        return content | {"completion_tokens_details": details} if details else content
 
 
 def usage_json(usage: Usage) -> Json:
@@ -213,3 +201,8 @@ def usage_json(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+
+
+def prompt_usage_json(usage: Usage) -> Json:
+    """Of a call that generates nothing."""
+    return {name: count for name, count in usage_json(usage).items() if name != "completion_tokens"}

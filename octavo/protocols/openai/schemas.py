@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from octavo.calls.prompts import RequestBuilder
-from octavo.engine.errors import InvalidRequestError
+from octavo.engine.errors import ContextLengthError, InvalidRequestError
+from octavo.engine.limits import Limits
+from octavo.engine.request import Request
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
 from octavo.protocols.http.fields import Body, Integer, Many, Number, Row, example
 
@@ -108,6 +110,7 @@ class GenerationBody(Body):
     beam_width: Integer | None = None
     length_penalty: Number | None = None
     early_stopping: bool | Literal["never"] | None = None
+    thinking_token_budget: Integer | None = None
 
     @property
     def needs_sandbox(self) -> bool:
@@ -133,6 +136,17 @@ class GenerationBody(Body):
                 name: value for name, value in defaults.items() if name not in ONLY_FOR_SAMPLING
             }
         return SamplingParams(**{**defaults, **settings})
+
+    def check_max_tokens(self, request: Request, limits: Limits) -> None:
+        """The engine would stop at the end of the context, but OpenAI's clients expect an error."""
+        fields = vars(self)
+        if not fields.get("max_tokens") and not fields.get("max_completion_tokens"):
+            return  # a default may be cut short
+        wanted = request.params.max_tokens or 0
+        room = limits.max_new_tokens(request)
+        if wanted > room:
+            problem = f"is {wanted}, but the prompt leaves room for {room}"
+            raise ContextLengthError.of("max_tokens", problem, limits.max_model_len)
 
     def own_name(self, param: str) -> str:
         """The field of this body to blame when the engine refuses its parameter `param`."""

@@ -40,7 +40,7 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
 def toolbox_for(
-    tools: list[Tool], choice: ToolChoice | None, *, is_parallel: bool, has_format: bool
+    tools: list[Tool], choice: ToolChoice | None, *, is_parallel: bool
 ) -> Toolbox | None:
     """None if the reply may call nothing."""
     schemas = {tool.function.name: tool.function.parameters for tool in tools}
@@ -59,4 +59,4 @@ def toolbox_for(
         raise InvalidRequestError("tool_choice", "is required, but there are no tools")
     if not tools or choice == "none":
         return None
-    return Toolbox(schemas, is_forced, is_parallel, has_format)
+    return Toolbox(schemas, is_forced, is_parallel)

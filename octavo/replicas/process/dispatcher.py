@@ -13,7 +13,6 @@ from octavo.engine.engine import Engine
 from octavo.engine.errors import EngineError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Delta, Request
-from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.structured import Guide
 from octavo.replicas.process.messages import Abort
 
@@ -90,10 +89,10 @@ class Dispatcher:
         return []
 
     def _start(self, request: Request) -> None:
-        if request.params.structured_outputs is None:
+        if not request.is_guided:
             self._engine.scheduler.add(request)
             return
-        guide = self._compiler.submit(self._compile, request.params)
+        guide = self._compiler.submit(self._compile, request)
         self._compiling[request.request_id] = guide
         guide.add_done_callback(lambda done: self._requeue(Compiled(request, done)))
 
@@ -113,7 +112,7 @@ class Dispatcher:
         self._held.pop(abort.request_id, None)
         self._engine.scheduler.abort(abort.request_id, abort.index)
 
-    def _compile(self, params: SamplingParams) -> Guide:
+    def _compile(self, request: Request) -> Guide:
         if self._grammars is None:
             raise EngineError("llguidance cannot read this model's tokenizer")
-        return self._grammars.guide(params)
+        return self._grammars.guide(request)

@@ -34,11 +34,13 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.limits import Limits
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.generation_config import GenerationConfig
+from octavo.engine.pooling import DenseModule, PoolerSpec, Readout
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.engine.scores import TokenScores
 from octavo.engine.staged_weights import SharedWeights, WeightFiles
+from octavo.engine.structured import ReasoningBlock
 from octavo.engine.versions import WeightVersion
 from octavo.replicas.process.heartbeat import Heartbeat
 from octavo.replicas.process.messages import (
@@ -89,6 +91,10 @@ _TYPES: tuple[type, ...] = (
     Wake,
     WeightFiles,
     WeightVersion,
+    ReasoningBlock,
+    DenseModule,
+    PoolerSpec,
+    Readout,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}

@@ -3,10 +3,11 @@
 A feature that touches the device brings a case here.
 """
 
+import numpy as np
 import pytest
 import torch
 
-from octavo import SamplingParams
+from octavo import LLM, SamplingParams
 from octavo.engine.runtime import logit_edits, warmup
 from octavo.engine.runtime.runner import running_on
 from tests.support import oracle, peft_oracle
@@ -49,6 +50,10 @@ def sampling(llm):
         {"temperature": 0, "logit_bias": {7: 9.0}, "bad_words": ["(("], "min_tokens": 2},
         {"structured_outputs": {"regex": "[a-c]{9}"}, "ignore_eos": False},
     )
+
+
+def thinking(llm):
+    return generate(llm, "<think>", {"thinking_token_budget": 1})
 
 
 def beams(llm):
@@ -96,7 +101,7 @@ def llama(tiny):
 
 
 @pytest.mark.parametrize(
-    "work", [chunking, preemption, sampling, beams, drafts, lora, prompt_table, scoring]
+    "work", [chunking, preemption, sampling, thinking, beams, drafts, lora, prompt_table, scoring]
 )
 def test_llama(llama, work):
     counts = llama.check(work)
@@ -208,4 +213,23 @@ def test_an_adapter_as_the_model_with_batch_invariance(tiny):
     [adapter, _] = peft_oracle.lora_requests(tiny("gpt2"))
     merged = SimulatedLLM(str(adapter.lora_path), max_num_seqs=1, batch_invariant=True)
     counts = merged.check(lambda llm: generate(llm, random_prompts(3)))
+    assert counts.launches["graph"] == counts.event_waits
+
+
+@pytest.mark.parametrize(("name", "kind"), [("bert", "cls"), ("llama", "mean"), ("llama", "last")])
+def test_pooling_runs_inside_graphs(pooling_model, name, kind):
+    def work(llm):
+        results = llm.score("a", ["bc", "d"], use_tqdm=False)
+        per_token = [] if name == "bert" else llm.encode("abcdefghi", pooling_task="token_classify")
+        values = [result.outputs.data.ravel() for result in per_token]
+        return np.hstack([*values, *(result.outputs.score for result in results)])
+
+    folder = pooling_model(name, "sequence", num_labels=1)
+    options = {"max_model_len": 16, "max_num_seqs": 2, "pooler_config": {"pooling_type": kind}}
+    simulated = SimulatedLLM(folder, max_num_batched_tokens=4, **options)
+    with simulated.gpu.installed(), running_on(simulated.engine.runner.device):
+        warmup.check_graphs(simulated.engine.runner)  # a quick start leaves it out
+    with simulated.serving() as counts:
+        actual = work(simulated.llm)
+    np.testing.assert_allclose(actual, work(LLM(folder, device="cpu", **options)), atol=1e-5)
     assert counts.launches["graph"] == counts.event_waits

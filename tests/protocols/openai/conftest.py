@@ -5,6 +5,7 @@ import pytest
 
 from octavo.bench.server import free_port
 from tests.support.local_server import http_for, local_server
+from tests.support.markup import save_marked_model
 
 KEY = "sesame"
 
@@ -25,4 +26,13 @@ def guarded(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def http(guarded):
     with http_for(guarded) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def agent(tiny, tmp_path_factory):
+    """A server with Qwen3's template and random weights. See `saying`."""
+    folder = save_marked_model(tiny("llama"), tmp_path_factory.mktemp("agent") / "model")
+    with local_server(folder, {"api_key": KEY}, load_format="dummy") as client:
+        client.api_key = KEY
         yield client

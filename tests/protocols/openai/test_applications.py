@@ -1,8 +1,6 @@
 """Structured output, tools, templates and the token routes, on a server with a key and limits."""
 
 import json
-import subprocess
-import sys
 
 import httpx2 as httpx
 import msgpack
@@ -21,6 +19,7 @@ from octavo.bench.workloads import WORKLOADS, Job, Workload
 from octavo.cli.main import app
 from octavo.protocols.openai.schemas import CompletionBody
 from tests.support import application
+from tests.support.fuzzing import assert_no_server_error, statuses_of_examples
 from tests.support.local_server import client_for
 from tests.support.tiny_models import random_prompts
 from tests.support.triton_client import arrays, tensors
@@ -260,14 +259,10 @@ def test_limits(guarded, http):
 
 
 def test_the_examples_in_docs_work(http):
-    spec = http.get("/openapi.json").json()
-    ran = []
-    for path, methods in spec["paths"].items():
-        if "post" in methods and "lora" not in path:
-            name = methods["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
-            [body] = spec["components"]["schemas"][name.rpartition("/")[2]]["examples"]
-            ran.append(http.post(path, json=body).status_code)
-    assert (ran, http.get("/docs").status_code) == ([200] * 6, 200)
+    statuses = statuses_of_examples(
+        http, "completions|generate|perplexity|tokenize|responses|messages"
+    )
+    assert (list(statuses.values()), http.get("/docs").status_code) == ([200] * 9, 200)
 
 
 @pytest.mark.slow
@@ -290,17 +285,8 @@ def test_bench(guarded, tmp_path, monkeypatch, flags):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(guarded, http, tmp_path):
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{http.base_url}openapi.json"]
-    flags = """--checks not_a_server_error --seed 0 --max-examples 25 --phases examples,fuzzing
-        --suppress-health-check all"""
-    result = subprocess.run(
-        [*command, *flags.split(), "--header", f"Authorization: Bearer {guarded.api_key}"],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-    )
-    assert result.returncode == 0, result.stdout
+def test_schemathesis_finds_no_server_error(http, tmp_path):
+    assert_no_server_error(http, tmp_path, "^/(?!v1/embeddings|classify|pooling|.*score|.*rerank)")
 
 
 def test_a_request_cannot_name_a_template_file(http, tmp_path):

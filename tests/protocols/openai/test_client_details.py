@@ -110,7 +110,7 @@ def test_only_a_listed_origin_may_call_from_a_browser(http, origin, allowed):
 def test_openais_client_repeats_a_call_unless_that_does_harm(error, retries, monkeypatch):
     def refuse(request):
         requests.append(request)
-        response = error_response(error)
+        response = error_response(error, {"path": "/generate", "root_path": ""})
         return httpx.Response(response.status_code, headers=response.headers, content=response.body)
 
     requests = []

@@ -228,7 +228,7 @@ def test_token_ids_without_text(client):
         ("completions", {"prompt": ["a"] * 17, "n": 1024}, 400, "n"),
         ("completions", {"prompt": "a" * 2**21}, 400, "prompt"),
         ("completions", {"prompt": "a", "prediction": {"content": "a" * 2**21}}, 400, "prediction"),
-        ("embeddings", {}, 404, None),
+        ("moderations", {}, 404, None),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,0 +1,1 @@
+"""OpenAI's embeddings, and vLLM's routes that classify, pool, score and rerank."""

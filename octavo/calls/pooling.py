@@ -48,7 +48,8 @@ class PoolingPlanner:
         texts = {each for each in inputs if type(each) is str and len(each) < _SHORT_CHARACTERS}
         valid = [text for text in texts if not _SURROGATE.search(text)]
         if tokenizer is not None and not (self.spec.lowercases or self.spec.prefix):
-            self._tokenized |= zip(valid, tokenizer.encode_many(valid), strict=True)
+            token_ids = tokenizer.encode_many(valid, add_special_tokens=False)
+            self._tokenized |= zip(valid, token_ids, strict=True)
 
     def job(
         self,

@@ -80,16 +80,15 @@ class Tokenizer:
             ) from None
         if len(text) > _LONG_TEXT_CHARACTERS:
             # `encode` also builds offsets and token strings: twice the time, holding the GIL.
-            batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            return list(batch[0].ids)
+            return self.encode_many([text], add_special_tokens=add_special_tokens)[0]
         token_ids: list[int] = self.pretrained.encode(
             text, add_special_tokens=add_special_tokens, verbose=False
         )
         return token_ids
 
-    def encode_many(self, texts: list[str]) -> list[list[int]]:
-        """On all cores, without special tokens. The texts must have no lone surrogate."""
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+    def encode_many(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """On all cores. The texts must have no lone surrogate."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def encode_unspaced(self, text: str) -> list[int]:

@@ -50,6 +50,9 @@ class Request:
     reasoning: ReasoningBlock | None = None  # if it has a budget, or if a grammar waits for it
     marker_ids: list[int] = field(default_factory=list)  # special tokens that its text must show
     readout: Readout | None = None  # if it pools; it then generates nothing
+    priority: int = 0  # lower runs first
+    caller: str = ""  # callers of one priority get equal shares of an engine
+    session: str | None = None  # routers keep its requests on one replica, if that costs little
 
     @property
     def is_guided(self) -> bool:

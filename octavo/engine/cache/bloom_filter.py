@@ -24,7 +24,7 @@ def unpack_bloom_filter(packed: bytes) -> np.ndarray:
 
 
 class BloomFilter:
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
         self._counts = np.zeros(BLOOM_BITS, np.uint16).data  # a memoryview indexes faster
         self._references: dict[bytes, int] = {}  # from the key's own block, and from its children
         self._parents: dict[bytes, bytes] = {}

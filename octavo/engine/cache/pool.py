@@ -14,7 +14,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.bloom_filter = BloomFilter()
+        self.bloom_filter = BloomFilter(num_blocks)
         self.branches = Branches()
         self._holders = [0] * (num_blocks + 1)
         # A stack, so that memory which was touched before is used first.

@@ -17,6 +17,7 @@ class Heartbeat:
     queued_tokens: int  # known and not yet computed
     bloom_filter: bytes  # of the prefix cache, as it was after `stats.num_steps` steps
     status: Status = field(default_factory=Status)
+    host_bloom_filter: bytes | None = None  # the same of the host tier, if there is one
 
     @property
     def kv_usage(self) -> float:

@@ -76,4 +76,5 @@ class Batch:
         return ScanLayout(self.query_starts, *slots, self.max_query_length)
 
 
+Layer = Callable[[Tensor], Tensor]
 Sublayer = Callable[[Tensor, Batch], Tensor]

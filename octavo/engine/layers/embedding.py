@@ -1,13 +1,10 @@
 """Token ids to vectors."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch
-
-Layer = Callable[[Tensor], Tensor]
+from octavo.engine.layers.batch import Batch, Layer
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.batch import Batch, Layer
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.layers.norms import AddNorm
 from octavo.kernels.collectives import Group

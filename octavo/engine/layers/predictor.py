@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.batch import Batch, Layer, LayerCache
 from octavo.engine.layers.blocks import Stack
-from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.norms import AddNorm
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch
-from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.batch import Batch, Layer
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Kernels, LoraBank
 

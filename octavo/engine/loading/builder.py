@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.layers.embedding import Layer, TokenEmbedding, no_head
+from octavo.engine.layers.batch import Layer
+from octavo.engine.layers.embedding import TokenEmbedding, no_head
 from octavo.engine.layers.experts import Experts
 from octavo.engine.layers.norms import AddNorm, WideNorm
 from octavo.engine.layers.projection import LoraSite, Projection

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.batch import Layer
 from octavo.engine.layers.projection import side_by_side
 from octavo.engine.loading.checkpoint import ALL
 from octavo.engine.loading.formats.quantized import StoredPacking

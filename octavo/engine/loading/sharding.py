@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.engine.layers.embedding import Layer
+from octavo.engine.layers.batch import Layer
 from octavo.kernels.collectives import Group
 from octavo.kernels.interface import Linear
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from octavo.engine.errors import ConfigError
-from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.batch import Batch, Layer, LayerCache
 from octavo.engine.layers.blocks import Block
-from octavo.engine.layers.embedding import Layer, TokenEmbedding, scaled
+from octavo.engine.layers.embedding import TokenEmbedding, scaled
 from octavo.engine.layers.norms import AddNorm
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch, LayerCache, Sublayer
+from octavo.engine.layers.batch import Batch, Layer, LayerCache, Sublayer
 from octavo.engine.layers.blocks import Block
-from octavo.engine.layers.embedding import Layer
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.models.llama import Llama
 from octavo.engine.models.moe import build_experts

@@ -4,9 +4,9 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.batch import Batch, Layer, LayerCache
 from octavo.engine.layers.blocks import Block
-from octavo.engine.layers.embedding import Layer, TokenEmbedding
+from octavo.engine.layers.embedding import TokenEmbedding
 from octavo.engine.layers.predictor import Predictor
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.names import Naming

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.attention import SelfAttention
-from octavo.engine.layers.batch import Batch, LayerCache
+from octavo.engine.layers.batch import Batch, Layer, LayerCache
 from octavo.engine.layers.blocks import Block, PostNormStack, Stack
-from octavo.engine.layers.embedding import Layer
 from octavo.engine.layers.feed_forward import FeedForward
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.names import Naming

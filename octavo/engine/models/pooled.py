@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from octavo.engine.layers.embedding import Layer, no_head
+from octavo.engine.layers.batch import Layer
+from octavo.engine.layers.embedding import no_head
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.names import Naming
 from octavo.engine.models.bert import Bert

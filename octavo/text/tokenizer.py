@@ -152,8 +152,11 @@ class Tokenizer:
         return {token_id: self.token_bytes(token_id, first=False) for token_id in ordinary}
 
     def markup(self, template: object = None) -> Markup:
-        """Of replies to its own chat template, or to another."""
-        template = str(template or self.pretrained.chat_template)
+        """Of replies to its own chat template, to one of those by name, or to another."""
+        own = self.pretrained.chat_template  # several are a dict by name
+        if isinstance(own, dict):
+            template = own.get(template, template)
+        template = str(template or own)
         response_template = getattr(self.pretrained, "response_template", None)
         return detect_markup(template, self.added_ids, response_template, self.parser_names)
 

@@ -3,8 +3,11 @@
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
 from octavo import LLM, InvalidRequestError, SamplingParams
+from octavo.text.parsers.qwen_xml import QWEN_XML
+from octavo.text.tokenizer import Tokenizer
 from tests.support.local_server import local_server
 
 TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": {}}}]
@@ -110,6 +113,12 @@ def test_a_template_may_be_a_file(llm, tmp_path):
     assert prompt_of(llm, [USER], path) == prompt_of(llm, [USER], str(path)) == "[user]Rain?"
     with pytest.raises(InvalidRequestError, match="neither Jinja nor a readable file"):
         prompt_of(llm, [USER], "missing.jinja")
+
+
+def test_a_template_that_is_chosen_by_name_decides_how_calls_are_read(tiny):
+    pretrained = AutoTokenizer.from_pretrained(tiny("llama"))
+    pretrained.chat_template = {"default": TURNS, "coder": "<function=f><parameter=k>" + TURNS}
+    assert Tokenizer(pretrained).markup("coder").calls is QWEN_XML
 
 
 @pytest.mark.slow

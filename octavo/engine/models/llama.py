@@ -45,7 +45,7 @@ class Llama:
         self.max_length = context_length(max_length, max_positions(config))
 
         layer_types = self._layer_types()
-        self._cos_sin = {kind: self._rotary_table(kind) for kind in set(layer_types)}
+        self._cos_sin = {kind: self._rotary_table(kind) for kind in set(layer_types) - {LINEAR}}
         self.embed, self.head = build.vocabulary(
             "model.embed_tokens", config.vocab_size, hidden, tied=config.tie_word_embeddings
         )

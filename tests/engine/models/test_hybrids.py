@@ -216,6 +216,11 @@ def test_gemma4_holds_its_full_layers_and_one_window_of_the_others():
     assert saving_of_windows(config, 800) == pytest.approx(11 * 50 / (50 + 10 * 5))
 
 
+def test_recurrent_layers_take_no_rotary_table(tiny):
+    with LLM(tiny("qwen3.5"), **OPTIONS) as llm:
+        assert list(llm._engine.runner.model._cos_sin) == ["full_attention"]
+
+
 @pytest.mark.parametrize(
     ("model", "changes", "options", "message"),
     [

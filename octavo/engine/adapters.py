@@ -58,8 +58,10 @@ class Adapter:
     def widths(self) -> dict[str, list[int]]:
         """Each projection's inputs and outputs; without weights, only each family's last."""
         if self.weights is None:
-            lasts = self.shapes.items()
-            return {family.replace("{}", str(layers - 1)): own for family, (layers, *own) in lasts}
+            return {
+                family.replace("{}", str(num_layers - 1)): widths
+                for family, (num_layers, *widths) in self.shapes.items()
+            }
         return {name: [a.shape[1], len(b)] for name, (a, b) in self.weights.items()}
 
     def without_weights(self) -> "Adapter":

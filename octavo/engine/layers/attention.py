@@ -53,9 +53,8 @@ class SelfAttention:
         assert isinstance(cache, PagedCache)
         kv = cache.kv
         kv_heads = kv.shape.kv_heads
-        qkv = projected = self.qkv(x, batch)
-        if self.gate_width:
-            qkv = projected[:, self.gate_width :]
+        projected = self.qkv(x, batch)
+        qkv = projected[:, self.gate_width :] if self.gate_width else projected
         if self.wide_norms is not None:
             self.wide_norms(qkv)
         qkv = qkv.view(x.shape[0], -1, kv.shape.head_dim)  # [tokens, all heads, head_dim]
@@ -85,7 +84,7 @@ class BorrowingAttention:
     output: Projection
     spec: AttentionSpec
     rotary: Rotary
-    lender: int
+    lender: int  # the index of that layer
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         assert isinstance(cache, PagedCache)

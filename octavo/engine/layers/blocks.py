@@ -48,8 +48,8 @@ class Stack:
         """`by_layer` are further arguments, for blocks that take them."""
         # Float32 in every dtype: T5's stream outgrows float16, and all models gain accuracy.
         residual = x.new_zeros(x.shape, dtype=torch.float32)
-        for block, *own in zip(self.blocks, caches, *by_layer, strict=True):
-            x = block(x, residual, batch, *own)
+        for block, cache, *extras in zip(self.blocks, caches, *by_layer, strict=True):
+            x = block(x, residual, batch, cache, *extras)
         return self.final_norm(x, residual)
 
 

@@ -24,8 +24,8 @@ class LayerInputs:
         size = (len(x), *self.norm.weights.shape)  # [tokens, layers, width]
         projected = (self.projection(x, batch) * x.shape[1] ** -0.5).view(size)
         self.kernels.norm_heads(projected, self.norm)
-        own = self.table.rows(batch.token_ids.clamp(min=0))  # a virtual token counts as padding
-        return ((projected + own.view(size)) * 2**-0.5).unbind(1)
+        looked_up = self.table.rows(batch.token_ids.clamp(min=0))  # a virtual token is padding
+        return ((projected + looked_up.view(size)) * 2**-0.5).unbind(1)
 
 
 @dataclass(frozen=True, slots=True)

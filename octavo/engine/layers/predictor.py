@@ -1,4 +1,4 @@
-"""A multi-token prediction (MTP) layer, which guesses the token after the next one."""
+"""A multi-token prediction (MTP) layer, which drafts the token after the next one."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,6 @@ class Predictor:
     def __call__(
         self, hidden: Tensor, following: Tensor, batch: Batch, caches: list[LayerCache]
     ) -> Tensor:
-        """From each position's final hidden state and the next token's embedding, the next's."""
+        """`following` embeds each position's next token. Returns hidden states for those tokens."""
         both = [self.embedding_norm.alone(following), self.hidden_norm.alone(hidden)]
         return self.decoder(self.join(torch.cat(both, dim=1).to(hidden.dtype)), batch, caches)

@@ -111,25 +111,25 @@ class LayerBuilder:
 
         `inner` has the outputs of an expert's first projections, whose units are its width.
         """
-        by_width = self
+        one_expert = self  # builds an expert's parts: sliced among the ranks, or whole
         if self.expert_parallel:
             if count < self.group.size:
                 raise ConfigError(
                     f"enable_expert_parallel needs an expert for each rank, but there are {count}"
                 )
             spec = replace(spec, local_experts=Axis(count).local_units(self.group))
-            by_width = self.on_every_rank()
+            one_expert = self.on_every_rank()
 
         [width] = {axis.units for axis in inner.values()}
         gate_ups = []
         downs = []
         for index in range(count):
             expert = f"{name}.experts.{index}"
-            firsts = [by_width._rows(f"{expert}.{part}", inner[part], hidden) for part in inner]
-            down = by_width._columns(f"{expert}.down_proj", hidden, Axis(width))
-            self._products().declare([*firsts, down], bias=bias)
+            gate_up = [one_expert._rows(f"{expert}.{part}", inner[part], hidden) for part in inner]
+            down = one_expert._columns(f"{expert}.down_proj", hidden, Axis(width))
+            self._products().declare([*gate_up, down], bias=bias)
             if index in spec.local_experts:
-                gate_ups.append(firsts)
+                gate_ups.append(gate_up)
                 downs.append([down])
         products = self._products(self.quantization)
         return Experts(
@@ -137,10 +137,10 @@ class LayerBuilder:
             router=self.replicated(f"{name}.gate", count, hidden, bias=bias),
             spec=spec,
             gate_up=products.grouped(gate_ups, bias=bias),
-            down=products.grouped(downs, bias=bias and by_width.group.rank == 0),
+            down=products.grouped(downs, bias=bias and one_expert.group.rank == 0),
             activate=activate,
             group=self.group,
-            weights_per_token=spec.top_k * 3 * width * hidden,
+            weights_per_token=spec.top_k * 3 * width * hidden,  # gate, up and down
         )
 
     def embedding(self, name: str, count: int, size: int, rows: slice = ALL) -> Layer:
@@ -245,7 +245,7 @@ class LayerBuilder:
     ) -> Tensor:
         """This rank's rows of a small tensor, in float32. Here `name` is the tensor's own.
 
-        The rows are its last axis, and anything else that it has is flattened in front of them.
+        A stored [rows] stays a vector. With more axes, the result is [those flattened, rows].
         """
         shards = rows.shards(self.group)
         ends = list(accumulate(shard.stop - shard.start for shard in shards))
@@ -266,12 +266,7 @@ class LayerBuilder:
         self, quantization: Encoding | None = None, transposed: bool = False
     ) -> ProductBuilder:
         return ProductBuilder(
-            self.table,
-            self.kernels,
-            self.dtype,
-            self.device,
-            quantization,
-            transposed,
+            self.table, self.kernels, self.dtype, self.device, quantization, transposed
         )
 
     def _rows(self, name: str, outputs: Axis | Fused, inputs: int) -> Part:

@@ -17,6 +17,7 @@ from octavo.engine.loading import adapter_format
 from octavo.engine.loading.checkpoint import ALL, Shard, StoredTensor
 from octavo.engine.loading.names import Naming, is_other_head, is_vision
 from octavo.engine.loading.ties import with_ties
+from octavo.engine.loading.views import bounded
 
 # A module's name, and a part of the update to it. Any other tensor replaces one of the base's.
 _UPDATE = re.compile(
@@ -37,7 +38,7 @@ class ComputedTensor:
     dtype: torch.dtype = torch.float32
 
     def __getitem__(self, shard: Shard) -> Tensor:
-        rows, columns, *_ = (*shard, ALL)
+        rows, columns = bounded(shard, self.shape)
         return self.compute(rows, columns)
 
 

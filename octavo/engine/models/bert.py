@@ -46,7 +46,7 @@ class Bert:
     naming = _naming("bert.")
     names = _BlockNames()
     position_offset = 0  # the first rows of the position table that are unused
-    classifier = ("bert.pooler.dense", "tanh", "classifier")
+    classifier = ("bert.pooler.dense", "tanh", "classifier")  # a layer, its activation, and another
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
         is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
@@ -57,7 +57,8 @@ class Bert:
         self._build = build
         hidden = config.hidden_size
         num_positions = config.max_position_embeddings
-        self.heads = self.kv_heads = build.local_heads(config.num_attention_heads)
+        self.heads = build.local_heads(config.num_attention_heads)
+        self.kv_heads = self.heads
         self.head_dim = hidden // config.num_attention_heads
         self.max_length = context_length(max_length, num_positions - self.position_offset)
         self.head: Layer = no_head

@@ -143,15 +143,16 @@ def _with_defaults(model: str, stored: dict[str, Any], model_type: str) -> Any:
 
 def _check_supported(options: EngineConfig, config: Any, architecture: str) -> None:
     model = options.model
+    family = ARCHITECTURES[architecture]
     if getattr(config, "is_causal", None) is False:
         raise ConfigError(f"model {model!r} has is_causal=false, which is not supported")
     for key in _EXPERT_COUNTS:
-        if getattr(config, key, None) and not ARCHITECTURES[architecture].has_experts:
+        if getattr(config, key, None) and not family.has_experts:
             raise ConfigError(f"model {model!r} has {key}, but {architecture} has no experts")
-    if options.enable_expert_parallel and not ARCHITECTURES[architecture].has_experts:
+    if options.enable_expert_parallel and not family.has_experts:
         raise ConfigError(f"enable_expert_parallel is set, but {architecture} has no experts")
     wants_mtp = options.speculation is not None and options.speculation.method == "mtp"
-    if wants_mtp and not ARCHITECTURES[architecture].has_mtp:
+    if wants_mtp and not family.has_mtp:
         raise ConfigError(f"speculative_config has the method mtp, but {architecture} has no MTP")
 
 
@@ -166,11 +167,13 @@ def _check_can_draft(
         raise ConfigError(f"{refusal} is a pooling model")
     if (draft.decoder_start_token_id is None) != (target.decoder_start_token_id is None):
         raise ConfigError(f"{refusal} needs an encoder exactly if the model has one")
-    sizes = (draft.config.vocab_size, target.config.vocab_size)
-    if max(sizes) - min(sizes) > _MOST_PADDING:
-        raise ConfigError(f"{refusal} has a vocabulary of {sizes[0]} tokens, and not {sizes[1]}")
-    vocabularies = [_stored_vocabulary(each) for each in (draft_source, source)]
-    if all(vocabularies) and vocabularies[0] != vocabularies[1]:
+    draft_size = draft.config.vocab_size
+    size = target.config.vocab_size
+    if abs(draft_size - size) > _MOST_PADDING:
+        raise ConfigError(f"{refusal} has a vocabulary of {draft_size} tokens, and not {size}")
+    draft_vocabulary = _stored_vocabulary(draft_source)
+    vocabulary = _stored_vocabulary(source)
+    if draft_vocabulary and vocabulary and draft_vocabulary != vocabulary:
         raise ConfigError(f"{refusal} has another vocabulary than the model")
 
 

@@ -19,19 +19,18 @@ from octavo.engine.layers.norms import AddNorm
 from octavo.engine.layers.rotary import rotary_table
 from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.sharding import Axis
-from octavo.engine.models.gemma import Gemma2, times_root
+from octavo.engine.models.gemma import Gemma2, SandwichBlock, times_root
 from octavo.engine.models.hf_config import activation, kv_shapes
 from octavo.engine.models.llama import SLIDING
 from octavo.engine.models.moe import gated_experts, routing
 from octavo.kernels.interface import AttentionSpec
 
-_UNIFIED = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}  # its config lacks them
+# The config of Gemma 4's unified variant lacks these.
+_DEFAULTS = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Gemma4Block(Block):
-    post_attention_norm: AddNorm
-    post_feed_forward_norm: AddNorm
+class Gemma4Block(SandwichBlock):
     side: SideExperts | None
     input_gate: InputGate | None
     scalar: Tensor  # [1]
@@ -72,7 +71,7 @@ class Gemma4(Gemma2):
     has_zero_centered_norms = False
 
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        config = SimpleNamespace(**_UNIFIED | vars(config))
+        config = SimpleNamespace(**_DEFAULTS | vars(config))
         self._num_lenders = config.num_hidden_layers - config.num_kv_shared_layers
         self._shapes = dict(zip(config.layer_types, kv_shapes(config), strict=True))
         if [self._shapes[kind] for kind in config.layer_types] != kv_shapes(config):
@@ -95,13 +94,15 @@ class Gemma4(Gemma2):
 
     def _block(self, name: str, layer: int, layer_type: str) -> Block:
         config = self._config
-        is_wide = config.use_double_wide_mlp and layer >= self._num_lenders
+        width = config.intermediate_size
+        if config.use_double_wide_mlp and layer >= self._num_lenders:
+            width *= 2
         return Gemma4Block(
             attention_norm=self._norm(f"{name}.input_layernorm"),
             attention=self._mixer(name, layer, layer_type),
             post_attention_norm=self._norm(f"{name}.post_attention_layernorm"),
             feed_forward_norm=self._norm(f"{name}.pre_feedforward_layernorm"),
-            feed_forward=self._gated(f"{name}.mlp", config.intermediate_size * (1 + is_wide)),
+            feed_forward=self._gated(f"{name}.mlp", width),
             side=self._experts(name) if config.enable_moe_block else None,
             post_feed_forward_norm=self._norm(f"{name}.post_feedforward_layernorm"),
             input_gate=self._input_gate(name) if config.hidden_size_per_layer_input else None,

@@ -63,7 +63,8 @@ class GraniteMoe(Granite):
     def _feed_forward(self, name: str, layer: int) -> Sublayer:
         config = self._config
         count = config.num_local_experts
-        return build_experts(self._build, name, config, count, config.intermediate_size, True)
+        width = config.intermediate_size
+        return build_experts(self._build, name, config, count, width, renormalize=True)
 
 
 def _divided(layer: Layer, divisor: float) -> Layer:

@@ -40,7 +40,8 @@ def kv_shapes(config: Any) -> list[tuple[int, int]]:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     shapes = [(heads, size)] * config.num_hidden_layers
     for layer, own in (getattr(config, "per_layer_config", None) or {}).items():
-        for name in own.keys() - {"num_key_value_heads", "head_dim"}:
-            raise ConfigError(f"per_layer_config has {name}, which is not supported")
+        unsupported = own.keys() - {"num_key_value_heads", "head_dim"}
+        if unsupported:
+            raise ConfigError(f"per_layer_config has {min(unsupported)}, which is not supported")
         shapes[int(layer)] = (own.get("num_key_value_heads", heads), own.get("head_dim", size))
     return shapes

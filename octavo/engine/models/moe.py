@@ -30,7 +30,7 @@ def gated_experts(
 
 
 def build_experts(
-    build: LayerBuilder, name: str, config: Any, count: int, width: int, renormalize: bool
+    build: LayerBuilder, name: str, config: Any, count: int, width: int, *, renormalize: bool
 ) -> Experts:
     spec = routing("num_experts_per_tok", config.num_experts_per_tok, count, renormalize)
     return gated_experts(build, name, spec, width, config.hidden_size, config.hidden_act)
@@ -50,7 +50,8 @@ class Mixtral(Mistral):
     def _feed_forward(self, name: str, layer: int) -> Sublayer:
         config = self._config
         count = config.num_local_experts
-        return build_experts(self._build, name, config, count, config.intermediate_size, True)
+        width = config.intermediate_size
+        return build_experts(self._build, name, config, count, width, renormalize=True)
 
 
 class Qwen3Moe(Qwen3):
@@ -60,22 +61,23 @@ class Qwen3Moe(Qwen3):
         return _qwen_experts(self._build, name, self._config)
 
 
-class SharedExperts(Llama):
+class SharedExpertMixin(Llama):
     """Qwen's routed experts, beside one that every token passes."""
 
     def _feed_forward(self, name: str, layer: int) -> Sublayer:
         config = self._config
         if _is_dense(config, layer):
             return super()._feed_forward(name, layer)
-        own = self._gated(f"{name}.shared_expert", config.shared_expert_intermediate_size)
+        dense = self._gated(f"{name}.shared_expert", config.shared_expert_intermediate_size)
+        unsummed = replace(dense.down, summed_over=None)  # the ranks add it with the other experts
         shared = SharedExpert(
-            replace(own, down=replace(own.down, summed_over=None)),  # it joins the experts' sum
+            replace(dense, down=unsummed),
             self._build.replicated(f"{name}.shared_expert_gate", 1, config.hidden_size),
         )
         return replace(_qwen_experts(self._build, name, config), shared=shared)
 
 
-class Qwen2Moe(SharedExperts, Qwen2):
+class Qwen2Moe(SharedExpertMixin, Qwen2):
     def _biases(self) -> tuple[bool, bool]:
         return self._config.qkv_bias, False
 
@@ -96,7 +98,8 @@ class Olmoe(Llama):
         config = self._config
         width = config.intermediate_size
         count = config.num_experts
-        return build_experts(self._build, name, config, count, width, config.norm_topk_prob)
+        renormalize = config.norm_topk_prob
+        return build_experts(self._build, name, config, count, width, renormalize=renormalize)
 
 
 def _is_dense(config: Any, layer: int) -> bool:
@@ -105,5 +108,6 @@ def _is_dense(config: Any, layer: int) -> bool:
 
 
 def _qwen_experts(build: LayerBuilder, name: str, config: Any) -> Experts:
+    count = config.num_experts
     width = config.moe_intermediate_size
-    return build_experts(build, name, config, config.num_experts, width, config.norm_topk_prob)
+    return build_experts(build, name, config, count, width, renormalize=config.norm_topk_prob)

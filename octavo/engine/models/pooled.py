@@ -18,13 +18,12 @@ _CLASSIFIERS = ("score.", "classifier.", "pre_classifier.")
 
 
 def pooling_naming(naming: Naming, spec: PoolerSpec) -> Naming:
-    dense = tuple(f"{module.folder}." for module in spec.dense)
-    naming = replace(
-        naming,
-        own_heads=_CLASSIFIERS if spec.labels else dense,
-        # They have files of their own, which an update of the transformer does not bring.
-        buffers=naming.buffers + tuple(f"{d}linear.{p}" for d in dense for p in ("weight", "bias")),
-    )
+    prefixes = tuple(f"{module.folder}." for module in spec.dense)
+    # Dense modules have files of their own, which an update of the transformer does not bring.
+    buffers = naming.buffers
+    for prefix in prefixes:
+        buffers += (f"{prefix}linear.weight", f"{prefix}linear.bias")
+    naming = replace(naming, own_heads=_CLASSIFIERS if spec.labels else prefixes, buffers=buffers)
     if spec.may_generate:
         return naming
     return replace(naming, unneeded=rf"{naming.unneeded}|^lm_head\.")
@@ -53,7 +52,8 @@ class PooledModel:
 
         build = build.with_dtype(torch.float32)
         if spec.labels:
-            self.of_pooled = self.of_token = _chain(_classifier(body, spec, hidden_size, build))
+            self.of_pooled = _chain(_classifier(body, spec, hidden_size, build))
+            self.of_token = self.of_pooled
         else:
             self.of_pooled = _chain(_dense_layers(spec, build))
             self.of_token = _chain([])

@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
@@ -32,6 +32,13 @@ _POOLING_TYPES: dict[str, PoolingType] = {
 _ACTIVATIONS: dict[str, PoolingActivation] = {"Identity": "none", "Sigmoid": "sigmoid"}
 _TYPE_NAMES = {name: name for name in get_args(PoolingType)}
 _SETTINGS_FILE = "config_sentence_transformers.json"
+
+
+class _Module(NamedTuple):
+    """An entry of sentence-transformers' modules.json."""
+
+    name: str  # of its class
+    folder: str
 
 
 def read_pooler(
@@ -84,18 +91,17 @@ def _from_files(
     return replace(spec, may_generate=may_generate, max_length=max_length)
 
 
-def _read_modules(path: Path) -> list[tuple[str, str]]:
-    """The class and the folder of each."""
+def _read_modules(path: Path) -> list[_Module]:
     modules = []
     for module in json.loads(path.read_bytes()):
         package, _, name = module["type"].rpartition(".")
         is_builtin = package.startswith("sentence_transformers.")
-        modules.append((name if is_builtin else module["type"], module["path"]))
+        modules.append(_Module(name if is_builtin else module["type"], module["path"]))
     return modules
 
 
-def _check_modules(modules: list[tuple[str, str]], expected: list[str]) -> None:
-    names = [name for name, _ in modules]
+def _check_modules(modules: list[_Module], expected: list[str]) -> None:
+    names = [module.name for module in modules]
     if names and names != expected:
         raise ConfigError(
             f"modules.json has {', '.join(names)}, which is not supported. A classifier may have"
@@ -126,9 +132,10 @@ def _activation(source: ModelSource, config: Any) -> PoolingActivation:
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
     if named:
-        if named.rpartition(".")[2] not in _ACTIVATIONS:
+        _, _, class_name = named.rpartition(".")
+        if class_name not in _ACTIVATIONS:
             raise ConfigError(f"the activation {named} is not supported")
-        return _ACTIVATIONS[named.rpartition(".")[2]]
+        return _ACTIVATIONS[class_name]
     if config.problem_type == "regression":
         return "none"
     is_multi_label = config.problem_type == "multi_label_classification"
@@ -136,7 +143,7 @@ def _activation(source: ModelSource, config: Any) -> PoolingActivation:
 
 
 def _embedder(
-    source: ModelSource, config: Any, family: Family, modules: list[tuple[str, str]]
+    source: ModelSource, config: Any, family: Family, modules: list[_Module]
 ) -> PoolerSpec:
     dimensions = getattr(config, "matryoshka_dimensions", None)
     if dimensions is None and getattr(config, "is_matryoshka", False):
@@ -153,14 +160,16 @@ def _embedder(
         _check_modules(modules, ["Transformer"])
         return spec
 
-    normalizes = modules[-1][0] == "Normalize"
-    folders = [folder for name, folder in modules if name == "Dense"]
-    expected = ["Transformer", "Pooling", *["Dense"] * len(folders), *["Normalize"] * normalizes]
+    normalizes = modules[-1].name == "Normalize"
+    folders = [module.folder for module in modules if module.name == "Dense"]
+    expected = ["Transformer", "Pooling"] + ["Dense"] * len(folders)
+    if normalizes:
+        expected.append("Normalize")
     _check_modules(modules, expected)
     dense = [_dense(folder, _module_config(source, folder)) for folder in folders]
     return replace(
         spec,
-        pooling_type=_pooling_type(source, _module_config(source, modules[1][1])),
+        pooling_type=_pooling_type(source, _module_config(source, modules[1].folder)),
         width=dense[-1].outputs if dense else spec.width,
         use_activation=normalizes,
         dense=dense,
@@ -189,8 +198,13 @@ def _dense(folder: str, settings: dict[str, Any]) -> DenseModule:
     activation = settings["activation_function"].rpartition(".")[2]
     if activation not in ("Identity", "Tanh") or settings.get("use_residual"):
         raise ConfigError(f"{folder} has {activation} or a residual, which is not supported")
-    sizes = settings["in_features"], settings["out_features"]
-    return DenseModule(folder, *sizes, settings.get("bias", True), activation == "Tanh")
+    return DenseModule(
+        folder,
+        inputs=settings["in_features"],
+        outputs=settings["out_features"],
+        has_bias=settings.get("bias", True),
+        has_tanh=activation == "Tanh",
+    )
 
 
 def _with_text_settings(spec: PoolerSpec, source: ModelSource, config: Any) -> PoolerSpec:

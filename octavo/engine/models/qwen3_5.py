@@ -17,7 +17,7 @@ from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.sharding import Axis, Fused
 from octavo.engine.models.hf_config import activation
 from octavo.engine.models.llama import FULL, LINEAR, Llama
-from octavo.engine.models.moe import SharedExperts
+from octavo.engine.models.moe import SharedExpertMixin
 from octavo.kernels.interface import HeadNorm
 from octavo.kernels.recurrence import Decay, StateShape
 
@@ -34,6 +34,7 @@ class Qwen35(Llama):
     def predictor(self, build: LayerBuilder) -> Predictor:
         """Implements `Predicting`."""
         hidden = self._config.hidden_size
+        # The model's own methods build its block, but into the predictor's table of weights.
         layers = copy(self)
         layers._build = build
         return Predictor(
@@ -95,16 +96,16 @@ class Qwen35(Llama):
         }
 
 
-class Qwen35Moe(SharedExperts, Qwen35):
+class Qwen35Moe(SharedExpertMixin, Qwen35):
     def __init__(self, config: Any, build: LayerBuilder, max_length: int | None) -> None:
-        config = copy(config)
+        config = copy(config)  # it lacks these settings of Qwen's other models with experts
         config.mlp_only_layers = None
         config.decoder_sparse_step = 1
         config.norm_topk_prob = True
         super().__init__(config, build, max_length)
 
 
-class Qwen3Next(SharedExperts, Qwen35):
+class Qwen3Next(SharedExpertMixin, Qwen35):
     def _inputs(self, name: str, qkv: Fused, values: Axis, heads: Axis) -> dict[str, Axis | Fused]:
         """Stored key head by key head."""
         return {

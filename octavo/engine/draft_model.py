@@ -33,7 +33,7 @@ class DraftModel:
         self._scheduler.reset_prefix_cache()
 
     def guess(self, sequences: list[Sequence], count: int) -> list[list[int]]:
-        """A `Guesser`. A long prompt takes several rounds, so that it holds up nobody for long."""
+        """Up to `count` draft tokens for each. A long prompt takes several rounds to catch up."""
         scheduler = self._scheduler
         names = [str(number) for number in range(len(sequences))]
         for name, sequence in zip(names, sequences, strict=True):
@@ -43,15 +43,22 @@ class DraftModel:
                 sequence.guess.is_refused = True
 
         launched: list[Callable[[], StepResult]] = []
-        while len(launched) <= count and (plan := scheduler.plan()) is not None:
+        for _ in range(count + 1):  # no more, or a long prompt would hold up every sequence
+            plan = scheduler.plan()
+            if plan is None:
+                break
             launched.append(self._runner.launch(plan))
-        guesses: dict[str, list[int]] = defaultdict(list)
+        drafts: dict[str, list[int]] = defaultdict(list)
         for wait_for_result in launched:
             for delta in scheduler.retire(wait_for_result()):
-                guesses[delta.request_id] += delta.token_ids
+                drafts[delta.request_id] += delta.token_ids
         for name in names:
             scheduler.abort(name)
-        return [list(takewhile(self._vocab_size.__gt__, guesses[name])) for name in names]
+        return [self._in_vocabulary(drafts[name]) for name in names]
+
+    def _in_vocabulary(self, draft: list[int]) -> list[int]:
+        """Up to the first token that the target lacks: its embedding may have less padding."""
+        return list(takewhile(lambda token_id: token_id < self._vocab_size, draft))
 
 
 def _continuation(name: str, sequence: Sequence, count: int) -> Request:
@@ -76,9 +83,9 @@ def _continuation(name: str, sequence: Sequence, count: int) -> Request:
         name,
         request.prompt_token_ids,
         params,
-        request.seed + sequence.index,
-        request.encoder_token_ids,
-        request.bad_word_ids,
-        request.cache_salt,
+        seed=request.seed + sequence.index,
+        encoder_token_ids=request.encoder_token_ids,
+        bad_word_ids=request.bad_word_ids,
+        cache_salt=request.cache_salt,
         resumed={0: tokens.ids[tokens.prompt_length :]},
     )

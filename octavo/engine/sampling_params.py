@@ -124,7 +124,6 @@ class SamplingParams:
     beam_width: int | None = None
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
-
     thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:

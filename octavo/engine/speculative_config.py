@@ -32,9 +32,10 @@ class SpeculativeConfig:
         if not isinstance(given, dict):
             raise ConfigError(f"speculative_config must be a mapping with {', '.join(known)}")
         values = {key: value for key, value in given.items() if value is not None}
-        for key in values.keys() - {*known, *_NEUTRAL_KEYS}:
+        unknown = [key for key in values if key not in (*known, *_NEUTRAL_KEYS)]
+        if unknown:
             raise ConfigError(
-                f"speculative_config has {key!r}, which is not supported; these are:"
+                f"speculative_config has {unknown[0]!r}, which is not supported; these are:"
                 f" {', '.join(known)}"
             )
 

@@ -31,13 +31,15 @@ class VersionSpan(TypedDict):
 
 
 class _Stamp(NamedTuple):
+    """Ordered so that any delta with output beats those without, and then the newest wins."""
+
     has_output: bool
     serial: int
     label: str | None
 
 
 def as_label(param: str, given: object) -> str:
-    """A step's number becomes text, and None a label that was never used."""
+    """An integer, such as a training step, becomes text. None gets a new, random label."""
     if given is None:
         return uuid4().hex[:16]
     if isinstance(given, Integral) and not isinstance(given, bool):
@@ -61,7 +63,7 @@ class StreamVersions:
         self._newest = _Stamp(False, -1, None)
 
     def label(self, deltas: Iterable[Delta] = ()) -> str | None:
-        """Of the newest that made any of their output, or else any output before."""
+        """Of the newest weights that made their output; if they have none, the earlier output."""
         stamps = [_stamp_of(delta) for delta in deltas if delta.weight_version is not None]
         own = max(stamps, default=self._newest)
         self._newest = max(self._newest, own)

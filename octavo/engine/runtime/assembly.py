@@ -12,6 +12,7 @@ import torch
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError
 from octavo.engine.layers.predictor import Predictor
+from octavo.engine.loading.builder import LayerBuilder
 from octavo.engine.loading.checkpoint import StoredTensor, open_checkpoint
 from octavo.engine.loading.loader import ModelFactory, open_weights
 from octavo.engine.loading.names import HEAD, Naming
@@ -22,10 +23,7 @@ from octavo.engine.models.interface import Model, Predicting
 from octavo.engine.models.pooled import PooledModel, pooling_naming
 from octavo.engine.models.registry import model_class
 from octavo.engine.runtime.adapter_slots import AdapterSlots
-from octavo.engine.runtime.memory import (
-    check_weights_fit,
-    weight_bytes,
-)
+from octavo.engine.runtime.memory import check_weights_fit, weight_bytes
 from octavo.engine.runtime.runner import Runner
 from octavo.kernels import load_kernels
 from octavo.kernels.collectives import Group
@@ -47,7 +45,6 @@ def load_runner(
     kernels = _choose_kernels(config, device)
     family = model_class(description.architecture)
     model_config = copy(description.config)
-    pooler = description.pooler
     tensors = None
     if config.load_format != "dummy":
         source = description.source(config.model)
@@ -58,17 +55,9 @@ def load_runner(
         if source.adapter_config is not None and embedding in tensors:
             model_config.vocab_size = tensors[embedding].shape[0]  # it may add tokens
 
-    max_length = config.max_model_len
-    if pooler is not None and not pooler.may_generate:
-        max_length = max_length or pooler.max_length
-    build: Callable[..., Model] = partial(family, model_config, max_length=max_length)
-    if pooler is not None:
-        has_head = tensors is None or HEAD in tensors or model_config.tie_word_embeddings
-        generates = pooler.may_generate and has_head
-        build = partial(PooledModel, build, pooler, description.embedding_size, generates)
-
-    factory: ModelFactory[Model] = ModelFactory(
-        build,
+    has_head = tensors is None or HEAD in tensors or model_config.tie_word_embeddings
+    factory = ModelFactory(
+        _model_builder(description, model_config, config.max_model_len, has_head),
         _naming_of(description),
         kernels,
         dtype,
@@ -112,6 +101,21 @@ def check_load_format(config: EngineConfig, paths: Iterable[str]) -> None:
     for path in paths:
         if config.load_format == "safetensors" and path.endswith(".bin"):
             raise ConfigError(f"load_format is safetensors, but {path} is a .bin file")
+
+
+def _model_builder(
+    description: ModelDescription, model_config: Any, max_length: int | None, has_head: bool
+) -> Callable[[LayerBuilder], Model]:
+    """`max_length` is the user's. `has_head` if the checkpoint has the weights for logits."""
+    family = model_class(description.architecture)
+    pooler = description.pooler
+    if pooler is None:
+        return partial(family, model_config, max_length=max_length)
+    if not pooler.may_generate:
+        max_length = max_length or pooler.max_length
+    build_body = partial(family, model_config, max_length=max_length)
+    generates = pooler.may_generate and has_head
+    return partial(PooledModel, build_body, pooler, description.embedding_size, generates)
 
 
 def _token_budget(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from octavo.engine.layers.batch import Batch
 from octavo.engine.runtime.rows import BatchShape, Rows
@@ -53,11 +54,6 @@ class FixedBatch:
         if shape.spans >= MIN_SPANS:
             assert buffers.shared_prefixes is not None
             shared_prefixes = buffers.shared_prefixes[..., : shape.spans + 1]
-        state_sources = state_targets = None
-        if buffers.state_sources is not None and buffers.state_targets is not None:
-            state_sources = buffers.state_sources[: shape.spans]
-            state_targets = buffers.state_targets[: shape.tokens]
-        token_types = buffers.token_types
         return Batch(
             token_ids=buffers.token_ids[: shape.tokens],
             positions=buffers.positions[: shape.tokens],
@@ -68,7 +64,11 @@ class FixedBatch:
             max_query_length=shape.max_query_length,
             adapter_slots=adapter_slots,
             shared_prefixes=shared_prefixes,
-            state_sources=state_sources,
-            state_targets=state_targets,
-            token_types=None if token_types is None else token_types[: shape.tokens],
+            state_sources=_first(buffers.state_sources, shape.spans),
+            state_targets=_first(buffers.state_targets, shape.tokens),
+            token_types=_first(buffers.token_types, shape.tokens),
         )
+
+
+def _first(buffer: Tensor | None, count: int) -> Tensor | None:
+    return None if buffer is None else buffer[:count]

@@ -15,7 +15,7 @@ _READOUT = np.dtype([("start", np.int32), ("end", np.int32), ("per_token", np.bo
 
 
 class Pooler:
-    """One token is the mean of one position. It is handed the model, since sleep replaces that."""
+    """`cls` and `last` are means over one position. It keeps no model, since sleep replaces it."""
 
     def __init__(self, num_rows: int, device: torch.device) -> None:
         self._device = device
@@ -23,8 +23,8 @@ class Pooler:
         self._totals: Tensor | None = None  # [rows, hidden], of a prompt's chunks so far
 
     def set_row(self, setup: RowSetup) -> None:
-        own = setup.request.readout or Readout(0, 0)
-        self._readouts[setup.row] = (own.start, own.end, own.per_token)
+        readout = setup.request.readout or Readout(0, 0)
+        self._readouts[setup.row] = (readout.start, readout.end, readout.per_token)
 
     def read(self, model: Model, hidden: Tensor, spans: Spans) -> list[list[Tensor]]:
         """`pooled` and `per_token` of a `StepResult`. What nobody wants is empty."""
@@ -40,9 +40,9 @@ class Pooler:
         rows = spans.rows[chosen]
         readouts = self._readouts[rows]
         _, tokens = expand(rows, starts + spans.offsets[chosen], ends - starts)
-        is_whole = np.flatnonzero(ends == readouts["end"])
-        token_of, lengths, row_of, whole = upload_indices(
-            self._device, tokens, ends - starts, rows, is_whole
+        finished = np.flatnonzero(ends == readouts["end"])
+        token_of, lengths, row_of, finished_of = upload_indices(
+            self._device, tokens, ends - starts, rows, finished
         )
 
         # In float64, so that the result does not depend on where a prompt was chunked.
@@ -56,15 +56,15 @@ class Pooler:
         if self._totals is None:
             self._totals = totals.new_zeros(len(self._readouts), totals.shape[1])
         combine = torch.maximum if takes_max else torch.add
-        goes_on = upload(starts > readouts["start"], self._device)[:, None]
-        totals = torch.where(goes_on, combine(totals, self._totals[row_of]), totals)
+        has_earlier_chunk = upload(starts > readouts["start"], self._device)[:, None]
+        totals = torch.where(has_earlier_chunk, combine(totals, self._totals[row_of]), totals)
         self._totals[row_of] = totals
 
-        if not is_whole.size:
+        if not finished.size:
             return []
         if not takes_max:
             totals /= upload(readouts["end"] - readouts["start"], self._device)[:, None]
-        return [model.of_pooled(totals[whole].float())]
+        return [model.of_pooled(totals[finished_of].float())]
 
     def _per_token(self, model: PooledModel, hidden: Tensor, spans: Spans) -> list[Tensor]:
         """[tokens, width]"""

@@ -1,7 +1,7 @@
-"""Runs a checkpoint's MTP layer: after every step to fill its KV, and before one to guess tokens.
+"""Runs a checkpoint's MTP layer: after every step to fill its KV, and before one to draft tokens.
 
-Its position p takes the model's hidden state at p and token p + 1, and guesses token p + 2. So the
-last key of a cached prefix was made with another request's token, which can only worsen a guess.
+Its position p takes the model's hidden state at p and token p + 1, and predicts token p + 2. So the
+last key of a cached prefix was made with another request's token, which can only worsen a draft.
 """
 
 from dataclasses import replace
@@ -46,25 +46,26 @@ class Prediction:
             self._results[self._places(rows, positions)] = results[tokens]
 
     def guess(self, model: Model, spans: Spans) -> Tensor:
-        """Puts the guesses among the rows' tokens, and returns them in the order of the spans."""
-        guessing = spans.guesses > 0
-        rows = spans.rows[guessing]
-        ends = spans.ends[guessing]
-        positions = ends - spans.guesses[guessing]
-        guessed = self._cells(*expand(rows, positions, ends - positions))
+        """Puts the drafts among the rows' tokens, and returns them in the order of the spans."""
+        has_draft = spans.guesses > 0
+        rows = spans.rows[has_draft]
+        ends = spans.ends[has_draft]
+        positions = ends - spans.guesses[has_draft]
+        draft_cells = self._cells(*expand(rows, positions, ends - positions))
 
         hidden = self._results[self._places(rows, positions - 2)]
         self._choose(model, hidden, rows, positions)
-        while (going_on := np.flatnonzero(positions + 1 < ends)).size:
-            rows = rows[going_on]
-            ends = ends[going_on]
-            positions = positions[going_on] + 1
+        while (positions + 1 < ends).any():
+            unfinished = np.flatnonzero(positions + 1 < ends)
+            rows = rows[unfinished]
+            ends = ends[unfinished]
+            positions = positions[unfinished] + 1
             pairs = zip(rows.tolist(), positions.tolist(), strict=True)
             step = Spans.of([Span(row, position - 2, position - 1) for row, position in pairs])
-            hidden = hidden[upload(going_on, self._device)]
+            hidden = hidden[upload(unfinished, self._device)]
             hidden = self._run(model, step, self._rows.batch(step), hidden)
             self._choose(model, hidden, rows, positions)
-        return self._rows.token_ids[guessed]
+        return self._rows.token_ids[draft_cells]
 
     def _run(self, model: Model, spans: Spans, batch: Batch, hidden: Tensor) -> Tensor:
         assert isinstance(model, Predicting)

@@ -69,8 +69,8 @@ def _checks_of(runner: Runner, batch_invariant: bool) -> list[tuple[str, conform
     layout = runner.cache_layout
     first, *others = dict.fromkeys(layout.kv_shapes.values())
     setup = conformance.Setup(runner.model.heads, first, runner.dtype, runner.device)
-    for shape in set(layout.state_shapes.values()):
-        setup = replace(setup, state=shape)
+    if layout.state_shapes:  # recurrent layers are all alike
+        setup = replace(setup, state=next(iter(layout.state_shapes.values())))
     cases = _cases_of(runner, batch_invariant)
     attention = [case for case in cases if case.startswith("attention")]
     checks = [(case, setup) for case in cases]

@@ -44,7 +44,7 @@ def _attention(
     table_width = longest // shape.block_size + 1
     tables = inputs.shuffled(len(spans) * table_width).view(len(spans), table_width)
     # NaN shows if a kernel reads a slot that was never stored.
-    num_blocks = (1 + spaced) * tables.numel()
+    num_blocks = 2 * tables.numel() if spaced else tables.numel()
     cache = kernels.allocate_cache(num_blocks, shape, FP8 if fp8 else setup.dtype, setup.device)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)

@@ -78,10 +78,6 @@ def _linear(
     return [linear(x), linear.unrounded(x), linear.rows(inputs.shuffled(_OUTPUTS))]
 
 
-def _count(num_tokens: int, inputs: Inputs) -> Tensor:
-    return torch.tensor([num_tokens], dtype=torch.int32, device=inputs.setup.device)
-
-
 def _route(renormalize: bool, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     """Some logits tie, one token's are NaN, two are padding, and the pairs fill several tiles."""
     logits = inputs.normal(90, 23, dtype=torch.float32)[:, 3:] * 3
@@ -89,7 +85,7 @@ def _route(renormalize: bool, kernels: Kernels, inputs: Inputs) -> list[Tensor]:
     logits[9] = torch.nan
     scales = inputs.normal(20, dtype=torch.float32) if renormalize else None
     spec = RoutingSpec(12, renormalize, range(3, 17), scales)
-    routing = kernels.route(logits, spec, _count(88, inputs))
+    routing = kernels.route(logits, spec, inputs.tensor([88]))
     is_used = torch.arange(len(routing.tokens), device=logits.device) < routing.starts[-1]
     tokens = routing.tokens.where(is_used, -1)
     return [routing.weights.nan_to_num(nan=-1), routing.places, tokens, routing.starts]
@@ -112,7 +108,7 @@ def _experts(
     logits = inputs.normal(num_tokens, 6, dtype=torch.float32)
     logits[:, _LOCAL_EXPERTS[1]] = -100
     routing = kernels.route(
-        logits, RoutingSpec(4, True, _LOCAL_EXPERTS), _count(num_tokens, inputs)
+        logits, RoutingSpec(4, True, _LOCAL_EXPERTS), inputs.tensor([num_tokens])
     )
 
     by_token = linear(inputs.normal(num_tokens, _DEPTH), routing.starts, routing.tokens)

@@ -53,7 +53,7 @@ class Chat:
     ) -> Request:
         """`fields` are what the prompt carries besides its tokens."""
         params = replace(self._params, structured_outputs=self._structure())
-        if self._markup.calls is None and not params.ignore_eos:
+        if self._markup.is_harmony and not params.ignore_eos:
             params.stop_token_ids = [*(params.stop_token_ids or ()), *self._harmony_stops()]
         request = self._builder.build(request_id, {**fields, **self._prompt}, params, adapter)
 
@@ -68,12 +68,14 @@ class Chat:
         calls = self._markup.calls
         if calls is None:
             return harmony.HarmonyParser(self._turn, schemas)
+        # A grammar makes any model write its calls as JSON: bare if forced, and else after a tag.
         if self._is_forced:
             calls = HERMES
         elif self._has_grammar:
             calls = replace(calls, read=json_after(calls.openers), allows_bare=False)
-        own = calls if schemas else None
-        return TaggedParser(self.block, own, schemas, is_constrained=self._has_grammar)
+        return TaggedParser(
+            self.block, calls if schemas else None, schemas, is_constrained=self._has_grammar
+        )
 
     def call_id(self, origin: str) -> str:
         """Not random, so that a batch job writes the same file on every run."""
@@ -84,7 +86,7 @@ class Chat:
     def _last_turn(self, messages: Sequence[Message], options: ChatOptions) -> str:
         text: str = self._prompt["prompt"]
         tags = self._markup.tags or ()
-        if self._markup.calls is not None and not any(tag in text for tag in tags):
+        if not self._markup.is_harmony and not any(tag in text for tag in tags):
             return ""  # which saves rendering it again
         turn = last_turn(self.tokenizer.pretrained, messages, options, text)
         # Some templates write a generation prompt even if they are told not to.
@@ -103,15 +105,14 @@ class Chat:
 
     def _structure(self) -> Structure | None:
         answer = self._params.structured_outputs
-        calls = self._markup.calls
         if not self._has_grammar:
             return None
-        if calls is None and self.block.phase != "answer":
+        if self._markup.is_harmony and self.block.phase != "answer":
             self._builder.check_structure(self._params)  # before it becomes part of another
             return harmony_grammar(self.toolbox, answer, self.tokenizer)
         if self.toolbox is None:
             return answer
-        return json_grammar(self.toolbox, answer, calls or HERMES, self.tokenizer)
+        return json_grammar(self.toolbox, answer, self._markup.calls or HERMES, self.tokenizer)
 
     def _harmony_stops(self) -> set[int]:
         stops = self.tokenizer.special_tokens_in("".join(harmony.STOPS))

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -77,17 +77,18 @@ class PoolingPlanner:
             if not isinstance(text, str):
                 raise InvalidRequestError(param, f"must be text, got {reprlib.repr(text)}")
         if "embed" in self.spec.tasks:
-            query, document = (self._embed_once(*each, params, adapter) for each in texts.items())
+            query, document = [
+                self._embed_once(param, text, params, adapter) for param, text in texts.items()
+            ]
             return PoolingJob(query.requests + document.requests, query.shape, "normalize")
 
         if "classify" not in self.spec.tasks or self.spec.width != 1:
             problem = "cannot score a pair: that takes an embedder, or a classifier with one label"
             raise InvalidRequestError("model", problem)
         task = self._task("classify", params)
-        *_, param = texts
-        return self._job(
-            task, self._encode(texts, params), params, adapter, self._cache_salt, param
-        )
+        segments = self._encode(texts, params)
+        _, document_param = texts  # which is blamed if the pair is too long
+        return self._job(task, segments, params, adapter, self._cache_salt, document_param)
 
     def _embed_once(
         self, param: str, text: str, params: PoolingParams, adapter: Adapter | None
@@ -186,11 +187,10 @@ class PoolingPlanner:
         return Segments(cut(token_ids, limit or len(token_ids), params.truncation_side))
 
     def _encode(self, texts: Mapping[str, str], params: PoolingParams) -> Segments:
-        prefixes: Sequence[str] = (self.spec.prefix, "")
-        parts = [
-            self._encode_bare(param, prefix + text, params)
-            for prefix, (param, text) in zip(prefixes, texts.items(), strict=False)
-        ]
+        parts: list[list[int]] = []
+        for param, text in texts.items():
+            prefix = "" if parts else self.spec.prefix  # a pair has it once
+            parts.append(self._encode_bare(param, prefix + text, params))
         tokenizer = self._builder.require_tokenizer("prompt")
         return join_segments(tokenizer, parts, self._limit(params), params.truncation_side)
 
@@ -220,13 +220,18 @@ class PoolingPlanner:
 def pair_up(texts: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Queries and documents, by their fields' names: one to many, or pairwise."""
     first, second = texts
-    queries, documents = ([t] if not isinstance(t, list | tuple) else t for t in texts.values())
+    queries = _as_list(texts[first])
+    documents = _as_list(texts[second])
     if len(queries) == 1:
-        queries = list(queries) * len(documents)
+        queries *= len(documents)
     if len(queries) != len(documents):
         problem = f"has {len(queries)} entries, but needs one or {len(documents)}, like {second}"
         raise InvalidRequestError(first, problem)
     return [{first: a, second: b} for a, b in zip(queries, documents, strict=True)]
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _checked(params: PoolingParams | None) -> PoolingParams:

@@ -27,9 +27,12 @@ class PoolingJob:
 
     def values(self, deltas: Mapping[str, Delta]) -> np.ndarray:
         """`deltas` are by request id."""
-        own = [self._activated(deltas[request.request_id]) for request in self.requests]
-        values = own[0] if len(own) == 1 else (own[0] * own[1]).sum(keepdims=True)
-        return values.astype(np.float32)
+        outputs = [self._activated(deltas[request.request_id]) for request in self.requests]
+        if len(outputs) == 1:
+            return outputs[0].astype(np.float32)
+        query, document = outputs  # normalized, so their dot product is the cosine
+        cosine: np.ndarray = (query * document).sum(keepdims=True)
+        return cosine.astype(np.float32)
 
     def output(
         self, deltas: Mapping[str, Delta], wrap: Callable[[np.ndarray], T]

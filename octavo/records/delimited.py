@@ -54,6 +54,7 @@ def delimited_records(
         quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
         skipinitialspace=header.is_padded,
     )
+    # Octavo 0.1.0 read quotes in these files differently; see `Record.was_read_otherwise`.
     may_differ = quotes_are_text or header.delimiter == "\t"
     follows_quote = False
     line = header.line + 1

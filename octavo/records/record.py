@@ -13,7 +13,8 @@ class Record(NamedTuple):
     problem: str | None = None  # why the row could not be read; `fields` are then a guess
     text: str | None = None  # of a row with a problem
     note: str | None = None  # how it was read, if its author may have meant something else
-    was_read_otherwise: bool = False  # perhaps, by Octavo 0.1.0, whose checkpoints still resume
+    # Octavo 0.1.0 may have read this row differently, so a result that it saved cannot be reused.
+    was_read_otherwise: bool = False
 
 
 def column_key(name: str) -> str:

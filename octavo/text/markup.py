@@ -48,6 +48,11 @@ class Markup:
     calls: CallFormat | None  # None for harmony
     is_known_to_reason: bool  # if not, its tags are a guess
 
+    @property
+    def is_harmony(self) -> bool:
+        """gpt-oss's format, in which one parser reads both reasoning and calls."""
+        return self.calls is None
+
     def markers(self, has_tools: bool) -> str:
         """A text with all that a parser needs to see, even if they are special tokens."""
         if self.calls is None:

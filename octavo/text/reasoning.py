@@ -77,8 +77,10 @@ class Thinking:
         if self.closer not in text:
             return
         self.phase = "undecided" if self.repeats else "answer"
-        length = len(text) - text.index(self.closer)
-        for own in reversed(self._recent):  # the tag's tokens were counted too
-            length -= len(own)
-            self.num_tokens -= length >= 0
+        # The tokens from the tag's start on were counted too, but are no reasoning.
+        bytes_left = len(text) - text.index(self.closer)
+        for token in reversed(self._recent):
+            bytes_left -= len(token)
+            if bytes_left >= 0:
+                self.num_tokens -= 1
         self._recent = ()

@@ -40,7 +40,7 @@ class ReasoningGuide:
         self._thinking = Thinking.at_start(block)
         self._budget = budget
         self._tokens = tokens
-        self._unbegun = grammar  # shared, so it never advances
+        self._initial_grammar = grammar  # shared, so it never advances
         # An answer may begin like the opening tag, so it is followed for as long as it fits.
         self._grammar = _copy_of(grammar)
 
@@ -56,7 +56,7 @@ class ReasoningGuide:
         tokens = self._tokens
         if thinking.phase == "reasoning":
             return self._while_reasoning()
-        if self._unbegun is None:
+        if self._initial_grammar is None:
             return tokens.any_token
         if self._grammar is None:
             return tokens.first_token_of(thinking.rest_of_tag)
@@ -71,8 +71,10 @@ class ReasoningGuide:
         if before != "answer":
             thinking.advance(self._tokens.vocabulary.decode_bytes([token_id]))
 
-        if "reasoning" in (before, thinking.phase):
-            self._grammar = None if thinking.phase == "reasoning" else _copy_of(self._unbegun)
+        if thinking.phase == "reasoning":
+            self._grammar = None
+        elif before == "reasoning":
+            self._grammar = _copy_of(self._initial_grammar)
         elif self._grammar is not None:
             if thinking.phase == "answer" or allows(self._grammar.next_mask(), token_id):
                 self._grammar.advance(token_id)
@@ -87,7 +89,7 @@ class ReasoningGuide:
 
     def _while_reasoning(self) -> np.ndarray:
         rest = self._thinking.rest_of_tag
-        has_grammar = self._unbegun is not None
+        has_grammar = self._initial_grammar is not None
         is_spent = self._budget is not None and self._thinking.num_tokens >= self._budget
         # A token such as `>{` would end the tag, and begin the answer behind the grammar's back.
         if is_spent or (has_grammar and len(rest) == 1):

@@ -99,6 +99,7 @@ def joined(parts: list[Delta]) -> Delta:
     """One sample's deltas as one."""
     if len(parts) == 1:
         return parts[0]
+    first = parts[0]
     scores = [part.scores for part in parts if part.scores is not None]
     logits = [part.logits for part in parts if part.logits is not None]
     whole = replace(
@@ -106,15 +107,14 @@ def joined(parts: list[Delta]) -> Delta:
         token_ids=[token_id for part in parts for token_id in part.token_ids],
         scores=TokenScores.join(scores) if scores else None,
         logits=np.concatenate(logits) if logits else None,
-        prompt_scores=parts[0].prompt_scores,
-        prompt_logits=parts[0].prompt_logits,
-        pooled=parts[0].pooled,
-        num_cached_tokens=parts[0].num_cached_tokens,
+        prompt_scores=first.prompt_scores,
+        prompt_logits=first.prompt_logits,
+        pooled=first.pooled,
+        num_cached_tokens=first.num_cached_tokens,
         num_drafted=sum(part.num_drafted for part in parts),
         num_accepted=sum(part.num_accepted for part in parts),
         text="".join(part.text for part in parts),
     )
-    first = parts[0]
     has_one_version = first.weight_serial == whole.weight_serial and not first.earlier_versions
     if not has_one_version or whole.weight_version is None:  # a caller's abort has none
         VersionHistory(parts).stamp(whole)

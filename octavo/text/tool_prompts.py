@@ -33,8 +33,6 @@ _PROBE_HISTORY: Messages = [
     {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
     {"role": "tool", "content": _PROBE_RESULT, "tool_call_id": _PROBE_ID, "name": "a"},
 ]
-
-
 _FIRST_CALL = {**_PROBE_CALL, "id": "b" * 9, "function": {"name": "a", "arguments": {"a": "b"}}}
 _PARALLEL_HISTORY: Messages = [
     _PROBE_HISTORY[0],
@@ -58,17 +56,7 @@ def with_tools(messages: Messages, tools: Sequence[Tool] | None, render: Render)
         is_accepted = _shows(render, TemplateInput(_PROBE_HISTORY[:1], tools))
         tools = tools if is_accepted else [_described(tool) for tool in tools]
 
-    needed = []
-    if any("tool_calls" in message for message in messages):
-        needed.append(_PROBE)
-    if any(message["role"] == "tool" for message in messages):
-        needed.append(_PROBE_RESULT)
-    if needed and not _shows(render, TemplateInput(_PROBE_HISTORY, tools), *needed):
-        messages = _history_as_text(messages)
-    has_parallel = any(len(message.get("tool_calls", ())) > 1 for message in messages)
-    if has_parallel and not _shows(render, TemplateInput(_PARALLEL_HISTORY, tools), _PROBE):
-        messages = _one_call_per_turn(messages)
-
+    messages = _with_readable_history(messages, tools, render)
     if not tools:
         return TemplateInput(messages)
 
@@ -93,6 +81,23 @@ def with_late_system_messages(messages: Messages, render: Render) -> Messages:
     system = [each for each in messages if each["role"] in _SYSTEM_ROLES]
     joined = system[0] | {"content": "\n\n".join(each["content"] for each in system)}
     return [joined, *(each for each in messages if each["role"] not in _SYSTEM_ROLES)]
+
+
+def _with_readable_history(
+    messages: Messages, tools: Sequence[Tool] | None, render: Render
+) -> Messages:
+    """Earlier calls and their results, in a form that the template does not drop."""
+    needed = []
+    if any("tool_calls" in message for message in messages):
+        needed.append(_PROBE)
+    if any(message["role"] == "tool" for message in messages):
+        needed.append(_PROBE_RESULT)
+    if needed and not _shows(render, TemplateInput(_PROBE_HISTORY, tools), *needed):
+        messages = _history_as_text(messages)
+    has_parallel = any(len(message.get("tool_calls", ())) > 1 for message in messages)
+    if has_parallel and not _shows(render, TemplateInput(_PARALLEL_HISTORY, tools), _PROBE):
+        messages = _one_call_per_turn(messages)
+    return messages
 
 
 def _shows(render: Render, chat: TemplateInput, *probes: str) -> bool:

@@ -106,6 +106,9 @@ class EngineConfig:
     pooler_config: dict[str, Any] | None = _option(  # noqa: RUF009
         None, "Overrides what is detected: pooling_type, use_activation and is_matryoshka."
     )
+    kv_offloading_size: float | None = _option(
+        None, "GiB of host memory, over all ranks, for the prefixes that the KV cache evicts."
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -156,6 +159,7 @@ class EngineConfig:
             enable_expert_parallel=False,
             enable_lora=False,
             generation_config="none",
+            kv_offloading_size=None,
         )
 
     def _check_values(self) -> None:
@@ -193,6 +197,16 @@ class EngineConfig:
             share = getattr(self, name)
             if not isinstance(share, int | float) or not 0 < share <= 1:
                 raise ConfigError(f"{name} must be above 0 and at most 1, got {share!r}")
+        self._check_offloading()
+
+    def _check_offloading(self) -> None:
+        size = self.kv_offloading_size
+        if size is None:
+            return
+        if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size <= 2**20:
+            raise ConfigError(f"kv_offloading_size must be from 0 to {2**20} GiB, got {size!r}")
+        if size and not self.enable_prefix_caching:
+            raise ConfigError("kv_offloading_size needs enable_prefix_caching")
 
     def _normalize_flag(self, name: str, default: object) -> None:
         """Python would take the text "false" for true. As in vLLM, None means the default."""

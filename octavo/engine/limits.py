@@ -39,6 +39,9 @@ class Limits:
     num_states: int = 0  # if the model has recurrent layers; each is a state of all of them
     pooler: PoolerSpec | None = None
     generates: bool = True
+    # In the host tier. Its blocks are the pool's, each of one cache group.
+    num_host_blocks: int = 0
+    num_host_states: int = 0
 
     @property
     def is_encoder(self) -> bool:

@@ -112,6 +112,14 @@ class RowSetup:
 
 
 @dataclass(frozen=True, slots=True)
+class HostCopies:
+    """Between the device and the host tier. Both map targets to sources."""
+
+    stores: dict[int, int] = field(default_factory=dict)
+    loads: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     spans: Spans
     setups: list[RowSetup] = field(default_factory=list)
@@ -120,9 +128,11 @@ class StepPlan:
     masks: list[np.ndarray] = field(default_factory=list)  # see `Guide.masks`; in order of spans
     slot_copies: list[SlotCopy] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
-    # These two come before everything else.
+    # These come before everything else: first the stores, then `block_copies`, then the loads.
     block_copies: dict[int, int] = field(default_factory=dict)  # target to source
     adapters: dict[int, Adapter] = field(default_factory=dict)  # by slot
+    host_blocks: HostCopies | None = None
+    host_states: HostCopies | None = None
 
 
 class Candidates(NamedTuple):

@@ -12,6 +12,7 @@ from octavo.engine.step import (
     NULL_BLOCK,
     NULL_STATE,
     Candidates,
+    HostCopies,
     RowSetup,
     Span,
     StepResult,
@@ -72,6 +73,9 @@ class FakeRunner:
         self.num_states = limits.num_states
         self.states = {}
         self.slots = {}
+        self.host_blocks = {}
+        self.host_states = {}
+        self.limits = limits
         self.rows = {}
         self.adapters = {}
         self.num_tokens_run = 0
@@ -107,11 +111,22 @@ class FakeRunner:
         )
 
     def _prepare(self, plan):
+        blocks, states = plan.host_blocks or HostCopies(), plan.host_states or HostCopies()
+        offsets = range(self.block_size)
+        for target, source in blocks.stores.items():
+            assert NULL_BLOCK < target <= self.limits.num_host_blocks
+            self.host_blocks[target] = [self.slots.get((source, offset)) for offset in offsets]
+        for target, source in states.stores.items():
+            assert NULL_STATE < target <= self.limits.num_host_states
+            self.host_states[target] = self.states[source]
         self.slots |= {
             (target, offset): self.slots.get((source, offset))
             for target, source in plan.block_copies.items()
             for offset in range(self.block_size)
         }
+        for target, source in blocks.loads.items():
+            self.slots |= {(target, offset): self.host_blocks[source][offset] for offset in offsets}
+        self.states |= {target: self.host_states[source] for target, source in states.loads.items()}
         self.adapters |= plan.adapters
         for setup in plan.setups:
             row = Row(setup, list(setup.token_ids), [list(table) for table in setup.block_tables])

@@ -25,6 +25,9 @@ class Branches:
             self._contents[key] = content
             insort(self._children.setdefault(content.parent, []), (content.tokens, key))
 
+    def content_of(self, key: bytes) -> Content | None:
+        return self._contents.get(key)
+
     def discard(self, key: bytes) -> None:
         content = self._contents.pop(key, None)
         if content is None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from octavo.engine.adapters import Adapter
 from octavo.engine.cache.allocation import Allocation
 from octavo.engine.cache.copies import Copies
+from octavo.engine.cache.host import HostTier
 from octavo.engine.cache.lora_slots import LoraSlots
 from octavo.engine.cache.policies import policy_for
 from octavo.engine.cache.pool import BlockPool
@@ -41,8 +42,9 @@ class CacheManager:
         self._policies = [policy_for(group, self.block_size, token_budget) for group in groups]
         self._copies = Copies()
         self.pool = BlockPool(pool_size(groups, limits.num_kv_blocks))
-        self.prefixes = PrefixCache(self.pool, self._policies, limits, prefix_caching)
-        self.states = States(limits.num_states, self.block_size) if limits.num_states else None
+        self.host = HostTier(self.pool, limits.num_host_blocks)
+        self.prefixes = PrefixCache(self.pool, self.host, self._policies, limits, prefix_caching)
+        self.states = States(limits) if limits.num_states else None
         self.lora_slots = LoraSlots(max_loras)
 
     @property
@@ -86,30 +88,34 @@ class CacheManager:
         """Blocks to run `length` positions, cached where possible; None if there is no room."""
         num_blocks, partial, start, _, _ = hit
         num_shared = num_blocks * self.block_size
-        copied = range(num_shared, num_shared + partial.length)
 
         tables = []
         num_missing = []
+        to_load = {}
         num_to_encode = 0
         for group, policy in enumerate(self._policies):
             reserved = policy.reserved(tokens, start, length)
             filled = range(reserved.start, policy.num_filled(tokens, num_shared))
-            cached = self.prefixes.acquire(group, tokens, filled)
+            cached, on_host = self.prefixes.acquire(group, tokens, filled)
             if len(cached) < len(filled):  # within a hit, only an encoder's can be missing
                 num_to_encode = tokens.encoder_length
             tables.append([NULL_BLOCK] * reserved.start + cached)
             num_missing.append(len(reserved) - len(cached))
+            to_load |= {(group, index): key for index, key in on_host.items()}
+        has_room = sum(num_missing) + len(to_load) <= self.pool.num_free
         state = None
-        if num_to_encode <= encoder_budget and sum(num_missing) <= self.pool.num_free:
+        if has_room and num_to_encode <= encoder_budget:
             state = NULL_STATE if self.states is None else self.states.acquire(hit.resumption)
         if state is None:
             self._release_tables(tokens, tables)
             return None
 
+        self.host.hold([*to_load.values(), *partial.on_host.values()])
+        for (group, index), key in to_load.items():
+            tables[group][index] = self.host.load(key)
         for table, count in zip(tables, num_missing, strict=True):
             table += self.pool.allocate(count)
-        targets = {group: tables[group][num_blocks] for group in partial.blocks}
-        self._copies.copy(partial.blocks, targets, copied)
+        self._copy_partial(hit, tables)
         allocation = Allocation(
             tokens,
             row,
@@ -117,7 +123,7 @@ class CacheManager:
             tables,
             self.prefixes.epoch,
             num_computed=start,
-            write_from=copied.stop,
+            write_from=num_shared + partial.length,
             num_published=start // self.block_size,
             num_to_encode=num_to_encode,
             state=state,
@@ -216,7 +222,7 @@ class CacheManager:
         """Forget all prefixes."""
         self.prefixes.reset()
         if self.states is not None:
-            self.states.pool.forget_all()
+            self.states.reset()
 
     def free(self, allocation: Allocation) -> None:
         if self.states is not None:
@@ -229,6 +235,14 @@ class CacheManager:
         copies = self._copies
         self._copies = Copies()
         return copies
+
+    def _copy_partial(self, hit: Hit, tables: list[list[int]]) -> None:
+        partial = hit.partial
+        start = hit.num_blocks * self.block_size
+        targets = {group: tables[group][hit.num_blocks] for group in partial.blocks}
+        self._copies.copy(partial.blocks, targets, range(start, start + partial.length))
+        for group, key in partial.on_host.items():
+            self.host.load_into(tables[group][hit.num_blocks], key)
 
     def _note_writes(self, allocation: Allocation, end: int) -> None:
         tokens = allocation.tokens
@@ -250,7 +264,8 @@ class CacheManager:
             encoder_blocks += table[:num_encoded]
             decoder_tables.append(table[num_encoded:])
         by_position = chain.from_iterable(zip_longest(*decoder_tables, fillvalue=NULL_BLOCK))
-        self.pool.release(encoder_blocks + [block for block in by_position if block != NULL_BLOCK])
+        blocks = chain(encoder_blocks, by_position)
+        self.pool.release([block for block in blocks if block != NULL_BLOCK])
 
 
 def _held_before(table: list[int], end: int) -> range:

@@ -1,7 +1,7 @@
 """Reference-counted KV blocks, and the prefix cache over them."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from octavo.engine.cache.bloom_filter import BloomFilter
 from octavo.engine.cache.branches import Branches
@@ -16,6 +16,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.bloom_filter = BloomFilter(num_blocks)
         self.branches = Branches()
+        self.on_eviction: Callable[[int], None] | None = None
         self._holders = [0] * (num_blocks + 1)
         # A stack, so that memory which was touched before is used first.
         self._blank = list(range(num_blocks, NULL_BLOCK, -1))
@@ -29,9 +30,17 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
+    @property
+    def num_occupied(self) -> int:
+        """The blocks that are not blank."""
+        return self.num_blocks - len(self._blank)
+
     def allocate(self, count: int) -> list[int]:
         while len(self._blank) < count:
-            self._forget(next(iter(self._evictable)))
+            oldest = next(iter(self._evictable))
+            if self.on_eviction is not None:
+                self.on_eviction(oldest)
+            self._forget(oldest)
         blocks = [self._blank.pop() for _ in range(count)]
         for block in blocks:
             self._holders[block] = 1
@@ -39,6 +48,11 @@ class BlockPool:
 
     def block_of(self, key: bytes) -> int:
         return self._block_by_key[key]
+
+    def keys_of(self, block: int) -> list[bytes]:
+        """Shortest first."""
+        full = [self._key_by_block[block]] if block in self._key_by_block else []
+        return self._partial_keys.get(block, []) + full
 
     def is_cached(self, key: bytes) -> bool:
         return key in self._block_by_key
@@ -91,6 +105,19 @@ class BlockPool:
             self._key_by_block[block] = key
             self.bloom_filter.add(key, ancestors)
 
+    def publish_from(self, other: "BlockPool", source: int, block: int) -> None:
+        """Publish a copy of another tier's block, with all that is kept beside it."""
+        for key in other.keys_of(source):
+            is_full = key == other._key_by_block.get(source)
+            publish = self.publish if is_full else self.publish_partial
+            publish(key, block)
+            content = other.branches.content_of(key)
+            if content is not None:
+                self.branches.add(key, content)
+            scores = other.scores_of(key, top_k=0)
+            if scores is not None:
+                self.keep_scores(key, scores)
+
     def publish_partial(self, key: bytes, block: int) -> None:
         """The same for the tokens that a block has so far. Routers do not hear of it."""
         if key not in self._block_by_key:
@@ -99,18 +126,13 @@ class BlockPool:
 
     def keep_scores(self, key: bytes, scores: TokenScores) -> None:
         """Those of a published block's own tokens, unless it has as many alternatives already."""
-        if not self.prefix_scores([key], scores.top_k):
+        if self.scores_of(key, scores.top_k) is None:
             self._scores_by_key[key] = scores
 
-    def prefix_scores(self, keys: Iterable[bytes], top_k: int) -> list[TokenScores]:
-        """The scores kept for `keys`, up to the first that are missing or too narrow."""
-        found = []
-        for key in keys:
-            scores = self._scores_by_key.get(key)
-            if scores is None or scores.top_k < top_k:
-                break
-            found.append(scores)
-        return found
+    def scores_of(self, key: bytes, top_k: int) -> TokenScores | None:
+        """Unless they are missing, or have fewer alternatives."""
+        scores = self._scores_by_key.get(key)
+        return None if scores is None or scores.top_k < top_k else scores
 
     def forget_all(self) -> None:
         """Empty the prefix cache. Those who hold blocks keep them."""
@@ -118,10 +140,10 @@ class BlockPool:
             self._forget(block)
 
     def _forget(self, block: int) -> None:
-        keys = self._partial_keys.pop(block, [])
+        keys = self.keys_of(block)
+        self._partial_keys.pop(block, None)
         if block in self._key_by_block:
-            keys.append(self._key_by_block.pop(block))
-            self.bloom_filter.remove(keys[-1])
+            self.bloom_filter.remove(self._key_by_block.pop(block))
         for key in keys:
             del self._block_by_key[key]
             self.branches.discard(key)

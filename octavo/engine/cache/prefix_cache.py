@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from octavo.engine.cache.allocation import Allocation
+from octavo.engine.cache.branches import Match
+from octavo.engine.cache.host import HostTier
 from octavo.engine.cache.keys import Content
 from octavo.engine.cache.policies.interface import CachePolicy
 from octavo.engine.cache.pool import BlockPool
@@ -21,7 +23,15 @@ class PartialHit(NamedTuple):
     """The beginning of a block. It is copied and not shared, since the sequence writes the rest."""
 
     length: int  # in tokens
-    blocks: dict[int, int]  # by group
+    blocks: dict[int, int]  # of the device, by group
+    on_host: dict[int, bytes]  # the other groups' keys
+
+
+class Acquired(NamedTuple):
+    """A group's part of a hit."""
+
+    blocks: list[int]  # those on the device are held; NULL_BLOCK stands for each of the others
+    on_host: dict[int, bytes]  # the keys of the others, by index in the block table
 
 
 class PrefixCache:
@@ -34,10 +44,16 @@ class PrefixCache:
     """
 
     def __init__(
-        self, pool: BlockPool, policies: list[CachePolicy], limits: Limits, enabled: bool
+        self,
+        pool: BlockPool,
+        host: HostTier,
+        policies: list[CachePolicy],
+        limits: Limits,
+        enabled: bool,
     ) -> None:
         self.epoch = 0  # counts resets
         self._pool = pool
+        self._host = host
         self._policies = policies
         self._block_size = limits.block_size
         self._enabled = enabled
@@ -50,7 +66,7 @@ class PrefixCache:
         ]
 
     def longest_hit(self, tokens: Tokens, rerun_from: int) -> int:
-        """The most blocks after which every group can resume."""
+        """The most blocks after which every group can resume, from either tier."""
         length = len(tokens.keys())
         group = 0
         num_agreed = 0
@@ -65,31 +81,46 @@ class PrefixCache:
     def partial_hit(self, tokens: Tokens, index: int, most: int) -> PartialHit:
         """The longest beginning of a block, of at most `most` tokens, that every group has."""
         fewest = 1 if index else _FEWEST_AT_START
-        for length, key in self._pool.branches.nearest(tokens.content(index)):
-            keys = {group: key + self._suffixes[group] for group in self._decoder_groups}
-            if min(length, most) >= fewest and all(map(self._pool.is_cached, keys.values())):
-                blocks = {group: self._pool.block_of(own) for group, own in keys.items()}
-                return PartialHit(min(length, most), blocks)
-        return PartialHit(0, {})
+        for length, key in self._nearest(tokens.content(index)):
+            hit = PartialHit(min(length, most), {}, {})
+            for group in self._decoder_groups:
+                own = key + self._suffixes[group]
+                # A step makes its copies before its loads.
+                if self._pool.is_cached(own) and not self._host.is_loading(own):
+                    hit.blocks[group] = self._pool.block_of(own)
+                elif self._host.pool.is_cached(own):
+                    hit.on_host[group] = own
+            is_whole = len(hit.blocks) + len(hit.on_host) == len(self._decoder_groups)
+            if is_whole and hit.length >= fewest:
+                return hit
+        return PartialHit(0, {}, {})
 
-    def acquire(self, group: int, tokens: Tokens, indices: range) -> list[int]:
-        """Hold all of these blocks of a group, or none if one is not cached."""
-        keys = self._policies[group].keys(tokens)
+    def acquire(self, group: int, tokens: Tokens, indices: range) -> Acquired:
+        """All of these blocks of a group, or none if one is not cached."""
         suffix = self._suffixes[group]
-        blocks = self._pool.acquire_prefix(keys[index] + suffix for index in indices)
-        if len(blocks) < len(indices):
-            self._pool.release(blocks)
-            return []
-        return blocks
+        keys = [key + suffix for key in self._policies[group].keys(tokens)[: indices.stop]]
+        on_host = {index: keys[index] for index in indices if not self._pool.is_cached(keys[index])}
+        if not all(map(self._host.pool.is_cached, on_host.values())):
+            return Acquired([], {})
+        held = iter(self._pool.acquire_prefix(keys[i] for i in indices if i not in on_host))
+        blocks = [NULL_BLOCK if index in on_host else next(held) for index in indices]
+        return Acquired(blocks, on_host)
 
     def scores(self, tokens: Tokens, first_block: int, top_k: int) -> list[TokenScores]:
         """Block by block from `first_block`, for as long as they are cached."""
-        return self._pool.prefix_scores(tokens.keys()[first_block:], top_k)
+        found = []
+        for key in tokens.keys()[first_block:]:
+            scores = self._scores_of(key, top_k)
+            if scores is None:
+                break
+            found.append(scores)
+        return found
 
     def partial_scores(self, tokens: Tokens, index: int, top_k: int) -> TokenScores | None:
         """Those of the longest beginning of a block that has any."""
-        for length, key in self._pool.branches.nearest(tokens.content(index)):
-            for scores in self._pool.prefix_scores([key], top_k):
+        for length, key in self._nearest(tokens.content(index)):
+            scores = self._scores_of(key, top_k)
+            if scores is not None:
                 return scores.view(0, length, top_k)
         return None
 
@@ -137,13 +168,22 @@ class PrefixCache:
         """Running sequences keep their blocks, but publish no more: their prefixes are stale."""
         self.epoch += 1
         self._pool.forget_all()
+        self._host.pool.forget_all()
+
+    def _nearest(self, content: Content) -> list[Match]:
+        matches = self._pool.branches.nearest(content) + self._host.pool.branches.nearest(content)
+        return sorted(matches, key=lambda match: -match.length)
+
+    def _scores_of(self, key: bytes, top_k: int) -> TokenScores | None:
+        return self._pool.scores_of(key, top_k) or self._host.pool.scores_of(key, top_k)
 
     def _resumable(self, group: int, tokens: Tokens, limit: int, rerun_from: int) -> int:
         keys = tokens.keys()
         suffix = self._suffixes[group]
 
         def is_cached(index: int) -> bool:
-            return self._pool.is_cached(keys[index] + suffix)
+            key = keys[index] + suffix
+            return self._pool.is_cached(key) or self._host.pool.is_cached(key)
 
         return self._policies[group].resumable(is_cached, limit, rerun_from)
 

@@ -22,6 +22,7 @@ from octavo.engine.models.interface import Encoder, Model
 from octavo.engine.models.pooled import PooledModel
 from octavo.engine.runtime.adapter_slots import AdapterSlots
 from octavo.engine.runtime.graphs import StepGraphs, most_graphed_tokens
+from octavo.engine.runtime.host_cache import HostCaches
 from octavo.engine.runtime.kv_cache import CacheLayout, Pages, copy_blocks
 from octavo.engine.runtime.pooling import Pooler
 from octavo.engine.runtime.prediction import Prediction
@@ -88,6 +89,7 @@ class Runner:
         self.cache_groups: list[CacheGroup] = []
         self.caches: list[Pages] = []
         self.layer_caches: list[LayerCache] = []  # views of `caches`, or recurrent states
+        self.host = HostCaches()
         self.draft: Runner | None = None  # of a draft model, which shares rank 0's memory
         self.graphs: StepGraphs | StepReplays | None = None
         self.set_model(model, weights)
@@ -142,7 +144,10 @@ class Runner:
         groups = split_groups(layout.groups, num_kv_blocks, self.rows.block_size, self.token_budget)
         self.cache_groups = groups
         self._set_caches([], [])  # the old ones go first: there may be no room for both
+        self.host.free()
         self._set_caches(*layout.allocate(groups, num_kv_blocks, self.device))
+        if num_kv_blocks:
+            self.host.allocate(self.caches, self.layer_caches)
         self.rows.make_tables(groups, has_states=bool(layout.state_shapes))
 
     def capture_graphs(self) -> None:
@@ -243,8 +248,10 @@ class Runner:
 
     def _prepare(self, plan: StepPlan) -> None:
         """Bring blocks, adapters and rows up to date."""
+        self.host.store(plan)
         if plan.block_copies:
             copy_blocks(self.caches, plan.block_copies)
+        self.host.load(plan)
         for slot, adapter in plan.adapters.items():
             if isinstance(self.graphs, StepReplays) and self.adapters.needs_new_bank(adapter):
                 self.graphs.free()  # recordings skip the projections that had no bank

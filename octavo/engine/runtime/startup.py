@@ -10,6 +10,7 @@ from octavo.engine.limits import Limits
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.runtime import warmup
 from octavo.engine.runtime.assembly import load_runner
+from octavo.engine.runtime.host_cache import HostCaches
 from octavo.engine.runtime.memory import (
     count_kv_blocks,
     is_out_of_memory,
@@ -24,7 +25,9 @@ def start_runner(
     config: EngineConfig, description: ModelDescription, group: Group
 ) -> tuple[Runner, Limits]:
     """Every rank of a group runs this at the same time."""
-    device = choose_devices(config)[group.rank]
+    if config.kv_offloading_size and description.pooler and description.pooler.is_encoder:
+        raise ConfigError("kv_offloading_size is not supported for an encoder: it keeps no prefix")
+    device = choose_devices(config, group.num_hosts)[group.local_rank]
     try:
         with running_on(device):
             reserved_before = reserved_in_use() if device.type == "cuda" else 0
@@ -75,13 +78,15 @@ def limits_of(
         num_states=runner.cache_layout.count_states(num_blocks),
         pooler=description.pooler,
         generates=runner.generates,
+        num_host_blocks=runner.host.num_blocks,
+        num_host_states=runner.host.num_states,
     )
 
 
-def choose_devices(config: EngineConfig) -> list[torch.device]:
-    """One per rank: the GPU that was named, and those after it."""
+def choose_devices(config: EngineConfig, num_hosts: int = 1) -> list[torch.device]:
+    """One per rank of this machine: the GPU that was named, and those after it."""
     name = config.device
-    size = config.tensor_parallel_size
+    size = config.tensor_parallel_size // num_hosts
     count = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and count == 0):
         return [torch.device("cpu")] * size
@@ -135,6 +140,7 @@ def _warm_up(runner: Runner, config: EngineConfig, reserved_before: int) -> int:
     num_blocks = config.num_kv_blocks
     if num_blocks is None:
         num_blocks = count_kv_blocks(runner, config, reserved_before, with_graphs)
+    runner.host = HostCaches.for_rank(config, runner.group)
     runner.allocate_cache(num_blocks)
     prepare_graphs(runner, config)
     if runner.draft is not None:

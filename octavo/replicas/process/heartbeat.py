@@ -22,3 +22,7 @@ class Heartbeat:
     @property
     def kv_usage(self) -> float:
         return self.stats.num_used_blocks / self.limits.num_kv_blocks
+
+    @property
+    def host_usage(self) -> float:
+        return self.stats.num_host_blocks / max(self.limits.num_host_blocks, 1)

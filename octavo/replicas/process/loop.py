@@ -148,6 +148,7 @@ class EngineLoop:
             queued_tokens=scheduler.queued_tokens(),
             bloom_filter=scheduler.bloom_filter(),
             status=self._engine.status,
+            host_bloom_filter=scheduler.host_bloom_filter(),
         )
 
     def _stats(self) -> Stats:

@@ -170,6 +170,19 @@ def test_hybrids_from_the_cache_in_small_steps_and_preempted(tiny, model):
     assert counts.launches["graph"] == counts.event_waits
 
 
+@pytest.mark.parametrize("model", ["llama", "qwen3.5"])
+def test_the_host_tier(tiny, model):
+    def work(llm):
+        prompts = random_prompts(5, 5, 5)
+        outputs = generate(llm, [*prompts, prompts[0]], {"max_tokens": 1})
+        assert outputs[-1].num_cached_tokens == 4
+        assert llm._engine.scheduler.stats().num_loaded_blocks == 1
+        return outputs
+
+    options = {"max_num_seqs": 1, "num_kv_blocks": 2, "kv_offloading_size": 0.001}
+    SimulatedLLM(tiny(model), **options).check(work)
+
+
 def test_recurrent_states_under_beams_drafts_and_mtp(tiny, tmp_path):
     folder = Mtp(tiny("qwen3.5")).save_beside(tiny("qwen3.5"), tmp_path / "model")
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 4}

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from octavo.calls.lora import LoRARequest, adapter_of
+from octavo.calls.origin import as_priority
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.sampling_params import SamplingParams
@@ -38,6 +39,12 @@ def one_per_prompt(param: str, given: Any, num_prompts: int) -> Sequence[Any]:
     if len(given) != num_prompts:
         raise InvalidRequestError(param, f"has {len(given)} entries for {num_prompts} prompts")
     return given
+
+
+def priority_per_prompt(given: Any, num_prompts: int) -> list[int]:
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    return [as_priority(each) for each in one_per_prompt("priority", given, num_prompts)]
 
 
 def adapter_per_prompt(given: OneOrManyLoras, num_prompts: int) -> list[Adapter | None]:

@@ -17,6 +17,7 @@ from octavo.api.pooling import AwaitableList, OneOrManyPoolingParams, pair_jobs,
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Call
 from octavo.calls.lora import LoRARequest, adapter_of
+from octavo.calls.origin import Origin
 from octavo.calls.outputs import RequestOutput, request_output
 from octavo.calls.pooling import PoolingPlanner
 from octavo.calls.pooling_jobs import PoolingJob, pooled_deltas, requests_of
@@ -81,11 +82,17 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Each output holds everything so far. Closing or cancelling this aborts the request."""
+        """Each output holds everything so far. Closing or cancelling this aborts the request.
+
+        Requests with a lower `priority` run first.
+        """
         if request_id is None:
             request_id = uuid.uuid4().hex
         request = await self._build(request_id, prompt, sampling_params, lora_request)
+        Origin.of(priority).mark([request])
         so_far: list[Delta] = []
         with self._start(request) as running:
             async for update in running:
@@ -245,6 +252,7 @@ class AsyncLLM:
         self, jobs: list[PoolingJob], wrap: Callable[[np.ndarray], T]
     ) -> list[PoolingRequestOutput[T]]:
         requests = requests_of(jobs)
+        Origin.of().mark(requests)
 
         @contextmanager
         def open_sender(request: Request) -> Iterator[_SingleAttempt]:

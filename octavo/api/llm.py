@@ -14,6 +14,7 @@ from octavo.api.arguments import (
     as_conversations,
     as_prompts,
     one_per_prompt,
+    priority_per_prompt,
 )
 from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
 from octavo.api.local_engine import LocalEngine
@@ -72,15 +73,20 @@ class LLM:
         lora_request: OneOrManyLoras = None,
         use_tqdm: bool = True,
         on_result: Callable[[int, RequestOutput], None] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. Bad input raises before any work starts.
 
-        `on_result` gets each output as soon as it is whole, with its prompt's index.
+        `on_result` gets each output as soon as it is whole, with its prompt's index. Prompts with
+        a lower `priority` run first.
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise InvalidRequestError("prompts", "or prompt_token_ids must be given, and not both")
         prompt_list = as_prompts(prompt_token_ids if prompts is None else prompts)
         requests = self._build(prompt_list, sampling_params, lora_request)
+        priorities = priority_per_prompt(priority, len(requests))
+        for request, own_priority in zip(requests, priorities, strict=True):
+            request.priority = own_priority
         outputs = {}
 
         def finish(index: int, deltas: list[Delta], failure: Exception | None) -> None:

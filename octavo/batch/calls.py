@@ -13,6 +13,7 @@ from octavo.batch.row_requests import is_chat
 from octavo.batch.settings import SETTINGS, chat_options, from_json, pooling_params, sampling_params
 from octavo.calls.call import Update
 from octavo.calls.likelihood import prompt_scores
+from octavo.calls.origin import as_priority
 from octavo.calls.outputs import request_output
 from octavo.calls.pooling import PoolingPlanner
 from octavo.calls.pooling_jobs import pooled_deltas
@@ -145,6 +146,8 @@ def _plan_openai(row: Json, builder: RequestBuilder, config: StageConfig) -> Row
         raise InvalidRequestError("stream", "is not supported in a batch")
     else:
         reply = Reply(body, builder, model=config.name, key=key, created=0)
+    for request in reply.requests:
+        request.priority = as_priority(body.priority)
 
     def render(update: Update) -> Json:
         content = json.loads(JSON.whole(reply.whole(update)))

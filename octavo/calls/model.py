@@ -75,11 +75,11 @@ class Model(Protocol):
     async def request_builder(self) -> RequestBuilder:
         """May wait for a replica, since only an engine knows the model's limits."""
 
-    def check_room(self, num_requests: int) -> None:
-        """Raise `OverloadedError` if the queue is full.
+    def check_room(self, caller: str, num_requests: int) -> None:
+        """Raise `OverloadedError` if the queue is full, and the caller has its share of it.
 
         Call this before tokenizing, so that a refusal is quick. `start` checks again.
         """
 
     def start(self, requests: list[Request], prompt_output: Mapping[str, int]) -> RunningCall:
-        """Admit a call and run it. `prompt_output` counts toward its `OutputCap`."""
+        """Admit one caller's call and run it. `prompt_output` counts toward its `OutputCap`."""

@@ -6,18 +6,21 @@ from uuid import uuid4
 
 from octavo.calls.catalog import Catalog
 from octavo.calls.model import Model
-from octavo.protocols.http.fields import Body
+from octavo.protocols.http.origin import CallBody
+from octavo.protocols.http.sending import Renderer
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Renderer)
 
 
 async def prepare(
-    catalog: Catalog, reply_type: Callable[..., T], body: Body, **options: Any
+    catalog: Catalog, reply_type: Callable[..., T], body: CallBody, **options: Any
 ) -> tuple[T, Model]:
     name, model, adapter = await catalog.find(body.model)
     options |= {"model": name, "adapter": adapter, "key": uuid4().hex}
     body.default_logprobs_mode(model.logprobs_mode)
-    model.check_room(body.num_prompts)
+    origin = body.origin()
+    model.check_room(origin.caller, body.num_prompts)
     builder = await model.request_builder()
     reply = await body.off_the_loop(lambda: reply_type(body, builder, **options))
+    origin.mark(reply.requests)
     return reply, model

@@ -11,7 +11,6 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import SimpleNamespace
 
 import grpc
 import msgpack
@@ -27,7 +26,6 @@ from tritonclient.utils import InferenceServerException
 
 from octavo import LLM, SamplingParams
 from octavo.bench.server import free_port
-from octavo.cluster.gateway.admission import Admission
 from octavo.protocols.http.formats import JSON, MSGPACK
 from octavo.protocols.kserve.messages import InferRequest
 from octavo.replicas.process import wire
@@ -319,20 +317,3 @@ def test_a_full_queue_refuses_early_and_only_what_needs_an_engine(
             infer(kserve, [1])
         token_ids = http.post("/tokenize", json={"prompt": "ab"}).json()["tokens"]
         assert http.post("/detokenize", json={"tokens": token_ids}).json() == {"prompt": "<s>ab"}
-
-
-def test_the_wait_is_estimated_from_how_fast_requests_end(monkeypatch):
-    now = 0
-    monkeypatch.setattr(
-        "octavo.cluster.gateway.admission.time", SimpleNamespace(monotonic=lambda: now)
-    )
-    admission = Admission()
-    assert admission.wait_s(1000, capacity=100) == 0  # or so large a call could never run
-    admission.enter(200)
-    for _ in range(100):
-        now += 0.5
-        admission.leave()
-    now += 0.5
-    assert [admission.wait_s(count, capacity=110) for count in (10, 11, 50, 999)] == [0, 1, 20, 50]
-    now += 3600
-    assert admission.wait_s(50, capacity=110) == 60

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -32,6 +32,8 @@ class ModelMetrics:
     failovers: Counter
     rejected: Counter
     failed: Counter
+    in_flight: Gauge
+    callers: Gauge
     first_token: Histogram
     between_tokens: Histogram
     latency: Histogram
@@ -47,6 +49,9 @@ class Metrics:
 
         def counter(name: str, help: str, *more: str) -> Counter:
             return Counter(f"octavo:{name}", help, [*labels, *more], registry=self._registry)
+
+        def gauge(name: str, help: str) -> Gauge:
+            return Gauge(f"octavo:{name}", help, labels, registry=self._registry)
 
         def histogram(name: str, help: str) -> Histogram:
             name = f"octavo:{name}_seconds"
@@ -66,6 +71,8 @@ class Metrics:
             "failovers": counter("failovers", "Requests moved off a lost replica."),
             "rejected": counter("requests_rejected", "Calls refused because the queue was full."),
             "failed": counter("requests_failed", "Accepted requests that ended in an error."),
+            "in_flight": gauge("num_requests_in_flight", "Requests accepted and not yet ended."),
+            "callers": gauge("num_callers", "Callers that have such requests."),
             "first_token": histogram("time_to_first_token", "From acceptance to the first token."),
             "between_tokens": histogram("inter_token_latency", "Between the tokens of a sample."),
             "latency": histogram("e2e_request_latency", "From acceptance to the last token."),
@@ -102,25 +109,40 @@ class _Collected:
 
 
 def _replica_families(replica_sets: Mapping[str, ReplicaSet]) -> Iterator[Metric]:
-    def gauge(name: str, help: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"octavo:{name}", help, labels=labels)
+    def gauge(name: str, help: str, *more: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"octavo:{name}", help, labels=[*labels, *more])
+
+    def counter(name: str, help: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"octavo:{name}", help, labels=labels)
 
     labels = ["model_name", "replica"]
     running = gauge("num_requests_running", "Samples in the batch.")
     waiting = gauge("num_requests_waiting", "Samples waiting for a row or for blocks.")
     queued = gauge("queued_tokens", "Tokens that are known and not yet computed.")
     kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks in use; 1 is all.")
-    preemptions = CounterMetricFamily("octavo:num_preemptions", "Preemptions.", labels=labels)
+    callers = gauge("num_callers_waiting", "Callers that have samples waiting.")
+    host_usage = gauge("host_cache_usage_perc", "Share of the host tier that holds prefixes.")
+    version = gauge("weight_version", "How often its weights were replaced.", "version")
+    preemptions = counter("num_preemptions", "Preemptions.")
+    loaded = counter("host_cache_loaded_blocks", "Blocks that came back from the host tier.")
     replicas = GaugeMetricFamily("octavo:replicas", "Live replicas.", labels=labels[:1])
     for model, replica_set in replica_sets.items():
         replicas.add_metric([model], len(replica_set.live))
         for replica, heartbeat in replica_set.heartbeats.items():
-            running.add_metric([model, replica], heartbeat.stats.num_running)
-            waiting.add_metric([model, replica], heartbeat.stats.num_waiting)
-            queued.add_metric([model, replica], heartbeat.queued_tokens)
-            kv_usage.add_metric([model, replica], heartbeat.kv_usage)
-            preemptions.add_metric([model, replica], heartbeat.stats.num_preemptions)
-    yield from (replicas, running, waiting, queued, kv_usage, preemptions)
+            series = [model, replica]
+            stats = heartbeat.stats
+            weights = heartbeat.status.version
+            running.add_metric(series, stats.num_running)
+            waiting.add_metric(series, stats.num_waiting)
+            queued.add_metric(series, heartbeat.queued_tokens)
+            callers.add_metric(series, stats.num_waiting_callers)
+            kv_usage.add_metric(series, heartbeat.kv_usage)
+            host_usage.add_metric(series, heartbeat.host_usage)
+            version.add_metric([*series, weights.label], weights.serial)
+            preemptions.add_metric(series, stats.num_preemptions)
+            loaded.add_metric(series, stats.num_loaded_blocks)
+    yield from (replicas, running, waiting, queued, callers, kv_usage, host_usage, version)
+    yield from (preemptions, loaded)
 
 
 class RequestRecord:

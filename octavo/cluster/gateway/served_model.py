@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from uuid import uuid4
 from weakref import WeakSet
 
 from octavo.calls.async_loop import RunningCall
@@ -52,6 +53,8 @@ class ServedModel:
         self._metrics = metrics.of_model(self.name)
         self._num_gateways = num_gateways
         self._admission = Admission()
+        self._metrics.in_flight.set_function(lambda: self._admission.num_in_flight)
+        self._metrics.callers.set_function(lambda: self._admission.num_callers)
         self._running_calls: WeakSet[RunningCall] = WeakSet()
         self._waits_for_limits: WeakSet[asyncio.Task[Limits]] = WeakSet()
         self._failure: Exception | None = None
@@ -82,10 +85,10 @@ class ServedModel:
         """Starts one, if the model is scaled to zero."""
         await self._ask_limits()
 
-    def check_room(self, num_requests: int) -> None:
+    def check_room(self, caller: str, num_requests: int) -> None:
         max_running = len(self.replica_set.live) * self.engine_config.max_num_seqs
         capacity = (max_running + self._config.max_queued_requests) / self._num_gateways
-        wait_s = self._admission.wait_s(num_requests, capacity)
+        wait_s = self._admission.wait_s(caller, num_requests, capacity)
         if wait_s:
             self._metrics.rejected.inc()
             message = f"the queue of {self.name!r} is full; try again in {wait_s} s"
@@ -95,8 +98,10 @@ class ServedModel:
         if self._failure is not None:
             raise self._failure
         call = Call(requests, OutputCap(self._config.max_output_bytes, prompt_output))
-        self.check_room(len(requests))
-        self._admission.enter(len(requests))
+        caller = requests[0].caller if requests else ""
+        if requests:
+            self.check_room(caller, len(requests))
+            self._admission.enter(caller, len(requests))
         send_slots = None
         if len(requests) > _MAX_UNACKNOWLEDGED:
             send_slots = asyncio.Semaphore(_MAX_UNACKNOWLEDGED)
@@ -104,7 +109,7 @@ class ServedModel:
             call,
             partial(self._open_sender, send_slots=send_slots, arrival=time.monotonic()),
             max_running=self._max_running_per_call,
-            on_request_end=self._admission.leave,
+            on_request_end=partial(self._admission.leave, caller),
         )
         self._running_calls.add(running)
         return running
@@ -146,7 +151,8 @@ class ServedModel:
         """The caller holds a place in the queue meanwhile, and `fail_all_calls` reaches it."""
         waiting = asyncio.create_task(self._wait_for_limits())
         self._waits_for_limits.add(waiting)
-        self._admission.enter(1)
+        place = uuid4().hex  # each counts as a caller, or all together would make room for more
+        self._admission.enter(place, 1)
         try:
             return await waiting
         except asyncio.CancelledError:
@@ -154,7 +160,7 @@ class ServedModel:
                 raise
             raise self._failure from None
         finally:
-            self._admission.leave()
+            self._admission.leave(place)
 
     async def _wait_for_limits(self) -> Limits:
         deadline = Deadline(self._config.replica_wait_s)

@@ -38,7 +38,9 @@ class PlanBuilder:
         self, cache: CacheManager, budget: int, waiting: Iterable[Sequence], may_chunk: bool
     ) -> None:
         self.budget = budget
+        self.whole_budget = budget
         self.may_chunk = may_chunk
+        self.has_admitted = False
         # The decode fast path: one token each, in a block that they have. Their spans come first.
         self.decodes: list[Sequence] = []
         self.planned: list[PlannedSpan] = []
@@ -53,6 +55,11 @@ class PlanBuilder:
     @property
     def is_empty(self) -> bool:
         return not self.planned and not self.decodes
+
+    @property
+    def encoder_budget(self) -> float:
+        """An encoder's input cannot be chunked, so the first admission of a step may overdraw."""
+        return self.budget if self.has_admitted else math.inf
 
     def add(self, sequence: Sequence, length: int, reserved: int) -> None:
         """The cache must have room. Drafts never take the last `reserved` tokens of the budget."""
@@ -125,6 +132,8 @@ class PlanBuilder:
             snapshots=[] if self._cache.states is None else self._cache.states.end_step(),
             block_copies=copies.blocks,
             adapters=self._cache.lora_slots.take_loads(),
+            host_blocks=self._cache.host.end_step(),
+            host_states=None if self._cache.states is None else self._cache.states.host.end_step(),
         )
 
     def _update_row(self, sequence: Sequence, allocation: Allocation) -> None:

@@ -35,6 +35,9 @@ class Stats:
     num_used_blocks: int = 0  # out of `Limits.num_kv_blocks`
     num_preemptions: int = 0
     num_steps: int = 0
+    num_waiting_callers: int = 0  # one that waits at two priorities counts twice
+    num_host_blocks: int = 0  # that hold a prefix, out of `Limits.num_host_blocks`
+    num_loaded_blocks: int = 0  # from the host tier, ever
 
 
 class Scheduler:
@@ -84,6 +87,9 @@ class Scheduler:
             num_used_blocks=self._cache.num_used_blocks,
             num_preemptions=self._queue.num_preemptions,
             num_steps=self._num_steps,
+            num_waiting_callers=self._queue.waiting.num_callers,
+            num_host_blocks=self._cache.host.pool.num_occupied,
+            num_loaded_blocks=self._cache.host.num_loaded,
         )
 
     def queued_tokens(self) -> int:
@@ -97,6 +103,10 @@ class Scheduler:
     def bloom_filter(self) -> bytes:
         return self._cache.pool.bloom_filter.packed()
 
+    def host_bloom_filter(self) -> bytes | None:
+        pool = self._cache.host.pool
+        return pool.bloom_filter.packed() if pool.num_blocks else None
+
     def add(self, request: Request, guide: Guide | None = None) -> None:
         """A guided request comes with a guide: the engine knows no text."""
         self._limits.check(request)
@@ -106,7 +116,8 @@ class Scheduler:
         if sequences[0].search is not None:
             self._searches[request.request_id] = BeamSearch(sequences[0])
         self._requests[request.request_id] = dict.fromkeys(sequences)
-        self._queue.waiting.update(dict.fromkeys(sequences))
+        for sequence in sequences:
+            self._queue.waiting.add(sequence)
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Drop a request, or one sample of it. Nothing more is reported for it."""

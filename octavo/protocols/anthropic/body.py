@@ -9,6 +9,7 @@ from octavo.engine.errors import InvalidRequestError
 from octavo.protocols.anthropic.turns import Blocks, Turn, as_messages, system_message
 from octavo.protocols.http.fields import NOT_BOOLEAN, Integer, Many, Number, example
 from octavo.protocols.http.formats import Json
+from octavo.protocols.http.origin import as_name
 from octavo.protocols.openai.chat_schemas import Effort
 from octavo.protocols.openai.translated import TranslatedBody, unsupported
 
@@ -130,6 +131,9 @@ class MessagesBody(CountTokensBody):
         same = ("max_tokens", "temperature", "top_p", "top_k", "stream")
         own = {name: getattr(self, name) for name in same}
         return super()._chat_fields() | own | {"stop": self.stop_sequences}
+
+    def _user(self) -> str | None:
+        return as_name((self.metadata or {}).get("user_id")) or self.user
 
 
 def _as_function(tool: Json) -> Json:

@@ -11,6 +11,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from octavo.calls.errors import BodyError
+from octavo.protocols.http.origin import CallBody
 from octavo.protocols.http.parsing import NOT_AN_OBJECT, parse, parse_in_child
 
 # A body is parsed on the event loop, on a thread or in a child process, by its size.
@@ -28,6 +29,8 @@ class BodyRoute(APIRoute):
 
         async def handle_validated(request: Request) -> Response:
             body = await self._read(request)
+            if isinstance(body, CallBody):
+                body.read_headers(request.headers)
             return await handle(_ValidatedRequest(request, body))
 
         return handle_validated

@@ -13,6 +13,7 @@ from tritonclient.grpc import service_pb2
 from octavo import __version__
 from octavo.calls.catalog import Catalog, Target
 from octavo.calls.errors import BodyError, OverloadedError, UnavailableError, UnknownModelError
+from octavo.calls.origin import Origin
 from octavo.engine.errors import EngineError, InvalidRequestError
 from octavo.protocols.drain import Drain
 from octavo.protocols.kserve.contract import TENSOR_OF_PARAM
@@ -82,13 +83,12 @@ class InferenceService:
             in_flight.enter_context(self._drain.call())
             context.add_done_callback(lambda _: in_flight.close())  # once the response has left
             with self._stops.watching(context.peer(), request.message.id) as stopped:
-                [response] = [each async for each in self._infer(request, stopped)]
+                [response] = [each async for each in self._infer(request, stopped, Origin.of())]
         return response
 
     async def ModelStreamInfer(self, messages: AsyncIterator[bytes], context: Any) -> None:
         """Requests run side by side. When the client has sent its last, they all still finish."""
         stream = _Stream(context)
-        origin = uuid4()
         async with asyncio.TaskGroup() as tasks:
             async for data in messages:
                 request = InferRequest()  # to address the error, if the message cannot be read
@@ -99,11 +99,13 @@ class InferenceService:
                     await stream.send_error(request, error)
                     continue
                 if is_stop:
-                    self._stops.stop(origin, request.message.id)
+                    self._stops.stop(stream.origin, request.message.id)
                     await stream.send(stream_response(request, {}, is_last=True))
                     continue
                 watch = ExitStack()  # entered now: the stop may be the very next message
-                stopped = watch.enter_context(self._stops.watching(origin, request.message.id))
+                stopped = watch.enter_context(
+                    self._stops.watching(stream.origin, request.message.id)
+                )
                 task = tasks.create_task(self._answer(request, stopped, stream))
                 task.add_done_callback(lambda _, watch=watch: watch.close())  # type: ignore[misc]
 
@@ -112,7 +114,8 @@ class InferenceService:
     ) -> None:
         try:
             with self._drain.call():
-                async with aclosing(self._infer(request, stopped, stream.reading)) as responses:
+                responses = self._infer(request, stopped, stream.origin, stream.reading)
+                async with aclosing(responses):
                     async for response in responses:
                         await stream.send(response)
         except Exception as error:
@@ -120,7 +123,11 @@ class InferenceService:
                 await stream.send_error(request, error)
 
     async def _infer(
-        self, request: InferRequest, stopped: asyncio.Event, in_order: asyncio.Lock | None = None
+        self,
+        request: InferRequest,
+        stopped: asyncio.Event,
+        origin: Origin,
+        in_order: asyncio.Lock | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """`in_order` is a stream's lock on reading its messages. A unary call has none."""
 
@@ -132,9 +139,10 @@ class InferenceService:
 
         async with in_order or nullcontext():  # a LoRA id must not overtake its weights
             target = await self._find(request.message.model_name, request.message.model_version)
-            target.model.check_room(count_rows(request))
+            target.model.check_room(origin.caller, count_rows(request))
             builder = await target.model.request_builder()
             responses = await asyncio.to_thread(read)
+        origin.mark(responses.requests)
         may_restart = target.model.control is not None
         with target.model.start(responses.requests, responses.prompt_output) as running:
             stopping = asyncio.create_task(stopped.wait())
@@ -158,6 +166,7 @@ class InferenceService:
 
 class _Stream:
     def __init__(self, context: Any) -> None:
+        self.origin = Origin.of()  # its requests are one caller's
         self.reading = asyncio.Lock()
         self._context = context
         self._writing = asyncio.Lock()  # gRPC takes one write at a time

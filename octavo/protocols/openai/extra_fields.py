@@ -24,7 +24,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """allowed_token_ids audio documents ec_transfer_params function_call functions
         guided_decoding_backend guided_whitespace_pattern kv_transfer_params logits_processors
-        logprob_token_ids lora_request media_io_kwargs mm_processor_kwargs moderation priority
+        logprob_token_ids lora_request media_io_kwargs mm_processor_kwargs moderation
         prompt_embeds repetition_detection return_logits return_prompt_logits
         return_prompt_text return_token_offsets routed_experts_prompt_start
         sampling_params store structural_tag suffix verbosity vllm_xargs watermarking
@@ -33,8 +33,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     ),
 }
 # Labels, and hints about where and how to cache. No server lets them change the reply.
-_WITHOUT_EFFECT = """metadata prompt_cache_key prompt_cache_options prompt_cache_retention
-    safety_identifier service_tier session_id user""".split()
+_WITHOUT_EFFECT = """metadata prompt_cache_options prompt_cache_retention safety_identifier
+    service_tier""".split()
 _FIELDS_OF_ANY_ROUTE = {
     *ChatBody.model_fields,
     *CompletionBody.model_fields,

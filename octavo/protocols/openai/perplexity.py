@@ -14,8 +14,9 @@ from octavo.calls.sizes import check_call_size, prompt_output_bytes
 from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.versions import newest_version
-from octavo.protocols.http.fields import Body, example
+from octavo.protocols.http.fields import example
 from octavo.protocols.http.formats import Json
+from octavo.protocols.http.origin import CallBody
 from octavo.protocols.openai.replies import prompt_usage_json
 from octavo.protocols.openai.schemas import MAX_PROMPTS, OneOrManyTexts, as_list
 
@@ -23,7 +24,7 @@ _MAX_LENGTH = 2**23  # tokenizing takes hundreds of bytes per character
 _MAX_TOKENS = 2**24  # in all windows, whose scores fill the default max_output_bytes
 
 
-class PerplexityBody(Body):
+class PerplexityBody(CallBody):
     model_config = ConfigDict(extra="forbid", json_schema_extra=example(prompt="The cat sat"))
 
     prompt: OneOrManyTexts = Field(

@@ -11,7 +11,8 @@ from octavo.engine.errors import ContextLengthError, InvalidRequestError
 from octavo.engine.limits import Limits
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import ONLY_FOR_SAMPLING, LogprobsMode, SamplingParams
-from octavo.protocols.http.fields import Body, Integer, Many, Number, Row, example
+from octavo.protocols.http.fields import Integer, Many, Number, Row, example
+from octavo.protocols.http.origin import CallBody
 
 MAX_PROMPTS = 2048
 REQUEST_ID = r"^[ -~]{0,256}$"  # it is logged
@@ -62,7 +63,7 @@ class Prediction(BaseModel):
         return "".join(part.text for part in self.content)
 
 
-class GenerationBody(Body):
+class GenerationBody(CallBody):
     """What the routes that generate have in common. Null means the default."""
 
     model_config = ConfigDict(extra="allow")

@@ -16,8 +16,8 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
 from octavo.engine.versions import StreamVersions
-from octavo.protocols.http.fields import Body
 from octavo.protocols.http.formats import Json
+from octavo.protocols.http.origin import CallBody
 from octavo.protocols.http.parsing import check_field
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.extra_fields import check_extra_fields
@@ -37,7 +37,7 @@ _ONLY_FOR_CHAT: dict[str, tuple[Any, ...]] = {
 _KEEP_ALIVE_S = 10  # a call is held until it is whole, and clients give up on a silent stream
 
 
-class TranslatedBody(Body, ABC):
+class TranslatedBody(CallBody, ABC):
     """Fields that it does not declare are a chat's, such as `seed`."""
 
     model_config = ConfigDict(extra="allow")

@@ -17,6 +17,7 @@ from octavo.engine.errors import InvalidRequestError, for_each
 from octavo.engine.pooling import PoolerSpec, PoolingTask
 from octavo.protocols.http.fields import NOT_BOOLEAN, Body, Integer, Many, example
 from octavo.protocols.http.formats import Json
+from octavo.protocols.http.origin import CallBody
 from octavo.protocols.openai.chat_schemas import ChatFields, ChatMessage
 from octavo.protocols.openai.schemas import MAX_PROMPTS, REQUEST_ID, OneOrManyTexts, as_list
 from octavo.text.segments import Side
@@ -25,7 +26,7 @@ _Texts = Annotated[Many[str], Field(min_length=1, max_length=MAX_PROMPTS)]
 _Conversations = Annotated[Many[Many[ChatMessage]], Field(max_length=MAX_PROMPTS)]
 
 
-class PoolingFields(Body, ABC):
+class PoolingFields(CallBody, ABC):
     model_config = ConfigDict(extra="forbid")
     id_prefix: ClassVar[str]
 
@@ -34,8 +35,6 @@ class PoolingFields(Body, ABC):
     truncation_side: Side | None = None
     cache_salt: str | None = None
     request_id: str | None = Field(default=None, pattern=REQUEST_ID)
-    priority: Literal[0] | None = None
-    user: str | None = None  # without effect
 
     @abstractmethod
     def jobs(

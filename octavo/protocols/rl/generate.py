@@ -1,7 +1,5 @@
 """`/inference/v1/generate`: vLLM's route for token ids in, and token ids out."""
 
-from typing import Literal
-
 from pydantic import ConfigDict, Field, StrictInt
 
 from octavo.calls.call import Update
@@ -14,20 +12,21 @@ from octavo.engine.errors import InvalidRequestError
 from octavo.engine.request import Delta
 from octavo.engine.sampling_params import LogprobsMode
 from octavo.engine.versions import StreamVersions, VersionHistory
-from octavo.protocols.http.fields import Body, Many, example
+from octavo.protocols.http.fields import Many, example
 from octavo.protocols.http.formats import Json, JsonArray
+from octavo.protocols.http.origin import CallBody
 from octavo.protocols.openai.extra_fields import check_extra_fields
 from octavo.protocols.openai.replies import usage_json
 from octavo.protocols.openai.schemas import REQUEST_ID, PromptBody
 
-_ONLY_AT_TOP_LEVEL = ("model", "request_id", "cache_salt", "stream", "stream_options")
+_ONLY_AT_TOP_LEVEL = ("model", "request_id", "cache_salt", "priority", "stream", "stream_options")
 
 
 class Sampling(PromptBody):
     output_kind: int | None = None  # vLLM's; here `stream` alone decides what a reply holds
 
 
-class TokensBody(Body):
+class TokensBody(CallBody):
     model_config = ConfigDict(
         extra="forbid",
         json_schema_extra=example(token_ids=[100, 200], sampling_params={"max_tokens": 4}),
@@ -39,7 +38,6 @@ class TokensBody(Body):
     cache_salt: str | None = None
     stream: bool | None = None
     features: None = None  # of images
-    priority: Literal[0] = 0
 
     @property
     def needs_sandbox(self) -> bool:

@@ -55,6 +55,8 @@ EXTRAS = st.fixed_dictionaries(
         "adapter": st.none()
         | st.builds(Adapter, st.sampled_from("abc"), *map(st.just, (0, 0, {}, {}))),
         "prompt_table": st.sampled_from([None, None, np.zeros((1, 1)), np.ones((1, 1))]),
+        "priority": st.sampled_from([0, 0, -1, 1]),
+        "caller": st.sampled_from("xyz"),
     }
 )
 DRAFTS = st.tuples(st.integers(0, 10), st.lists(st.integers(0, 3), max_size=4))  # right, then any
@@ -158,6 +160,8 @@ def test_every_sample_gets_its_own_result(
         projections={"any": []},
         cache_groups=split_groups(declared, num_kv_blocks, block_size, budget),
         num_states=data.draw(states),
+        num_host_blocks=data.draw(st.sampled_from([0, 3, 40])),
+        num_host_states=data.draw(st.sampled_from([0, 1, 20])),
     )
     scheduler = Scheduler(
         limits, max_num_seqs=max_num_seqs, token_budget=budget, prefix_caching=caching, **options

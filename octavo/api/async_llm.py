@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from octavo.api.arguments import OneOrManyLoras
-from octavo.api.pooling import AwaitableList, OneOrManyPoolingParams, pair_jobs, prompt_jobs
+from octavo.api.pooling import (
+    AwaitableList,
+    OneOrManyPoolingParams,
+    PoolingOptions,
+    pair_jobs,
+    prompt_jobs,
+)
 from octavo.calls.async_loop import RunningCall
 from octavo.calls.call import Call
 from octavo.calls.lora import LoRARequest, adapter_of
@@ -111,8 +117,8 @@ class AsyncLLM:
         truncate_prompt_tokens: int | None = None,
         lora_request: OneOrManyLoras = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        options = pooling_params, truncate_prompt_tokens, lora_request
-        jobs = await to_thread(prompt_jobs, self._planner(), "embed", prompts, *options)
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+        jobs = await to_thread(prompt_jobs, self._planner(), "embed", prompts, options)
         return await self._pool(jobs, as_embedding)
 
     async def classify(
@@ -123,8 +129,8 @@ class AsyncLLM:
         truncate_prompt_tokens: int | None = None,
         lora_request: OneOrManyLoras = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
-        options = pooling_params, truncate_prompt_tokens, lora_request
-        jobs = await to_thread(prompt_jobs, self._planner(), "classify", prompts, *options)
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+        jobs = await to_thread(prompt_jobs, self._planner(), "classify", prompts, options)
         return await self._pool(jobs, as_classification)
 
     async def score(
@@ -136,9 +142,9 @@ class AsyncLLM:
         truncate_prompt_tokens: int | None = None,
         lora_request: OneOrManyLoras = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        options = pooling_params, truncate_prompt_tokens, lora_request
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
         jobs = await to_thread(
-            pair_jobs, self._planner(), {"queries": queries, "documents": documents}, *options
+            pair_jobs, self._planner(), {"queries": queries, "documents": documents}, options
         )
         return await self._pool(jobs, as_score)
 
@@ -155,8 +161,8 @@ class AsyncLLM:
         """Await the outputs, or iterate over them as in vLLM. `request_id` is only a label."""
 
         async def run() -> list[PoolingRequestOutput[PoolingOutput]]:
-            options = pooling_params, truncate_prompt_tokens, lora_request
-            jobs = await to_thread(prompt_jobs, self._planner(), pooling_task, prompts, *options)
+            options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+            jobs = await to_thread(prompt_jobs, self._planner(), pooling_task, prompts, options)
             outputs = await self._pool(jobs, PoolingOutput)
             return [replace(each, request_id=request_id or each.request_id) for each in outputs]
 

@@ -18,7 +18,7 @@ from octavo.api.arguments import (
 )
 from octavo.api.beam_search import BeamSearchOutput, BeamSearchParams
 from octavo.api.local_engine import LocalEngine
-from octavo.api.pooling import OneOrManyPoolingParams, pair_jobs, prompt_jobs
+from octavo.api.pooling import OneOrManyPoolingParams, PoolingOptions, pair_jobs, prompt_jobs
 from octavo.api.scoring import ScoreCollector
 from octavo.calls.likelihood import Loglikelihood, Perplexity, ScoresById, ScoringJob
 from octavo.calls.lora import LoRARequest, adapter_of
@@ -186,8 +186,8 @@ class LLM:
         lora_request: OneOrManyLoras = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        options = pooling_params, truncate_prompt_tokens, lora_request
-        jobs = prompt_jobs(self._planner(), "embed", prompts, *options)
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+        jobs = prompt_jobs(self._planner(), "embed", prompts, options)
         return self._pool(jobs, as_embedding, use_tqdm)
 
     def classify(
@@ -200,8 +200,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """For a reward, turn `use_activation` off."""
-        options = pooling_params, truncate_prompt_tokens, lora_request
-        jobs = prompt_jobs(self._planner(), "classify", prompts, *options)
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+        jobs = prompt_jobs(self._planner(), "classify", prompts, options)
         return self._pool(jobs, as_classification, use_tqdm)
 
     def score(
@@ -215,8 +215,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """One query for all documents, or one for each. An embedder takes their cosine."""
-        options = pooling_params, truncate_prompt_tokens, lora_request
-        jobs = pair_jobs(self._planner(), {"queries": queries, "documents": documents}, *options)
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+        jobs = pair_jobs(self._planner(), {"queries": queries, "documents": documents}, options)
         return self._pool(jobs, as_score, use_tqdm)
 
     def encode(
@@ -230,8 +230,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Any task, by default the model's own, as an array."""
-        options = pooling_params, truncate_prompt_tokens, lora_request
-        jobs = prompt_jobs(self._planner(), pooling_task, prompts, *options)
+        options = PoolingOptions(pooling_params, truncate_prompt_tokens, lora_request)
+        jobs = prompt_jobs(self._planner(), pooling_task, prompts, options)
         return self._pool(jobs, PoolingOutput, use_tqdm)
 
     @property

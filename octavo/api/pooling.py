@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from octavo.api.arguments import OneOrManyLoras, adapter_per_prompt, as_prompts, one_per_prompt
 from octavo.calls.pooling import PoolingPlanner, pair_up
@@ -30,35 +30,40 @@ class AwaitableList(Generic[T]):
             yield item
 
 
+class PoolingOptions(NamedTuple):
+    """As the caller gave them."""
+
+    params: OneOrManyPoolingParams
+    truncation: int | None
+    loras: OneOrManyLoras
+
+
 def prompt_jobs(
     planner: PoolingPlanner,
     task: PoolingTask | None,
     prompts: Any,
-    params: OneOrManyPoolingParams,
-    truncation: int | None,
-    loras: OneOrManyLoras,
+    options: PoolingOptions,
 ) -> list[PoolingJob]:
     inputs = as_prompts(prompts)
     planner.tokenize_ahead(inputs)
-    adapters = adapter_per_prompt(loras, len(inputs))
-    each_params = _params_of_each(params, truncation, len(inputs))
+    adapters = adapter_per_prompt(options.loras, len(inputs))
+    each_params = _params_of_each(options, len(inputs))
     return for_each(partial(planner.job, task), inputs, each_params, adapters)
 
 
 def pair_jobs(
     planner: PoolingPlanner,
     texts: Mapping[str, Any],
-    params: OneOrManyPoolingParams,
-    truncation: int | None,
-    loras: OneOrManyLoras,
+    options: PoolingOptions,
 ) -> list[PoolingJob]:
     pairs = pair_up({name: as_prompts(given) for name, given in texts.items()})
     planner.tokenize_ahead(text for pair in pairs for text in pair.values())
-    adapters = adapter_per_prompt(loras, len(pairs))
-    return for_each(planner.pair, pairs, _params_of_each(params, truncation, len(pairs)), adapters)
+    adapters = adapter_per_prompt(options.loras, len(pairs))
+    return for_each(planner.pair, pairs, _params_of_each(options, len(pairs)), adapters)
 
 
-def _params_of_each(given: Any, truncation: int | None, count: int) -> Sequence[Any]:
+def _params_of_each(options: PoolingOptions, count: int) -> Sequence[Any]:
+    given, truncation, _ = options
     params = one_per_prompt("pooling_params", PoolingParams() if given is None else given, count)
     if truncation is None:
         return params

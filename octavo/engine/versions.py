@@ -86,11 +86,6 @@ class VersionHistory:
         if delta.weight_version is not None:
             self._extend(delta.weight_version, delta.weight_serial, num_left)
 
-    def reply_fields(self, delta: Delta) -> dict[str, list[VersionSpan]]:
-        """Adds a delta. Only the reply to the sample's last one has its spans."""
-        self.add(delta)
-        return {} if delta.finish_reason is None else {"weight_versions": self.spans()}
-
     def stamp(self, joined: Delta) -> None:
         """`joined` has the tokens of all the deltas."""
         if self.runs:

@@ -91,7 +91,7 @@ class CacheManager:
 
         tables = []
         num_missing = []
-        to_load = {}
+        to_load: dict[tuple[int, int], bytes] = {}  # keys, by group and index
         num_to_encode = 0
         for group, policy in enumerate(self._policies):
             reserved = policy.reserved(tokens, start, length)

@@ -190,32 +190,17 @@ class Runner:
             samples = self._sample(hidden, plan.spans, plan.masks)
             if self._prediction is not None:
                 self._prediction.follow(self.model, plan.spans, self._batch(plan), hidden)
-            outputs = chain(
-                samples,
-                [guesses, self._prompt_logits(hidden, plan.spans)],
-                self._pooler.read(self.model, hidden, plan.spans),
-                self._score_prompts(hidden, plan.spans),
-            )
-            wait_for_arrays = download(outputs, self.device, self.group)
-
-        def wait() -> StepResult:
-            arrays = wait_for_arrays()
-            token_ids, scores, logits, candidates, guesses, prompt_logits, *rest = arrays
-            pooled, per_token, *scored = rest
-            prompt_scores = [np.concatenate(slices) for slices in zip(*scored, strict=True)]
-            return StepResult(
-                token_ids[0].tolist() if token_ids else [],
-                TokenScores(*scores) if scores else None,
-                TokenScores(*prompt_scores) if prompt_scores else None,
-                logits[0] if logits else None,
-                np.concatenate(prompt_logits) if prompt_logits else None,
-                Candidates(*candidates) if candidates else None,
-                guesses[0] if guesses else None,
-                pooled[0] if pooled else None,
-                per_token[0] if per_token else None,
-            )
-
-        return wait
+            pooled, per_token = self._pooler.read(self.model, hidden, plan.spans)
+            outputs = samples._asdict() | {
+                "guesses": guesses,
+                "pooled": pooled,
+                "per_token": per_token,
+                "prompt_logits": self._prompt_logits(hidden, plan.spans),
+                "prompt_scores": chain.from_iterable(self._score_prompts(hidden, plan.spans)),
+            }
+            wait_for_arrays = download(outputs.values(), self.device, self.group)
+        names = list(outputs)
+        return lambda: _step_result(dict(zip(names, wait_for_arrays(), strict=True)))
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The hidden states of the plan's tokens, perhaps followed by padding."""
@@ -302,3 +287,28 @@ class Runner:
         """Slice by slice, so that the device's memory does not grow with a prompt's length."""
         for part in indices.split(self.slice_rows):
             yield self.model.head(hidden[part])
+
+
+def _step_result(arrays: dict[str, list[np.ndarray]]) -> StepResult:
+    def joined(name: str) -> np.ndarray | None:
+        slices = arrays[name]
+        if len(slices) > 1:
+            return np.concatenate(slices)
+        return slices[0] if slices else None
+
+    prompt_scores = None
+    scored = arrays["prompt_scores"]  # the fields of one slice, and then those of the next
+    if scored:
+        width = len(DeviceScores._fields)
+        prompt_scores = TokenScores(*(np.concatenate(scored[i::width]) for i in range(width)))
+    return StepResult(
+        token_ids=arrays["token_ids"][0].tolist() if arrays["token_ids"] else [],
+        scores=TokenScores(*arrays["scores"]) if arrays["scores"] else None,
+        candidates=Candidates(*arrays["candidates"]) if arrays["candidates"] else None,
+        prompt_scores=prompt_scores,
+        logits=joined("logits"),
+        prompt_logits=joined("prompt_logits"),
+        guesses=joined("guesses"),
+        pooled=joined("pooled"),
+        per_token=joined("per_token"),
+    )

@@ -195,7 +195,8 @@ def _start_span(
     needs_host = num_drafted > 0 or sequence.search is not None or sequence.guide is not None
     in_flight.awaits_host = needs_host and num_samples > 0
 
-    score_from = score_until = start
+    score_from = start
+    score_until = start
     returns_logits = False
     if sequence.scoring is not None:
         score_from, score_until = sequence.scoring.scoring_positions(start, end)

@@ -30,7 +30,9 @@ class ResultReader:
         self._num_read: Counter[str] = Counter()
 
     def choice(self, token_id: int, params: SamplingParams, num_candidates: int) -> Choice:
-        scores = logits = candidates = None
+        scores = None
+        logits = None
+        candidates = None
         if params.logprobs is not None:
             assert self._result.scores is not None
             row = self._take_rows("scores", 1)

@@ -219,7 +219,9 @@ class Scheduler:
         scoring: PromptScoring | None,
     ) -> list[Delta]:
         """Take what was sampled at a sequence's end. `scoring` is set if that was its prompt's."""
-        prompt_scores = prompt_logits = pooled = None
+        prompt_scores = None
+        prompt_logits = None
+        pooled = None
         if scoring is not None:
             prompt_scores = None if scoring.scores is None else scoring.scores.joined()
             prompt_logits = scoring.logits

@@ -93,13 +93,15 @@ class Speculation:
 
     def _judge_trials(self) -> None:
         """After failures it pauses, ever longer, and then tries with a single token."""
-        num_accepted = num_judged = 0
+        num_accepted = 0
+        num_judged = 0
         for sequence, num_guessed in self._trials:
             sequence.guess.token_ids = []  # if it found no room in the step
             num_gained = len(sequence.tokens.ids) - sequence.guess.length
             if num_gained and not sequence.finished:
                 self._hits = _MEMORY * self._hits + num_gained - 1
-                self._misses = _MEMORY * self._misses + (num_gained <= num_guessed)
+                num_missed = 1 if num_gained <= num_guessed else 0
+                self._misses = _MEMORY * self._misses + num_missed
                 num_accepted += num_gained - 1
                 num_judged += 1
         self._trials = []

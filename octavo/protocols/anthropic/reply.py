@@ -9,7 +9,7 @@ from octavo.engine.request import Delta
 from octavo.protocols.anthropic.body import MessagesBody
 from octavo.protocols.http.errors import describe_for_anthropic
 from octavo.protocols.http.formats import Json
-from octavo.protocols.openai.translated import BlockReply
+from octavo.protocols.openai.block_reply import BlockReply, emptied
 from octavo.text.parsers.events import Content, Event, Reasoning, ToolCall
 
 _SIGNATURE = "unsigned"  # clients need one, and send it back. It is never checked.
@@ -42,7 +42,7 @@ class MessagesReply(BlockReply):
 
     def _start_block(self, first: Event) -> Iterator[Json]:
         block = _block(first)
-        block |= {key: type(block[key])() for key in block.keys() - {"type", "id", "name"}}
+        block = emptied(block, block.keys() - {"type", "id", "name"})
         yield self._block_event("start", content_block=block)
 
     def _extend_block(self, piece: Event) -> Json:

@@ -17,6 +17,7 @@ from octavo.protocols.http.formats import Json, JsonArray
 from octavo.protocols.openai.chat_schemas import ChatBody
 from octavo.protocols.openai.logprob_columns import LogprobColumns, label
 from octavo.protocols.openai.schemas import CompletionBody, GenerationBody
+from octavo.protocols.openai.versions import version_fields
 from octavo.text.parsers.events import Content, Reasoning, ToolCall
 from octavo.text.tokenizer import Tokenizer
 
@@ -95,7 +96,7 @@ class Choice(ABC):
         }
         if self._body.return_token_ids or self._prompt.tokenizer is None:
             choice["token_ids"] = delta.token_ids
-        choice |= self._versions.reply_fields(delta)
+        choice |= version_fields(self._versions, delta)
         if self._is_first:
             choice |= self._prompt.reply_fields
         self._is_first = False

@@ -15,6 +15,7 @@ from octavo.engine.versions import StreamVersions, VersionHistory
 from octavo.protocols.http.formats import JSON, MSGPACK, Format, Json, Tensor
 from octavo.protocols.openai.extra_fields import check_extra_fields
 from octavo.protocols.openai.schemas import GenerateBody
+from octavo.protocols.openai.versions import version_fields
 
 MAX_JSON_LOGITS = 2**23  # each takes some 20 bytes as text
 
@@ -85,7 +86,7 @@ class GenerateReply:
             output |= score_columns(delta.scores or TokenScores.zeros(0, params.logprobs))
         if params.return_logits:
             output["logits"] = None if delta.logits is None else Tensor(delta.logits)
-        output |= self._histories[delta.index].reply_fields(delta)
+        output |= version_fields(self._histories[delta.index], delta)
         return output | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
     def _about_prompt(self, delta: Delta) -> Json:

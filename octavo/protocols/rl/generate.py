@@ -18,6 +18,7 @@ from octavo.protocols.http.origin import CallBody
 from octavo.protocols.openai.extra_fields import check_extra_fields
 from octavo.protocols.openai.replies import usage_json
 from octavo.protocols.openai.schemas import REQUEST_ID, PromptBody
+from octavo.protocols.openai.versions import version_fields
 
 _ONLY_AT_TOP_LEVEL = ("model", "request_id", "cache_salt", "priority", "stream", "stream_options")
 
@@ -110,7 +111,7 @@ class TokensReply:
             context = self.requests[0].prompt_token_ids[-1:]
             positions = StreamedLogprobs(context, None).push(delta)
             choice["logprobs"] = {"content": JsonArray(map(_position, positions))}
-        choice |= self._histories[delta.index].reply_fields(delta)
+        choice |= version_fields(self._histories[delta.index], delta)
         return choice | {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
 
 

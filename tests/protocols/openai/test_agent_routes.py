@@ -234,7 +234,7 @@ def test_endings(agent, claude):
 
 
 def test_a_late_error_and_a_long_call_are_events(agent, claude, plain, monkeypatch):
-    monkeypatch.setattr("octavo.protocols.openai.translated._KEEP_ALIVE_S", 0)
+    monkeypatch.setattr("octavo.protocols.openai.block_reply._KEEP_ALIVE_S", 0)
     lost = (CALL, EngineError("lost"))
     ask = {"model": "m", "messages": [ASK], "tools": [ANTHROPIC_TOOL], "max_tokens": 99}
     with saying(agent, lost, lost, lost):

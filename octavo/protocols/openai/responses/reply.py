@@ -9,8 +9,8 @@ from octavo.engine.adapters import Adapter
 from octavo.engine.request import Delta
 from octavo.protocols.http.errors import describe_error
 from octavo.protocols.http.formats import Json
+from octavo.protocols.openai.block_reply import BlockReply, emptied
 from octavo.protocols.openai.responses.body import ResponsesBody
-from octavo.protocols.openai.translated import BlockReply
 from octavo.text.parsers.events import Content, Event, Reasoning, ToolCall
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
@@ -61,9 +61,8 @@ class ResponsesReply(BlockReply):
         return self._event("in_progress", response=self._response("in_progress"))
 
     def _start_block(self, first: Event) -> Iterator[Json]:
-        # Clients append the deltas to this item, so it starts empty.
         item = self._item(first, "in_progress")
-        item |= {key: type(item[key])() for key in item.keys() & {"arguments", "content", "input"}}
+        item = emptied(item, item.keys() & {"arguments", "content", "input"})
         yield self._event("output_item.added", output_index=len(self._blocks), item=item)
         if not isinstance(first, ToolCall):
             yield self._item_event("content_part.added", first, part=_part(type(first)("")))

@@ -13,6 +13,7 @@ from octavo.cluster.config.options import (
     Section,
     Version,
     check_keys,
+    check_nodes_per_replica,
     engine_config,
     refuse_misplaced,
 )
@@ -59,6 +60,7 @@ class StageConfig(Section):
     chat: bool = False
     replicas: int | None = Field(default=None, ge=1)
     cpus_per_replica: int | None = Field(default=None, ge=1)
+    nodes_per_replica: int | None = Field(default=None, ge=1)
     sampling: dict[str, Any] = Field(default_factory=dict)
     pooling: dict[str, Any] = Field(default_factory=dict)
     engine: dict[str, Any] = Field(default_factory=dict)
@@ -90,7 +92,8 @@ class StageConfig(Section):
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
-        self.engine_config()  # validates it
+        engine = self.engine_config()  # this also validates it
+        check_nodes_per_replica(self.nodes_per_replica, engine)
         check_keys(self.sampling, SETTINGS)
         # Converted values replace the given ones, so that "0.5" and 0.5 are the same job.
         params = sampling_params(self.sampling)

@@ -8,7 +8,7 @@ from ray.data import ActorPoolStrategy
 
 from octavo.batch.config import StageConfig
 from octavo.engine.errors import ConfigError
-from octavo.replicas.serve.placement import count_gpus
+from octavo.replicas.serve.placement import Placement, Resources, live_nodes
 
 # A chunk stays until its slowest row ends, so an engine needs many more rows than it can run.
 _ROWS_IN_FLIGHT_PER_SEQUENCE = 8
@@ -22,31 +22,30 @@ _MAX_CHUNKS = 8192  # Ray keeps a few kilobytes about each in the driver
 
 class Engines(NamedTuple):
     replicas: int
-    # Of each replica.
-    cpus: int
-    gpus: int
+    placement: Placement  # of each
     max_num_seqs: int
 
     @classmethod
     def on_cluster(cls, config: StageConfig) -> "Engines":
-        """By default, one per GPU or group of GPUs; without GPUs, one per node."""
+        """By default, one per GPU or group of GPUs; without GPUs, one per node or group of them."""
         engine = config.engine_config()
-        gpus = count_gpus(engine)
-        num_ranks = engine.tensor_parallel_size
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if gpus:
-            replicas = config.replicas or _count_gpu_groups(nodes, gpus)
-            cpus = num_ranks
-        else:
-            node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [num_ranks]
-            replicas = config.replicas or len(node_cores)
-            replicas_per_node = math.ceil(replicas / len(node_cores))
-            cpus = max(min(node_cores) // replicas_per_node, num_ranks)
-        return cls(replicas, config.cpus_per_replica or cpus, gpus, engine.max_num_seqs)
+        placement = Placement.of(engine, config.cpus_per_replica, config.nodes_per_replica)
+        nodes = live_nodes()
+        if placement.gpus:
+            replicas = config.replicas or _count_gpu_groups(nodes, placement)
+            return cls(replicas, placement, engine.max_num_seqs)
+
+        node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [1]
+        replicas = config.replicas or max(len(node_cores) // placement.num_nodes, 1)
+        if config.cpus_per_replica is None:
+            engines_per_node = math.ceil(replicas * placement.num_nodes / len(node_cores))
+            cpus = max(min(node_cores) // engines_per_node, placement.cpus)
+            placement = placement._replace(cpus=cpus)
+        return cls(replicas, placement, engine.max_num_seqs)
 
     def check_present(self) -> None:
         """Refuse to wait for GPUs on a cluster that will not grow."""
-        needed = self.replicas * self.gpus
+        needed = self.replicas * self.placement.num_nodes * self.placement.gpus
         present = int(ray.cluster_resources().get("GPU", 0))
         if needed > present:
             raise ConfigError(
@@ -69,20 +68,21 @@ class Engines(NamedTuple):
         )
         return {
             "compute": pool,
-            "num_cpus": self.cpus,
-            "num_gpus": self.gpus,
+            "num_cpus": self.placement.cpus,
+            "num_gpus": self.placement.gpus,
             "batch_size": chunk_rows,
             "batch_format": "pyarrow",
         }
 
 
-def _count_gpu_groups(nodes: list[dict[str, float]], group_size: int) -> int:
-    """An engine's GPUs must be on one node."""
-    count = sum(int(node.get("GPU", 0)) // group_size for node in nodes)
+def _count_gpu_groups(nodes: list[Resources], placement: Placement) -> int:
+    count = placement.count_fitting(nodes)
     if not count:
+        num_nodes = placement.num_nodes
+        subject = "no node has" if num_nodes == 1 else f"no {num_nodes} nodes each have"
         raise ConfigError(
-            f"no node has the {group_size} GPU(s) that an engine needs. On a cluster that"
-            " will grow, give --replicas."
+            f"{subject} the {placement.gpus} GPU(s) and {placement.cpus} core(s) that an engine"
+            " needs. On a cluster that will grow, give --replicas."
         )
     return count
 

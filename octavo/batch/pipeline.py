@@ -1,7 +1,6 @@
 """One pass of a job's unsaved rows through Ray Data."""
 
 import json
-import uuid
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,10 +15,12 @@ from ray.data.block import BlockMetadata
 
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
+from octavo.batch.reservations import actor_options
 from octavo.batch.row_store import Chunk, RowStore, read_chunk
 from octavo.batch.stage import ChunkStage
 from octavo.engine.errors import EngineError
 from octavo.replicas.serve import ray_internals
+from octavo.replicas.serve.placement import Placement, this_node
 
 
 class Finished(NamedTuple):
@@ -34,21 +35,23 @@ def run_pass(row_store: RowStore, num_rows: int, config: StageConfig) -> Iterato
     chunk_rows = engines.chunk_rows(num_rows)
     chunks = row_store.queue_unsaved(chunk_rows)
     _configure(DataContext.get_current())
-    # Only this node sees the row store, so the cluster needs no shared filesystem.
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     row_requests = ray.data.read_datasource(
         _Queue(chunks),
         override_num_blocks=len(chunks),
         compute=ray.data.TaskPoolStrategy(size=1 + engines.replicas // 32),
         num_cpus=0,
-        label_selector=here,
+        # Only this node sees the row store, so the cluster needs no shared filesystem.
+        label_selector=this_node(),
     )
+    ray_internals.ask_only_per_actor(row_requests)
     # A restarting actor would keep its chunks until its node came back, which may be never.
     options = engines.options(chunk_rows) | {"max_restarts": 0}
-    actors = _Actors()
-    options |= ray_internals.options_per_actor(actors.name_next)
+    actors = _Actors(engines.placement)
+    options |= ray_internals.options_per_actor(actors.next_options)
     with warnings.catch_warnings(action="ignore"):  # those options have no other spelling yet
-        reports = row_requests.map_batches(ChunkStage, fn_constructor_args=[config], **options)
+        reports = row_requests.map_batches(
+            ChunkStage, fn_constructor_args=[config, engines.placement], **options
+        )
     # Ray Data gives up if a node is lost while its actor starts. The job then makes another pass.
     with suppress(ray.exceptions.RayActorError):
         for block in ray_internals.block_refs(reports):
@@ -67,12 +70,14 @@ class _Actors:
     those alive until Python collects it, and a driver that waits for a GPU may never do that.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         self._names: list[str] = []
 
-    def name_next(self) -> dict[str, str]:
-        self._names.append(f"octavo-batch-{uuid.uuid4().hex}")
-        return {"name": self._names[-1]}
+    def next_options(self) -> dict[str, Any]:
+        options = actor_options(self._placement)
+        self._names.append(options["name"])
+        return options
 
     def kill(self) -> None:
         for name in self._names:

@@ -6,30 +6,36 @@ import logging
 import os
 import time
 import uuid
+import warnings
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import ray
 from ray.data import Dataset
 
 from octavo.batch.columns import CHAT_COLUMNS, TASK_COLUMNS, canonical
 from octavo.batch.config import StageConfig
 from octavo.batch.engines import Engines
+from octavo.batch.reservations import actor_options
 from octavo.batch.results import RESULT_TYPES, Json, error_result, passed_name
 from octavo.batch.row_requests import given_id, native_request, options_of, prompt_of, row_key
 from octavo.batch.settings import SETTINGS
 from octavo.batch.worker import BrokenEngineError, Worker
 from octavo.cluster.config.options import ENGINE_KEYS
 from octavo.engine.errors import ConfigError, EngineError, InvalidRequestError
+from octavo.engine.ranks.hosts import Hosts
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.vllm_options import without_vllm_options
 from octavo.records.record import column_key
-from octavo.replicas.serve.placement import sharing_host_memory
+from octavo.replicas.serve import ray_internals
+from octavo.replicas.serve.launchers import OtherNodes
+from octavo.replicas.serve.placement import Placement, sharing_host_memory
 
 logger = logging.getLogger("octavo")
 
 _DATASET_CHUNK_ROWS = 128
+_SILENCE_TIMEOUT_S = 10  # after which another node of an engine counts as lost
 
 
 def map_dataset(
@@ -41,7 +47,7 @@ def map_dataset(
     """Add a batch job's result columns to each row. Like any Dataset, the result is lazy.
 
     `options` are `task`, `column`, `data_columns`, `chat`, `pooling`, `replicas`,
-    `cpus_per_replica` and those of `LLM`.
+    `cpus_per_replica`, `nodes_per_replica` and those of `LLM`.
     """
     options = without_vllm_options(options)
     engine = {name: options.pop(name) for name in options.keys() & ENGINE_KEYS}
@@ -52,11 +58,15 @@ def map_dataset(
     _warn_of_settings(dataset, config)
     # Ray gives an engine whole blocks, and returns a block only when all of it is done.
     chunks = dataset.repartition(target_num_rows_per_block=_DATASET_CHUNK_ROWS)
-    return chunks.map_batches(
-        RowStage,
-        fn_constructor_args=[config],
-        **Engines.on_cluster(config).options(_DATASET_CHUNK_ROWS),
-    )
+    engines = Engines.on_cluster(config)
+    options = engines.options(_DATASET_CHUNK_ROWS)
+    if engines.placement.num_nodes > 1:
+        ray_internals.ask_only_per_actor(chunks)
+        options |= ray_internals.options_per_actor(partial(actor_options, engines.placement))
+    with warnings.catch_warnings(action="ignore"):  # those options have no other spelling yet
+        return chunks.map_batches(
+            RowStage, fn_constructor_args=[config, engines.placement], **options
+        )
 
 
 def _warn_of_settings(dataset: Dataset, config: StageConfig) -> None:
@@ -80,10 +90,10 @@ def _non_default_settings(params: SamplingParams) -> dict[str, Any]:
 class RowStage:
     """For a user's Dataset: takes and returns whole rows."""
 
-    def __init__(self, config: StageConfig) -> None:
+    def __init__(self, config: StageConfig, placement: Placement) -> None:
         self._config = config
         self._seed = config.engine_config().seed
-        self._worker = _start_worker(config)
+        self._worker = _start_worker(config, placement)
 
     async def __call__(self, rows: pa.Table) -> Any:
         results = await asyncio.gather(*map(self._result, rows.to_pylist()))
@@ -115,10 +125,10 @@ class ChunkStage:
     Ray is told to drop chunks that raise, so an error that must end the job is returned as data.
     """
 
-    def __init__(self, config: StageConfig) -> None:
+    def __init__(self, config: StageConfig, placement: Placement) -> None:
         self._worker: Worker | None = None
         try:
-            self._worker = _start_worker(config)
+            self._worker = _start_worker(config, placement)
         except (ConfigError, EngineError) as error:
             self._failure = str(error)
         self._ready_at = time.monotonic()
@@ -143,7 +153,25 @@ class ChunkStage:
         yield pa.Table.from_pylist([report])
 
 
-def _start_worker(config: StageConfig) -> Worker:
-    cpus = ray.get_runtime_context().get_assigned_resources()["CPU"]
-    engine = sharing_host_memory(config.engine_config(), cpus)
-    return Worker(config, engine)
+def _start_worker(config: StageConfig, placement: Placement) -> Worker:
+    engine = sharing_host_memory(config.engine_config(), placement.cpus)
+    if placement.num_nodes == 1:
+        return Worker(config, engine)
+    others = OtherNodes(config.engine_config(), placement, _SILENCE_TIMEOUT_S)
+
+    def launch() -> Hosts:
+        _exit_unless_reachable(others)
+        return others.launch()
+
+    try:
+        return Worker(config, engine, launch)
+    except EngineError:
+        _exit_unless_reachable(others)
+        raise
+
+
+def _exit_unless_reachable(others: OtherNodes) -> None:
+    """An engine that lacks a node is as lost as if it were this one, and Ray Data must know."""
+    if not others.are_reachable():
+        logger.warning("Another node of this engine is lost, so its actor ends.")
+        os._exit(1)

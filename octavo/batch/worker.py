@@ -16,9 +16,10 @@ from octavo.calls.progress import Progress
 from octavo.calls.prompts import RequestBuilder
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError, InvalidRequestError
+from octavo.engine.ranks.hosts import Hosts
 from octavo.engine.request import Request
 from octavo.replicas.process.client import EngineClient
-from octavo.text.tokenizer import load_tokenizer, torch_hidden
+from octavo.text.tokenizer import Tokenizer, load_tokenizer, torch_hidden
 
 logger = logging.getLogger("octavo")
 
@@ -34,11 +35,18 @@ class BrokenEngineError(Exception):
 
 
 class Worker:
-    def __init__(self, config: StageConfig, engine: EngineConfig) -> None:
+    def __init__(
+        self,
+        config: StageConfig,
+        engine: EngineConfig,
+        launch: Callable[[], Hosts | None] = lambda: None,
+    ) -> None:
+        """`launch` readies the engine's other machines, if it has any, before each start."""
         self._config = config
         self._engine_config = engine
+        self._launch = launch
         with torch_hidden():
-            self._client = EngineClient(engine, load_tokenizer(engine))
+            self._client = self._start_engine(load_tokenizer(engine))
         self._builder = RequestBuilder(self._client.tokenizer, self._client.limits, seed=None)
         self._restarting = asyncio.Lock()
         self._one_suspect_at_a_time = asyncio.Lock()
@@ -61,6 +69,9 @@ class Worker:
             if not isinstance(error, InvalidRequestError | EngineError):
                 logger.exception("Unexpected error in a row.")
             return error_result(error, "openai" if "body" in row else self._config.task)
+
+    def _start_engine(self, tokenizer: Tokenizer | None) -> EngineClient:
+        return EngineClient(self._engine_config, tokenizer, self._launch())
 
     def _open_sender(self, request: Request) -> AbstractContextManager[Sender]:
         return nullcontext(_Retries(self._generate, self._one_suspect_at_a_time))
@@ -87,9 +98,7 @@ class Worker:
             logger.warning("Starting the engine again: %s", failure)
             self._client.close()
             try:
-                self._client = await asyncio.to_thread(
-                    EngineClient, self._engine_config, self._client.tokenizer
-                )
+                self._client = await asyncio.to_thread(self._start_engine, self._client.tokenizer)
             except (ConfigError, EngineError) as error:
                 self._client.failure = str(error)
 

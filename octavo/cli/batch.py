@@ -65,6 +65,9 @@ def batch(
     replicas: Annotated[
         int | None, Option(min=1, help="Engines. Default: one per GPU or group, or per CPU node.")
     ] = None,
+    nodes_per_replica: Annotated[
+        int | None, Option(min=1, help="That an engine's ranks span. Default: the fewest that fit.")
+    ] = None,
     address: Annotated[
         str | None, Option(help="Submit to this Ray cluster, such as http://head:8265.")
     ] = None,
@@ -176,8 +179,9 @@ def _ray(plan: "BatchConfig") -> Iterator[None]:
         yield
         return
     from octavo.cluster.local.embedded_ray import embedded_ray
-    from octavo.cluster.local.machine import count_cores
+    from octavo.cluster.local.machine import check_one_node, count_cores
 
+    check_one_node(plan.nodes_per_replica)
     ranks = plan.engine_config().tensor_parallel_size
     needed = (plan.replicas or 1) * (plan.cpus_per_replica or ranks)
     with embedded_ray(num_cpus=max(count_cores(), needed)):

@@ -29,6 +29,9 @@ def serve(
     context: typer.Context,
     model: Annotated[str, Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     replicas: Annotated[int, Option(min=1, help="Each has its GPUs, or a share of the cores.")] = 1,
+    nodes_per_replica: Annotated[
+        int | None, Option(min=1, help="That a replica's ranks span. Default: the fewest that fit.")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The HTTP port.")] = 8000,
     api_key: Annotated[

@@ -18,7 +18,7 @@ from octavo.engine.loading.source import fingerprint
 from octavo.replicas.process.heartbeat import HEARTBEAT_PERIOD_S
 from octavo.replicas.serve.autoscaling import ScalingPolicy
 from octavo.replicas.serve.deployment import Replica
-from octavo.replicas.serve.placement import count_gpus
+from octavo.replicas.serve.placement import STRATEGY, Placement
 from octavo.replicas.serve.ray_internals import ON_HEAD_NODE, STREAMING
 
 _ENVIRONMENT = {"runtime_env": {"env_vars": STREAMING}}
@@ -71,18 +71,16 @@ def _coordinator(model: ModelConfig) -> serve.Application:
 
 def _replicas(model: ModelConfig, coordinator: serve.Application | None) -> serve.Application:
     engine = model.engine_config()
-    bundle = _bundle(engine, model.cpus_per_replica)
+    placement = Placement.of(engine, model.cpus_per_replica, model.nodes_per_replica)
+    model.check_may_span(placement.num_nodes)
     arguments = [engine] if coordinator is None else [engine, coordinator]
     return serve.deployment(
         Replica if coordinator is None else FollowingReplica,
         name=deployment_name(model),
-        # One bundle, so all ranks are on one machine, and the replica's actor holds their GPUs.
-        placement_group_bundles=[bundle],
-        ray_actor_options={
-            "num_cpus": bundle["CPU"],
-            "num_gpus": bundle.get("GPU", 0),
-            **_ENVIRONMENT,
-        },
+        placement_group_bundles=placement.bundles,
+        placement_group_strategy=STRATEGY if placement.num_nodes > 1 else "PACK",
+        # The replica's actor holds the first bundle for the ranks on its node.
+        ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus, **_ENVIRONMENT},
         request_router_config={
             "request_router_class": PrefixRouter,
             "request_routing_stats_period_s": 2 * HEARTBEAT_PERIOD_S,
@@ -96,9 +94,10 @@ def _replicas(model: ModelConfig, coordinator: serve.Application | None) -> serv
     ).bind(
         *arguments,
         fingerprint=fingerprint(engine.model),
-        cpus=bundle["CPU"],
+        cpus=placement.cpus,
         lora_modules=model.lora_modules,
         silence_timeout_s=model.silence_timeout_s,
+        placement=placement,
     )
 
 
@@ -127,12 +126,3 @@ def _scale(model: ModelConfig, engine: EngineConfig) -> dict[str, Any]:
             "look_back_period_s": 5,
         }
     }
-
-
-def _bundle(engine: EngineConfig, cpus: int | None) -> dict[str, float]:
-    """Each rank gets a GPU if there are any, and cores."""
-    bundle: dict[str, float] = {"CPU": cpus or engine.tensor_parallel_size}
-    gpus = count_gpus(engine)
-    if gpus:
-        bundle["GPU"] = gpus
-    return bundle

@@ -25,7 +25,8 @@ from octavo.engine.draft_model import DraftModel
 from octavo.engine.errors import ConfigError, EngineError
 from octavo.engine.models.description import ModelDescription, describe
 from octavo.engine.ranks.commands import execute_on_rank
-from octavo.engine.ranks.workers import WorkerRanks
+from octavo.engine.ranks.driver import WorkerRanks
+from octavo.engine.ranks.hosts import Hosts
 from octavo.engine.request import Delta
 from octavo.engine.runtime.residency import Residency
 from octavo.engine.runtime.startup import limits_of, start_runner
@@ -41,7 +42,13 @@ class Engine:
     Anything else that changes a running engine is a command, for `execute`.
     """
 
-    def __init__(self, config: EngineConfig, description: ModelDescription | None = None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        description: ModelDescription | None = None,
+        hosts: Hosts | None = None,
+    ) -> None:
+        """Without `hosts`, all ranks run on this machine."""
         description = description or describe(config)
         self._config = config
         self._description = description
@@ -51,7 +58,7 @@ class Engine:
         if config.tensor_parallel_size == 1:
             self.runner, self.limits = start_runner(config, description, Group())
         else:
-            self._start_group(description)
+            self._start_group(description, hosts)
         self._residency = Residency(self.runner, config, self.limits.num_kv_blocks)
         self.status = Status()
         # A CPU has finished a step when the launch returns, so overlap would only delay its result.
@@ -124,6 +131,9 @@ class Engine:
     def _prepare(self, command: Command) -> None:
         """What the ranks may destroy is given up first, in case they are interrupted."""
         match command:
+            case CheckWeights() | UpdateWeights() if self.runner.group.num_hosts > 1:
+                # They lie in this machine's files or memory.
+                raise ConfigError("weight updates are not supported for ranks on several machines")
             case UpdateWeights(weights):
                 self._on_all_ranks(CheckWeights(weights))  # every rank, before any writes
                 self.scheduler.drop_device_state()
@@ -160,7 +170,7 @@ class Engine:
             ranks = [execute_on_rank(self._residency, command)]
         else:
             with self._all_ranks() as workers:
-                workers.send_command(command)
+                workers.announce(command)
                 ranks = [execute_on_rank(self._residency, command)]
                 ranks += workers.answers(self._config.stall_timeout_s)
         for rank in ranks:
@@ -211,9 +221,9 @@ class Engine:
             delta.weight_serial = version.serial
         self._retired += deltas
 
-    def _start_group(self, description: ModelDescription) -> None:
+    def _start_group(self, description: ModelDescription, hosts: Hosts | None) -> None:
         config = self._config
-        self._workers = WorkerRanks(config, description)
+        self._workers = WorkerRanks(config, description, hosts)
         self._end_workers = weakref.finalize(self, self._workers.close)
         with self._all_ranks() as workers:
             self.runner, self.limits = start_runner(config, description, workers.start())

@@ -3,16 +3,20 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
+LOOPBACK = "127.0.0.1"
+
 _START_TIMEOUT = timedelta(minutes=30)  # ranks load their weights at different speeds
+_ABORT_POLL = timedelta(seconds=0.25)
 # Or torch's own watchdogs would answer a lost rank by ending the caller's process.
 _LEAVE_FAULTS_TO_US = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 _ENVIRONMENT_LOCK = threading.Lock()
@@ -22,11 +26,22 @@ class Group:
     """Every rank must make the same calls in the same order. `Group()` is one rank on its own."""
 
     def __init__(
-        self, rank: int = 0, size: int = 1, backend: Any = None, ordered: bool = False
+        self,
+        rank: int = 0,
+        size: int = 1,
+        backend: Any = None,
+        ordered: bool = False,
+        num_hosts: int = 1,
     ) -> None:
-        """If `ordered`, every element of a sum is added up in the order of the ranks."""
+        """If `ordered`, every element of a sum is added up in the order of the ranks.
+
+        Each of `num_hosts` machines has equally many ranks, and they are consecutive.
+        """
         self.rank = rank
         self.size = size
+        self.num_hosts = num_hosts
+        self.local_size = size // num_hosts
+        self.local_rank = rank % self.local_size
         self.aborted = False
         self.num_collectives = 0
         self.on_abort: Callable[[], None] | None = None  # it must free the graphs
@@ -37,13 +52,23 @@ class Group:
 
     @classmethod
     def connect(
-        cls, rendezvous_file: str, rank: int, size: int, device: torch.device, ordered: bool
+        cls,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        *,
+        ordered: bool,
+        num_hosts: int,
+        address: str,
     ) -> Self:
-        """Leaves torch's default process group alone, since the caller's program may use it."""
-        store = dist.FileStore(rendezvous_file, size)
+        """This rank listens on `address`.
+
+        It leaves torch's default process group alone, since the caller's program may use it.
+        """
         if device.type != "cuda":
-            return cls(rank, size, _connect_gloo(store, rank, size), ordered)
-        group = cls(rank, size, _connect_nccl(store, rank, size), ordered)
+            return cls(rank, size, _connect_gloo(store, rank, size, address), ordered, num_hosts)
+        group = cls(rank, size, _connect_nccl(store, rank, size, address), ordered, num_hosts)
         # NCCL connects in its first collective, and no abort can end that one.
         with torch.cuda.device(device):
             group.broadcast(torch.zeros(1, device=device))
@@ -113,24 +138,42 @@ class Group:
         options.asyncOp = False  # NCCL then runs on the current stream, and the host goes on
         work = collective(*tensors, options)
         if work is not None:
+            if self.num_hosts > 1 and tensors[-1][0].is_cpu:
+                self._wait_unless_aborted(work)
             work.wait()
         self.num_collectives += 1
 
+    def _wait_unless_aborted(self, work: Any) -> None:
+        """gloo gives up only when a socket closes, and a lost machine closes none."""
+        while not work.is_completed():
+            self.check()
+            with suppress(RuntimeError):  # a timeout; any other error is raised again later
+                work.wait(_ABORT_POLL)
 
-def _connect_nccl(store: dist.Store, rank: int, size: int) -> Any:
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # all ranks are on one machine
+
+def _connect_nccl(store: dist.Store, rank: int, size: int, address: str) -> Any:
+    interface = _interface_with(address)
+    if interface is not None:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # exactly that name
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = _START_TIMEOUT
     with _ENVIRONMENT_LOCK, _environment(_LEAVE_FAULTS_TO_US):  # for this group alone
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-def _connect_gloo(store: dist.Store, rank: int, size: int) -> Any:
+def _connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout = _START_TIMEOUT
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._devices = [gloo.create_device(hostname=address)]
     return gloo(store, rank, size, options)
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    return None
 
 
 @contextmanager

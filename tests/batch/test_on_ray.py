@@ -48,6 +48,21 @@ async def test_a_pass_that_lost_chunks_frees_its_gpus_for_the_next(second_node, 
         gc.enable()
 
 
+async def test_the_stage_on_a_users_dataset(second_node, llm, tiny):
+    """Its engine spans both nodes, since neither has two GPUs."""
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=1)
+    dataset = ray.data.from_items([*ROWS, {"id": 200, "prompt": ""}], override_num_blocks=1)
+    rows = map_dataset(dataset, tiny("llama"), params, tensor_parallel_size=2).take_all()
+
+    *good, bad = sorted(rows, key=lambda row: row["id"])
+    assert bad["error"]["message"] == "prompt is empty"
+    expected = llm.generate([row["prompt"] for row in ROWS], params)
+    for row, output in zip(good, expected, strict=True):
+        logprobs = output.outputs[0].logprobs.arrays.logprobs[:, 0].tolist()
+        assert row["outputs"][0]["logprobs"] == pytest.approx(logprobs, abs=1e-4)
+    await eventually(ray.available_resources, lambda free: free.get("GPU") == 2, 0.2)
+
+
 async def test_a_submitted_job_outlives_a_node_and_equals_llm(
     shared_ray, second_node, llm, tiny, tmp_path
 ):
@@ -68,19 +83,6 @@ async def test_a_submitted_job_outlives_a_node_and_equals_llm(
         (row["id"], row["outputs"][0]["token_ids"], row["outputs"][0]["text"])
         for row in read_rows(tmp_path / "out.jsonl")[:-1]
     ] == [(i, out.outputs[0].token_ids, out.outputs[0].text) for i, out in enumerate(expected)]
-
-
-def test_the_stage_on_a_users_dataset(shared_ray, llm, tiny):
-    params = SamplingParams(temperature=0, max_tokens=4, logprobs=1)
-    dataset = ray.data.from_items([*ROWS, {"id": 200, "prompt": ""}], override_num_blocks=1)
-    rows = map_dataset(dataset, tiny("llama"), params, replicas=1).take_all()
-
-    *good, bad = sorted(rows, key=lambda row: row["id"])
-    assert bad["error"]["message"] == "prompt is empty"
-    expected = llm.generate([row["prompt"] for row in ROWS], params)
-    assert [row["outputs"][0]["logprobs"] for row in good] == [
-        output.outputs[0].logprobs.arrays.logprobs[:, 0].tolist() for output in expected
-    ]
 
 
 def test_the_example_in_the_docs(shared_ray, capsys):

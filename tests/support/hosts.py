@@ -38,7 +38,7 @@ class Host:
 
 @contextmanager
 def hosts(count):
-    """Starts the head here, and yields the workers. Only for a process under `ISOLATED`."""
+    """Starts the head here, and yields the workers. Each has one CPU. Only under `ISOLATED`."""
     assert os.getpid() == 1
     _ip("link set lo up")
     _ip("link add name bridge0 type bridge")
@@ -49,7 +49,7 @@ def hosts(count):
         # Ray notes its address there, and `--address auto` must find no other cluster's.
         os.environ["RAY_TMPDIR"] = folder
         os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "630"  # as in configs/kuberay.yaml
-        head = _ray_start(HEAD, "--head --num-cpus=0 --include-dashboard=false")
+        head = _ray_start(HEAD, "--head --num-cpus=1 --include-dashboard=false")
         subprocess.run(head, check=True)
         yield [_start_worker(number, folder) for number in range(2, 2 + count)]
 

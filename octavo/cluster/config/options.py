@@ -85,6 +85,7 @@ class ModelConfig(Section):
     replicas: int | None = Field(default=None, ge=1)
     autoscaling: Autoscaling | None = None
     cpus_per_replica: int | None = Field(default=None, ge=1)
+    nodes_per_replica: int | None = Field(default=None, ge=1)
     routing: Strategy = "prefix"
     max_queued_requests: int = Field(default=4096, ge=0)
     max_failovers: int = Field(default=2, ge=0)
@@ -124,6 +125,14 @@ class ModelConfig(Section):
     def engine_config(self) -> EngineConfig:
         return engine_config(self.model, self.engine)
 
+    def check_may_span(self, num_nodes: int) -> None:
+        """An update's files are brought only to the node of a replica's first rank."""
+        if self.enable_rl and num_nodes > 1:
+            raise ConfigError(
+                f"enable_rl is not supported for a replica on {num_nodes} nodes. Its ranks must fit"
+                " on one; if that node is still to come, set nodes_per_replica to 1"
+            )
+
     def make_paths_absolute(self) -> None:
         """A cluster's processes have another working directory and home. The name is kept."""
         self.served_model_name = self.name
@@ -153,6 +162,8 @@ class ModelConfig(Section):
         engine = self.engine_config()  # this also validates it
         if (self.lora_modules or self.enable_lora_routes) and not engine.enable_lora:
             raise ValueError("lora_modules and enable_lora_routes need the engine's enable_lora")
+        check_nodes_per_replica(self.nodes_per_replica, engine)
+        self.check_may_span(self.nodes_per_replica or 1)
         return self
 
 
@@ -234,6 +245,14 @@ def engine_config(model: str, options: dict[str, Any]) -> EngineConfig:
         raise ConfigError(f"engine: {_explain(error)}") from None
     except ValueError as error:
         raise ConfigError(f"engine: {error}") from None
+
+
+def check_nodes_per_replica(num_nodes: int | None, engine: EngineConfig) -> None:
+    size = engine.tensor_parallel_size
+    if num_nodes is not None and size % num_nodes:
+        raise ValueError(
+            f"nodes_per_replica is {num_nodes}, which does not divide tensor_parallel_size ({size})"
+        )
 
 
 def with_absolute_paths(engine: dict[str, Any]) -> dict[str, Any]:

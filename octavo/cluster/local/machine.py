@@ -38,6 +38,14 @@ def count_cores() -> int:
     return min(known, default=1)
 
 
+def check_one_node(nodes_per_replica: int | None) -> None:
+    if nodes_per_replica not in (None, 1):
+        raise ConfigError(
+            f"nodes_per_replica is {nodes_per_replica}, but a private Ray has one node. Give the"
+            " --address of a cluster."
+        )
+
+
 def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]:
     """Settle each model's device and cores in `config`, and return Ray's resources."""
     ranks = {model.name: model.engine_config().tensor_parallel_size for model in config.models}
@@ -47,6 +55,7 @@ def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]
     gpu_replicas = 0
     gpus_needed = 0
     for model in config.models:
+        check_one_node(model.nodes_per_replica)
         if model.engine.get("device", "auto") == "auto":
             model.engine["device"] = "cuda" if num_gpus else "cpu"
         model.cpus_per_replica = model.cpus_per_replica or cores_per_rank * ranks[model.name]

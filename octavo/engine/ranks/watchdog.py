@@ -1,47 +1,41 @@
 """Notices a lost rank, without waiting for a collective to raise. On NCCL, none ever would."""
 
 import math
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from contextlib import contextmanager
+from multiprocessing.connection import wait
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from octavo.engine.commands import RankInfo
-from octavo.engine.errors import EngineError
+from octavo.engine.errors import ConfigError, EngineError
+from octavo.engine.ranks.messages import RankFailure, StoreEntry
+from octavo.engine.ranks.peers import Peer
 
-_HEARTBEAT_PERIOD_S = 0.25
+HEARTBEAT_PERIOD_S = 0.25
 _SILENCE_S = 20.0
 _SILENCE_WHILE_STARTING_S = 600.0  # loading a library or compiling can hold the interpreter lock
-
-
-def send_heartbeats(send: Callable[[None], None]) -> NoReturn:
-    """On a thread of a worker rank, so that a long step is no silence."""
-    while True:
-        send(None)
-        time.sleep(_HEARTBEAT_PERIOD_S)
 
 
 class Watchdog:
     """A thread of rank 0 that reads all that the worker ranks send.
 
-    They are lost when one fails, ends or falls silent, or when a step makes no progress. It then
-    calls `on_loss`, and ends.
+    They are lost when one fails, ends, falls silent or cannot be reached, or when a step makes no
+    progress. It then calls `on_loss`, and ends.
     """
 
     def __init__(
         self,
-        pipes: list[Connection],
-        processes: list[subprocess.Popen[bytes]],
+        peers: list[Peer],
         progress: Callable[[], int],
+        on_entry: Callable[[StoreEntry], None],
         on_loss: Callable[[], None],
     ) -> None:
-        self._pipes = pipes
-        self._processes = processes
+        self._peers = peers
         self._progress = progress
+        self._on_entry = on_entry
         self._on_loss = on_loss
         self._answers: SimpleQueue[RankInfo | Exception] = SimpleQueue()
         self.cause: Exception | None = None
@@ -98,21 +92,22 @@ class Watchdog:
             self._on_loss()
 
     def _listen(self) -> NoReturn:
-        last_heard = dict.fromkeys(range(1, len(self._pipes) + 1), 0.0)
+        last_heard = dict.fromkeys(self._peers, 0.0)
+        descriptors = [peer.link.fileno() for peer in self._peers]
         progress = self._progress()
         before = time.monotonic()
         while True:
-            readable = wait(self._pipes, _HEARTBEAT_PERIOD_S)
+            readable = wait(descriptors, HEARTBEAT_PERIOD_S)
             now = time.monotonic()
-            self._clock += min(now - before, 2 * _HEARTBEAT_PERIOD_S)
+            self._clock += min(now - before, 2 * HEARTBEAT_PERIOD_S)
             before = now
-            for rank, pipe in enumerate(self._pipes, 1):
-                if pipe in readable:
-                    self._read(rank, pipe)
-                    last_heard[rank] = self._clock
-            for rank, heard in last_heard.items():
+            for peer, descriptor in zip(self._peers, descriptors, strict=True):
+                if descriptor in readable:
+                    self._read(peer)
+                    last_heard[peer] = self._clock
+            for peer, heard in last_heard.items():
                 if self._clock - heard > self._silence_s:
-                    raise group_failure(f"rank {rank} has been silent for {self._silence_s:g} s")
+                    raise group_failure(f"{peer.name} has been silent for {self._silence_s:g} s")
             if progress != self._progress():
                 progress = self._progress()
                 self._last_progress = self._clock
@@ -120,18 +115,19 @@ class Watchdog:
                 reason = f"a step made no progress for {self._stall_s:g} s (stall_timeout_s)"
                 raise group_failure(reason)
 
-    def _read(self, rank: int, pipe: Connection) -> None:
+    def _read(self, peer: Peer) -> None:
         try:
-            message = pipe.recv()
-        except (EOFError, OSError):
-            process = self._processes[rank - 1]
-            with suppress(subprocess.TimeoutExpired):  # a driver can hold up a process that ends
-                process.wait(1)
-            raise EngineError(f"rank {rank} ended with status {process.returncode}") from None
-        if isinstance(message, Exception):
-            raise message
-        if message is not None:
-            self._answers.put(message)
+            message = peer.link.receive()
+        except OSError:
+            raise EngineError(peer.explain_lost_link()) from None
+        match message:
+            case RankInfo():
+                self._answers.put(message)
+            case StoreEntry():
+                self._on_entry(message)
+            case RankFailure(reason, bad_config):
+                kind = ConfigError if bad_config else EngineError
+                raise kind(f"{peer.name} failed: {reason}")
 
 
 def group_failure(reason: object) -> EngineError:

@@ -35,7 +35,7 @@ class HostCaches:
     def for_rank(cls, config: EngineConfig, group: Group) -> Self:
         num_bytes = math.ceil((config.kv_offloading_size or 0) * 2**30 / group.size)
         # A CPU's pages come when they are first written, so nothing else would refuse in time.
-        needed = num_bytes * group.size
+        needed = num_bytes * group.local_size
         if needed and needed > free_host_memory():
             raise ConfigError(
                 f"kv_offloading_size needs {needed / 2**30:.1f} GiB on this machine,"

@@ -41,7 +41,7 @@ def count_kv_blocks(
             remedy += ", set enable_lora=False"
             budget = _add_lora_slots(runner, config.max_loras, budget)
     else:
-        budget = int(free_host_memory() * config.cpu_memory_utilization / runner.group.size)
+        budget = int(free_host_memory() * config.cpu_memory_utilization / runner.group.local_size)
         remedy = "raise cpu_memory_utilization"
 
     rows = runner.rows
@@ -79,12 +79,14 @@ def weight_bytes(tensors: Mapping[str, StoredTensor], config: EngineConfig) -> i
 def check_weights_fit(needed: int, group: Group) -> None:
     """On a CPU, where running out would get the process killed without a word.
 
-    The ranks share one host, so they need room for all shards. None loads before all have looked.
+    Each machine needs room for the shards of all its ranks. None loads before all have looked.
     """
+    needed //= group.num_hosts
     free = least_of_ranks(free_host_memory(), group, torch.device("cpu"))
     if needed > free:
+        where = " on each machine" if group.num_hosts > 1 else ""
         raise ConfigError(
-            f"the weights need at least {needed / 1e9:.1f} GB of memory,"
+            f"the weights need at least {needed / 1e9:.1f} GB of memory{where},"
             f" but {free / 1e9:.1f} GB are free"
         )
 

@@ -19,6 +19,7 @@ from octavo.engine.commands import Command, Reply, Status
 from octavo.engine.config import EngineConfig
 from octavo.engine.errors import ConfigError, EngineError, EngineLostError
 from octavo.engine.models.description import describe
+from octavo.engine.ranks.hosts import Hosts
 from octavo.engine.request import Delta, Request
 from octavo.engine.scheduling.scheduler import Stats
 from octavo.replicas.process.channel import Channel
@@ -37,7 +38,9 @@ from octavo.text.tokenizer import Tokenizer
 
 
 class EngineClient:
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, config: EngineConfig, tokenizer: Tokenizer | None, hosts: Hosts | None = None
+    ) -> None:
         """Returns once the engine is ready."""
         self.tokenizer = tokenizer
         self._owner = Owner()
@@ -63,7 +66,8 @@ class EngineClient:
             )
         messages = iter(self._channel)
         try:
-            self._send(Start(config, describe(config, tokenizer), _json_for_grammars(tokenizer)))
+            description = describe(config, tokenizer)
+            self._send(Start(config, description, _json_for_grammars(tokenizer), hosts))
             self.heartbeat = self._await_ready(messages)
         except BaseException:
             self.close()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from octavo.engine.commands import Command, Reply
 from octavo.engine.config import EngineConfig
 from octavo.engine.models.description import ModelDescription
+from octavo.engine.ranks.hosts import Hosts
 from octavo.engine.request import Delta
 from octavo.engine.scheduling.scheduler import Stats
 
@@ -16,6 +17,7 @@ class Start:
     config: EngineConfig
     description: ModelDescription
     tokenizer_json: str | None  # for grammars, if the tokenizer allows them
+    hosts: Hosts | None = None  # if its ranks span machines
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ from octavo.engine.limits import Limits
 from octavo.engine.models.description import ModelDescription
 from octavo.engine.models.generation_config import GenerationConfig
 from octavo.engine.pooling import DenseModule, PoolerSpec, Readout
+from octavo.engine.ranks.hosts import Hosts, RemoteHost
 from octavo.engine.request import Delta, Request
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduling.scheduler import Stats
@@ -95,6 +96,8 @@ _TYPES: tuple[type, ...] = (
     DenseModule,
     PoolerSpec,
     Readout,
+    Hosts,
+    RemoteHost,
 )
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [f.name for f in fields(kind)] for kind in _TYPES if kind is not np.ndarray}

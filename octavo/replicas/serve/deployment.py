@@ -24,7 +24,8 @@ from octavo.replicas.process.client import EngineClient
 from octavo.replicas.process.request_stream import RequestStream
 from octavo.replicas.serve.adapter_store import AdapterStore, shared_storage
 from octavo.replicas.serve.feed import DELTAS_PER_MESSAGE, Feed
-from octavo.replicas.serve.placement import sharing_host_memory
+from octavo.replicas.serve.launchers import OtherNodes
+from octavo.replicas.serve.placement import Placement, sharing_host_memory
 from octavo.text.tokenizer import load_tokenizer, torch_hidden
 
 logger = logging.getLogger("ray.serve")
@@ -46,12 +47,17 @@ class Replica:
         cpus: float,
         lora_modules: dict[str, str],
         silence_timeout_s: float,
+        placement: Placement | None = None,
     ) -> None:
         if fingerprint and source.fingerprint(config.model) not in (fingerprint, None):
             raise ConfigError(
                 f"the checkpoint in {config.model} is not the one that was deployed. Restart"
                 " `octavo serve`, or deploy again with another engine.revision."
             )
+        hosts = None
+        if placement is not None and placement.num_nodes > 1:
+            self._other_nodes = OtherNodes(config, placement, silence_timeout_s)
+            hosts = self._other_nodes.launch()
         config = sharing_host_memory(config, cpus)
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
@@ -63,7 +69,7 @@ class Replica:
         self._last_sent: dict[str, float] = {}  # by gateway
         self._feeds: dict[str, Feed] = {}  # by gateway
         with torch_hidden():
-            self._client = EngineClient(config, load_tokenizer(config))
+            self._client = EngineClient(config, load_tokenizer(config), hosts)
         for name, path in lora_modules.items():  # only an engine knows whether they fit
             label = f"the adapter {name!r}"
             self._client.limits.check_adapter(label, load_adapter(path, label))

@@ -120,6 +120,14 @@ def options_per_actor(options: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return {"ray_remote_args_fn": options}
 
 
+def ask_only_per_actor(dataset: "Dataset") -> None:
+    """Or a detector of high memory use would also call the function of `options_per_actor`."""
+    from ray.data._internal.issue_detection.detectors import HighMemoryIssueDetector
+
+    config = dataset.context.issue_detectors_config
+    config.detectors = [each for each in config.detectors if each is not HighMemoryIssueDetector]
+
+
 def block_refs(dataset: "Dataset") -> Iterator["ObjectRef[Any]"]:
     """Runs a dataset. Unlike its iterators, this lets the caller go on after a lost block."""
     for bundle in dataset.iter_internal_ref_bundles():

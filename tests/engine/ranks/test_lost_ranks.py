@@ -3,8 +3,8 @@
 import gc
 import os
 import threading
-from multiprocessing import Pipe
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -12,7 +12,8 @@ import torch
 
 from octavo import LLM, AsyncLLM, EngineError, SamplingParams
 from octavo.engine.commands import Ping
-from octavo.engine.ranks import watchdog, workers
+from octavo.engine.ranks import driver, rendezvous, watchdog
+from octavo.engine.ranks.messages import RankFailure
 from octavo.kernels import collectives
 from tests.support.forking import forked_children
 from tests.support.like_nccl import like_nccl
@@ -46,7 +47,7 @@ def test_an_engine_frees_its_graphs_before_it_ends_its_group(start, how):
 
 @pytest.mark.slow
 def test_closing_does_not_wait_for_an_abort_that_never_ends(start, monkeypatch, caplog):
-    monkeypatch.setattr(workers, "_CLOSE_WAIT_S", 0.1)
+    monkeypatch.setattr(driver, "_CLOSE_WAIT_S", 0.1)
     llm, _, nccl = start()
     leaked = dict(llm._engine.runner.graphs._replays)
     llm.close()
@@ -110,7 +111,7 @@ def test_a_rank_that_dies_during_the_rendezvous(tiny, monkeypatch):
         ranks[0].kill()
         over.wait(DEADLINE_S)
 
-    monkeypatch.setattr(workers, "_connect", connect_alone)
+    monkeypatch.setattr(rendezvous, "_connect", connect_alone)
     with forked_children() as ranks, pytest.raises(EngineError, match="rank 1 ended with status"):
         LLM(tiny("gpt2"), device="cpu", tensor_parallel_size=2)
     over.set()
@@ -138,13 +139,13 @@ if "octavo.replicas.process.main" in sys.orig_argv:
 
 def test_a_pause_of_all_ranks_loses_none(monkeypatch):
     """As after Ctrl-Z: a minute passes between two looks, and the heartbeat comes a bit later."""
-    ours, theirs = Pipe()
+    peer = Mock()
     seconds = iter([0, 60, 60.25, 60.5])
-    looks = iter([[], [], [ours]])
-    theirs.send(EngineError("the rank's own words"))
+    looks = iter([[], [], [peer.link.fileno()]])
+    peer.link.receive.return_value = RankFailure("the rank's own words", bad_config=False)
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
     monkeypatch.setattr(watchdog, "wait", lambda *_: next(looks))
-    dog = watchdog.Watchdog([ours], [], progress=lambda: 0, on_loss=lambda: None)
+    dog = watchdog.Watchdog([peer], progress=lambda: 0, on_entry=Mock(), on_loss=Mock())
     dog.tighten(stall_timeout_s=2)
     dog.start()
     with pytest.raises(EngineError, match="own words"):
@@ -152,7 +153,7 @@ def test_a_pause_of_all_ranks_loses_none(monkeypatch):
 
 
 def test_the_stated_limits_add_up_to_less_than_30_seconds():
-    assert watchdog._SILENCE_S + workers._EXIT_WAIT_S + workers._CLOSE_WAIT_S < 30
+    assert watchdog._SILENCE_S + driver._EXIT_WAIT_S + driver._CLOSE_WAIT_S < 30
 
 
 def test_torch_is_told_not_to_end_the_process_and_other_groups_are_not(monkeypatch):
@@ -164,8 +165,10 @@ def test_torch_is_told_not_to_end_the_process_and_other_groups_are_not(monkeypat
 
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun sets it
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    group = collectives._connect_nccl(store=None, rank=0, size=2)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")  # so that it is restored
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME")
+    group = collectives._connect_nccl(store=None, rank=0, size=2, address="127.0.0.1")
+    assert group.environment["NCCL_SOCKET_IFNAME"] == "=lo"
     assert group.environment["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
     assert group.environment["TORCH_NCCL_ENABLE_MONITORING"] == "0"
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"

@@ -4,10 +4,12 @@ import asyncio
 import json
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
@@ -30,19 +32,26 @@ class Target:
     chat: bool = False  # a word for each token id, for servers that take no ids
 
 
+class Arrival(NamedTuple):
+    seconds: float
+    make_job: Callable[[], Job]  # all of a trace's prompts would not fit in memory
+
+
 @dataclass
-class Trace:
+class Timeline:
     """One request. Times are seconds since it was sent."""
 
     chunk_times: list[float] = field(default_factory=list)
     num_tokens: int = 0
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int | None = None  # unless the server does not say
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class LoadResult:
     seconds: float
-    traces: list[Trace]
+    timelines: list[Timeline]
 
     def latencies_ms(self) -> dict[str, list[float]]:
         """A chunk may hold several tokens, so the gaps between chunks and tokens are both given."""
@@ -50,11 +59,11 @@ class LoadResult:
         between_tokens = []
         between_chunks = []
         whole_request = []
-        for trace in self._successes():
-            times = [1000 * seconds for seconds in trace.chunk_times]
+        for timeline in self._successes():
+            times = [1000 * seconds for seconds in timeline.chunk_times]
             first_token.append(times[0])
-            if trace.num_tokens > 1:
-                between_tokens.append((times[-1] - times[0]) / (trace.num_tokens - 1))
+            if timeline.num_tokens > 1:
+                between_tokens.append((times[-1] - times[0]) / (timeline.num_tokens - 1))
             between_chunks += [later - earlier for earlier, later in pairwise(times)]
             whole_request.append(times[-1])
         return {
@@ -66,35 +75,47 @@ class LoadResult:
 
     def summary(self) -> dict[str, Any]:
         successes = self._successes()
-        num_tokens = sum(trace.num_tokens for trace in successes)
+        num_tokens = sum(timeline.num_tokens for timeline in successes)
         latencies = self.latencies_ms()
         return {
-            "requests": len(self.traces),
-            "errors": dict(Counter(trace.error for trace in self.traces if trace.error)),
+            "requests": len(self.timelines),
+            "errors": dict(
+                Counter(timeline.error for timeline in self.timelines if timeline.error)
+            ),
             "seconds": self.seconds,
             "requests_per_second": len(successes) / self.seconds,
             "output_tokens": num_tokens,
             "output_tokens_per_second": num_tokens / self.seconds,
+            "hit_rate": self._hit_rate(),
             "latency_ms": {name: _percentiles(ms) for name, ms in latencies.items() if ms},
         }
 
-    def _successes(self) -> list[Trace]:
-        return [trace for trace in self.traces if trace.error is None]
+    def _hit_rate(self) -> float | None:
+        reported = [each for each in self.timelines if each.num_cached_tokens is not None]
+        num_prompt_tokens = sum(each.num_prompt_tokens for each in reported)
+        if not num_prompt_tokens:
+            return None
+        return sum(each.num_cached_tokens or 0 for each in reported) / num_prompt_tokens
+
+    def _successes(self) -> list[Timeline]:
+        return [timeline for timeline in self.timelines if timeline.error is None]
 
 
-async def run_load(
-    target: Target, jobs: list[Job], rate: float | None = None, concurrency: int | None = None
+async def run_load(target: Target, jobs: list[Job], concurrency: int | None = None) -> LoadResult:
+    return await replay(target, poisson_arrivals(jobs, rate=None), concurrency)
+
+
+async def replay(
+    target: Target, arrivals: Sequence[Arrival], concurrency: int | None
 ) -> LoadResult:
-    """Requests arrive all at once, or as a Poisson process of `rate` a second."""
     base = target.url.rstrip("/").removesuffix("/v1") + "/v1"
     route = f"{base}/chat/completions" if target.chat else f"{base}/completions"
-    in_flight = asyncio.Semaphore(concurrency or len(jobs))
-    arrivals = _arrival_times(len(jobs), rate)
+    in_flight = asyncio.Semaphore(concurrency or len(arrivals))
 
-    async def send(job: Job, arrival: float) -> Trace:
-        await asyncio.sleep(arrival)
+    async def send(arrival: Arrival) -> Timeline:
+        await asyncio.sleep(arrival.seconds)
         async with in_flight:
-            return await _trace(session, route, _body(job, model, target.chat))
+            return await _time(session, route, _body(arrival.make_job(), model, target.chat))
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -104,20 +125,20 @@ async def run_load(
     ) as session:
         model = target.model or await _first_model(session, base)
         start = time.perf_counter()
-        traces = await asyncio.gather(*map(send, jobs, arrivals))
-        return LoadResult(time.perf_counter() - start, traces)
+        timelines = await asyncio.gather(*map(send, arrivals))
+        return LoadResult(time.perf_counter() - start, timelines)
 
 
 def _percentiles(values: list[float]) -> dict[str, float]:
     return {f"p{p}": float(np.percentile(values, p)) for p in PERCENTILES}
 
 
-def _arrival_times(num_requests: int, rate: float | None) -> list[float]:
-    if not rate:
-        return [0.0] * num_requests
+def poisson_arrivals(jobs: list[Job], rate: float | None) -> list[Arrival]:
+    """`rate` a second, or all at once."""
     rng = Random(0)
-    gaps = [rng.expovariate(rate) for _ in range(num_requests - 1)]
-    return list(accumulate(gaps, initial=0.0))
+    gaps = [rng.expovariate(rate) if rate else 0.0 for _ in jobs[1:]]
+    times = accumulate(gaps, initial=0.0)
+    return [Arrival(at, partial(Job, *job)) for at, job in zip(times, jobs, strict=True)]
 
 
 async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
@@ -148,35 +169,39 @@ def _body(job: Job, model: str, chat: bool) -> dict[str, Any]:
     return body
 
 
-async def _trace(session: aiohttp.ClientSession, route: str, body: dict[str, Any]) -> Trace:
+async def _time(session: aiohttp.ClientSession, route: str, body: dict[str, Any]) -> Timeline:
     start = time.perf_counter()
     try:
         async with session.post(route, json=body) as response:
             if response.status != 200:
                 text = await response.text()
-                return Trace(error=f"{response.status}: {text[:_MAX_ERROR_LENGTH]}")
+                return Timeline(error=f"{response.status}: {text[:_MAX_ERROR_LENGTH]}")
             return await _read_stream(response, start)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        return Trace(error=f"{type(error).__name__}: {error}"[:_MAX_ERROR_LENGTH])
+        return Timeline(error=f"{type(error).__name__}: {error}"[:_MAX_ERROR_LENGTH])
 
 
-async def _read_stream(response: aiohttp.ClientResponse, start: float) -> Trace:
+async def _read_stream(response: aiohttp.ClientResponse, start: float) -> Timeline:
     chunk_times = []
-    num_tokens = 0
+    usage: dict[str, Any] = {}
     async for line in response.content:
         data = line.removeprefix(b"data:").strip()
         if not line.startswith(b"data:") or data == b"[DONE]":
             continue
         chunk = json.loads(data)
         if "error" in chunk:
-            return Trace(error=str(chunk["error"])[:_MAX_ERROR_LENGTH])
+            return Timeline(error=str(chunk["error"])[:_MAX_ERROR_LENGTH])
         if any(map(_has_output, chunk.get("choices") or ())):
             chunk_times.append(time.perf_counter() - start)
-        usage = chunk.get("usage") or {}
-        num_tokens = usage.get("completion_tokens") or num_tokens
+        usage = chunk.get("usage") or usage
     if not chunk_times:
-        return Trace(error="the reply was not a stream of tokens")
-    return Trace(chunk_times, num_tokens or len(chunk_times))  # not every server reports usage
+        return Timeline(error="the reply was not a stream of tokens")
+    return Timeline(
+        chunk_times,
+        num_tokens=usage.get("completion_tokens") or len(chunk_times),  # not every server says
+        num_prompt_tokens=usage.get("prompt_tokens") or 0,
+        num_cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+    )
 
 
 def _has_output(choice: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ORDINARY_IDS = (100, 30_000)  # ids between these are ordinary tokens in every common vocabulary
 _T5_EOS = 1
 
 
@@ -38,8 +39,7 @@ def warm_up_job(jobs: list[Job]) -> Job:
 
 
 def random_tokens(rng: Random, length: int) -> list[int]:
-    """Ids that are ordinary tokens in every common vocabulary."""
-    return [rng.randrange(100, 30_000) for _ in range(length)]
+    return [rng.randrange(*ORDINARY_IDS) for _ in range(length)]
 
 
 def _single(rng: Random) -> list[Job]:

@@ -28,6 +28,14 @@ class ReplicaLostError(UnavailableError):
     """The replica died or froze while it had the request."""
 
 
+class RequestMovedError(EngineError):
+    """It was taken back before its first token, since another replica can start it sooner."""
+
+    def __init__(self, destination: str) -> None:
+        super().__init__(f"the request moves to the replica {destination}")
+        self.destination = destination
+
+
 class OverloadedError(EngineError):
     """The queue is full."""
 

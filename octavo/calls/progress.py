@@ -21,7 +21,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class FeedMessage:
-    """The same for many requests. Each delta's `request_id` is its request's ticket."""
+    """The same for many requests. Each delta's `request_id` is its request's stream id."""
 
     deltas: list[Delta]
-    released: list[str]  # the tickets of which nothing more comes this way
+    released: list[str]  # the stream ids of which nothing more comes this way

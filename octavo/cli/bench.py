@@ -18,8 +18,12 @@ def _server(help: str, **options: Any) -> Any:
     return Option(help=help, rich_help_panel="Server", **options)
 
 
-def _suite(help: str) -> Any:
-    return Option(help=help, rich_help_panel="Suites")
+def _trace(help: str, **options: Any) -> Any:
+    return Option(help=help, rich_help_panel="Traces", **options)
+
+
+def _suite(help: str, **options: Any) -> Any:
+    return Option(help=help, rich_help_panel="Suites", **options)
 
 
 def bench(
@@ -56,11 +60,21 @@ def bench(
     concurrency: Annotated[int | None, _server("Most requests at a time.", min=1)] = None,
     chat: Annotated[bool, _server("Send words to the chat route, not token ids.")] = False,
     api_key: Annotated[str | None, _server("Its bearer token.", envvar="OCTAVO_API_KEY")] = None,
+    trace: Annotated[
+        Path | None, _trace("Replay this file in Mooncake's format, or simulate a fleet on it.")
+    ] = None,
+    speed: Annotated[float, _trace("How many times as fast as it was recorded.", min=1e-3)] = 1,
+    shrink: Annotated[int, _trace("With --url: divide its lengths by this.", min=1, max=512)] = 1,
     suite: Annotated[
         str | None,
         _suite(f"Measure one part of Octavo instead, with its own defaults: {', '.join(SUITES)}."),
     ] = None,
     only: Annotated[str | None, _suite("For stalls: the calls whose name contains this.")] = None,
+    replicas: Annotated[int | None, _suite("For routing-simulation. Default: 256.", min=1)] = None,
+    cache_tokens: Annotated[int | None, _suite("For the same: of each replica.", min=1)] = None,
+    routing: Annotated[
+        Literal["prefix", "least_loaded", "round_robin"], _suite("For the same.")
+    ] = "prefix",
 ) -> None:
     """Time Octavo beside other engines on this CPU, put load on a server, or run a suite."""
     for name in workload or ():
@@ -70,11 +84,17 @@ def bench(
     if suite is not None:
         _run_suite(suite, context)
         return
-    if only is not None:
-        raise typer.BadParameter("--only needs --suite")
+    _refuse(context, ["only", "replicas", "cache_tokens", "routing"], "needs --suite")
+    if trace is None:
+        _refuse(context, ["speed", "shrink"], "needs --trace")
+    elif url is None:
+        raise typer.BadParameter("--trace needs --url, or --suite routing-simulation")
+    else:
+        _refuse(context, ["workload", "rate", "seed"], "cannot be combined with --trace")
 
     if url is not None:
-        from octavo.bench.load import Target
+        from octavo.bench.load import Target, poisson_arrivals
+        from octavo.bench.trace import read_trace, traced_arrivals
         from octavo.cli.bench_server import bench_server
 
         name, *others = workload or ["mixed"]
@@ -82,9 +102,13 @@ def bench(
             raise typer.BadParameter("--url runs one workload, once")
         if dtype != "float32" or quantization:
             raise typer.BadParameter("with --url, the server chooses --dtype and --quantization")
-        chosen = WORKLOADS[name]
-        jobs = chosen.jobs(Random(seed)) if requests is None else chosen.take(requests, seed)
-        bench_server(Target(url, model, api_key, chat), jobs, rate, concurrency, plot, as_json)
+        if trace is None:
+            chosen = WORKLOADS[name]
+            jobs = chosen.jobs(Random(seed)) if requests is None else chosen.take(requests, seed)
+            arrivals = poisson_arrivals(jobs, rate)
+        else:
+            arrivals = traced_arrivals(read_trace(trace, requests), speed, shrink)
+        bench_server(Target(url, model, api_key, chat), arrivals, concurrency, plot, as_json)
         return
 
     from octavo.cli.bench_engines import bench_engines, choose_baselines
@@ -94,6 +118,16 @@ def bench(
     setting = Setting(model, dtype, quantization, openvino, llama_cpp)
     baselines = choose_baselines(peer, setting) if peers else []
     bench_engines(workload or list(WORKLOADS), baselines, setting, seed, repeats, plot, as_json)
+
+
+def _refuse(context: typer.Context, names: list[str], reason: str) -> None:
+    for name in names:
+        if name in given_flags(context):
+            raise typer.BadParameter(f"{_flag(name)} {reason}")
+
+
+def _flag(parameter: str) -> str:
+    return "--" + parameter.replace("_", "-")
 
 
 def _run_suite(name: str, context: typer.Context) -> None:
@@ -108,7 +142,7 @@ def _run_suite(name: str, context: typer.Context) -> None:
     accepted = inspect.signature(suite).parameters
     for option in context.command.params:
         if option.name in flags and option.name not in accepted:
-            takes = ", ".join(f"--{parameter}" for parameter in accepted)
+            takes = ", ".join(map(_flag, accepted))
             raise typer.BadParameter(f"--suite {name} takes {takes}, but not {option.opts[0]}")
     for line in suite(**flags):
         print(line, flush=True)

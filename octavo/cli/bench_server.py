@@ -9,23 +9,21 @@ from rich.console import Console
 from rich.table import Table
 
 from octavo.bench import plots
-from octavo.bench.load import PERCENTILES, Target, run_load
-from octavo.bench.workloads import Job
+from octavo.bench.load import PERCENTILES, Arrival, Target, replay
 from octavo.cli.progress import stage
 from octavo.engine.errors import EngineError
 
 
 def bench_server(
     target: Target,
-    jobs: list[Job],
-    rate: float | None,
+    arrivals: list[Arrival],
     concurrency: int | None,
     plot: Path | None,
     as_json: bool,
 ) -> None:
     figure = plots.new_figure(12, 3) if plot else None  # first, since matplotlib may be missing
-    with stage(f"Sending {len(jobs)} requests to {target.url}"):
-        result = asyncio.run(run_load(target, jobs, rate, concurrency))
+    with stage(f"Sending {len(arrivals)} requests to {target.url}"):
+        result = asyncio.run(replay(target, arrivals, concurrency))
     summary = result.summary()
     if as_json:
         print(json.dumps(summary))
@@ -45,6 +43,8 @@ def _show(summary: dict[str, Any]) -> None:
         "{requests} requests in {seconds:.2f} s: {requests_per_second:.2f} requests and"
         " {output_tokens_per_second:.1f} output tokens a second".format(**summary)
     )
+    if summary["hit_rate"] is not None:
+        print(f"{summary['hit_rate']:.1%} of the prompt tokens were cached")
     table = Table("Milliseconds", *(f"p{p}" for p in PERCENTILES))
     for name, values in summary["latency_ms"].items():
         table.add_row(name.replace("_", " "), *(f"{value:.1f}" for value in values.values()))

@@ -34,7 +34,7 @@ def run(llm, request, lifetimes, max_failovers=9):
     lifetimes = iter(lifetimes)
     losses = []
 
-    async def attempt(request, timeout_s):
+    async def attempt(request, timeout_s, destination):
         lifetime = next(lifetimes, 10**9)
         if lifetime is None:
             raise NoReplicaError

@@ -49,7 +49,7 @@ def sent():
 
 @pytest.fixture
 def model(sent):
-    def remote(packed, gateway, ticket, acknowledge, routing):
+    def remote(packed, gateway, stream_id, acknowledge, routing):
         sent.append(SentRequest(packed, acknowledge))
         return sent[-1]
 

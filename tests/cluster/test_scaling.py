@@ -134,6 +134,8 @@ async def test_from_zero_to_two_and_back_with_no_failure_while_a_burst_is_refuse
         with suspended(processes(ENGINE)):
             crowd = start_streams(client, 6)
             await replicas(port, 2)
+        await asyncio.wait(crowd)  # all have a first token, though one replica has only four rows
+        await eventually(lambda: metric(port, "requests_moved_total"), bool, 0.2)
         async with streaming(client) as second:
             assert first != second
             assert await hang_up(crowd) == []

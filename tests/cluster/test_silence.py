@@ -93,7 +93,7 @@ async def test_keepalives_go_on_while_a_resumed_request_is_replayed(tiny, monkey
     params = SamplingParams(max_tokens=3, ignore_eos=True)
     request = Request("r", prompt_token_ids=[1], params=params, seed=0, resumed={0: [5, 6]})
 
-    pieces = replica.generate(wire.pack(request), "gateway", "ticket")
+    pieces = replica.generate(wire.pack(request), "gateway", "stream_id")
     assert wire.unpack(await anext(pieces)).deltas == []
     heard.set()
     [last] = [delta async for piece in pieces for delta in wire.unpack(piece).deltas]

@@ -48,7 +48,7 @@ class LocalPool:
     async def control(self, command):
         return await self._client.control(command)
 
-    async def generate(self, request, timeout_s, send_slots):
+    async def generate(self, request, timeout_s, destination, send_slots):
         if request.adapter is not None:
             request = replace(request, adapter=self._adapters.with_weights(request.adapter))
         with self._client.submit(request) as stream:

@@ -37,7 +37,9 @@ def measure(server: Server, num_requests: int, rng: Random) -> Iterator[str]:
     result, seconds = _load(server, rng, _STREAMS, _LONG_TOKENS)
     yield f"A streamed token: {_milliseconds(seconds, _STREAMS * _LONG_TOKENS)}"
     gaps = result.latencies_ms()["between_chunks"]
-    per_chunk = _STREAMS * _LONG_TOKENS / sum(len(trace.chunk_times) for trace in result.traces)
+    per_chunk = (
+        _STREAMS * _LONG_TOKENS / sum(len(timeline.chunk_times) for timeline in result.timelines)
+    )
     yield f"A chunk has {per_chunk:.2f} tokens, and the median gap is {median(gaps):.0f} ms"
 
 
@@ -48,9 +50,9 @@ def _load(
     jobs = [Job(random_tokens(rng, _PROMPT_TOKENS), new_tokens) for _ in range(count)]
     before = _cpu_seconds(server)
     result = asyncio.run(run_load(Target(server.url), jobs, concurrency=_STREAMS))
-    for trace in result.traces:
-        if trace.error:
-            raise EngineError(f"a request failed: {trace.error}")
+    for timeline in result.timelines:
+        if timeline.error:
+            raise EngineError(f"a request failed: {timeline.error}")
     return result, _cpu_seconds(server) - before
 
 

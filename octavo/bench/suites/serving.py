@@ -39,14 +39,14 @@ def _first_token_delay(llm: LLM, server: Server, rng: Random) -> float:
     job = Job(rng.choices(range(100, 200), k=32), 1)
     in_process_s = run_octavo(llm, [job]).seconds
     time.sleep(_SETTLE_S)
-    [trace] = _stream(server, [job]).traces
+    [timeline] = _stream(server, [job]).timelines
     time.sleep(_SETTLE_S)
-    return trace.chunk_times[0] - in_process_s
+    return timeline.chunk_times[0] - in_process_s
 
 
 def _stream(server: Server, jobs: list[Job]) -> LoadResult:
     result = asyncio.run(run_load(Target(server.url), jobs))
-    for trace in result.traces:
-        if trace.error:
-            raise EngineError(f"a request failed: {trace.error}")
+    for timeline in result.timelines:
+        if timeline.error:
+            raise EngineError(f"a request failed: {timeline.error}")
     return result

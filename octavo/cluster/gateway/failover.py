@@ -5,13 +5,18 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from octavo.calls.errors import NonRetryableError, NoReplicaError, ReplicaLostError
+from octavo.calls.errors import (
+    NonRetryableError,
+    NoReplicaError,
+    ReplicaLostError,
+    RequestMovedError,
+)
 from octavo.calls.progress import Progress
 from octavo.engine.errors import EngineError, UnavailableError, WeightsChangedError
 from octavo.engine.request import Request
 
-# Takes a request, and the seconds that it may wait to be routed.
-Generate = Callable[[Request, float], AsyncGenerator[Progress, None]]
+# Takes a request, the seconds that it may wait to be routed, and any replica to try first.
+Generate = Callable[[Request, float, str | None], AsyncGenerator[Progress, None]]
 
 _RETRY_PAUSE_S = 0.25
 
@@ -45,17 +50,22 @@ class Failover:
         wait_s: float,
         on_progress: Callable[[Progress], None],
         on_failover: Callable[[ReplicaLostError], None],
+        on_move: Callable[[], None] = lambda: None,
     ) -> None:
         self._generate = generate
         self._max_failovers = max_failovers
         self._wait_s = wait_s
         self._on_progress = on_progress
         self._on_failover = on_failover
+        self._on_move = on_move
         self._num_failovers = 0
+        self._destination: str | None = None
         self._deadline = Deadline(wait_s)
 
     async def send(self, request: Request) -> AsyncGenerator[Progress, None]:
-        async with aclosing(self._generate(request, self._deadline.remaining_s)) as stream:
+        stream = self._generate(request, self._deadline.remaining_s, self._destination)
+        self._destination = None
+        async with aclosing(stream):
             async for progress in stream:
                 for delta in progress.deltas:
                     if delta.error_kind == "weights_changed":  # the call may yet start it again
@@ -64,6 +74,11 @@ class Failover:
                 yield progress
 
     async def recover(self, error: EngineError) -> None:
+        if isinstance(error, RequestMovedError):
+            self._on_move()
+            self._destination = error.destination
+            self._deadline = Deadline(self._wait_s)
+            return
         if isinstance(error, NoReplicaError):
             await self._deadline.pause()
             return

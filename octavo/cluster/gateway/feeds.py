@@ -20,8 +20,8 @@ Open = Callable[[str, str], AsyncGenerator[FeedMessage, None]]  # takes a replic
 class Inbox:
     """One request's. A feed may fill it before the request's own call has announced the move."""
 
-    def __init__(self, ticket: str) -> None:
-        self.ticket = ticket
+    def __init__(self, stream_id: str) -> None:
+        self.stream_id = stream_id
         self.feed: str | None = None
         self.items: asyncio.Queue[list[Delta] | Exception | None] = asyncio.Queue()
 
@@ -36,19 +36,19 @@ class Inbox:
 class Feeds:
     def __init__(self, open_feed: Open) -> None:
         self._open_feed = open_feed
-        self._names = map(str, count())  # for tickets and for feeds
-        self._inboxes: dict[str, Inbox] = {}  # by ticket
+        self._names = map(str, count())  # for stream ids and for feeds
+        self._inboxes: dict[str, Inbox] = {}  # by stream id
         self._readers: dict[str, asyncio.Task[None]] = {}  # by feed
         self._next_try: dict[str, float] = {}  # by replica; never, while its feed is open
 
     @contextmanager
     def inbox(self) -> Iterator[Inbox]:
         inbox = Inbox(next(self._names))
-        self._inboxes[inbox.ticket] = inbox
+        self._inboxes[inbox.stream_id] = inbox
         try:
             yield inbox
         finally:
-            del self._inboxes[inbox.ticket]
+            del self._inboxes[inbox.stream_id]
 
     def consider(self, replica: str) -> None:
         """Open a feed from a replica that streams without one, if that is worth a call."""
@@ -80,9 +80,9 @@ class Feeds:
                     inbox.items.put_nowait(error)
 
     def _deliver(self, message: FeedMessage) -> None:
-        for ticket, deltas in groupby(message.deltas, attrgetter("request_id")):
-            if ticket in self._inboxes:  # or it was cancelled
-                self._inboxes[ticket].items.put_nowait(list(deltas))
-        for ticket in message.released:
-            if ticket in self._inboxes:
-                self._inboxes[ticket].items.put_nowait(None)
+        for stream_id, deltas in groupby(message.deltas, attrgetter("request_id")):
+            if stream_id in self._inboxes:  # or it was cancelled
+                self._inboxes[stream_id].items.put_nowait(list(deltas))
+        for stream_id in message.released:
+            if stream_id in self._inboxes:
+                self._inboxes[stream_id].items.put_nowait(None)

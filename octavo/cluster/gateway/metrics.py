@@ -30,6 +30,7 @@ class ModelMetrics:
     drafted: Counter
     accepted: Counter
     failovers: Counter
+    moved: Counter
     rejected: Counter
     failed: Counter
     in_flight: Gauge
@@ -69,6 +70,7 @@ class Metrics:
             "drafted": counter("spec_decode_num_draft_tokens", "Draft tokens that were run."),
             "accepted": counter("spec_decode_num_accepted_tokens", "Draft tokens that were right."),
             "failovers": counter("failovers", "Requests moved off a lost replica."),
+            "moved": counter("requests_moved", "Queued requests moved to a replica with no queue."),
             "rejected": counter("requests_rejected", "Calls refused because the queue was full."),
             "failed": counter("requests_failed", "Accepted requests that ended in an error."),
             "in_flight": gauge("num_requests_in_flight", "Requests accepted and not yet ended."),

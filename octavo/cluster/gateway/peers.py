@@ -3,12 +3,13 @@
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from uuid import uuid4
 
 from octavo.cluster.gateway.metrics import Metrics
+from octavo.cluster.routing.policy import Loads
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.replicas.process import wire
 from octavo.replicas.serve.ray_internals import KeyValueStore
@@ -25,7 +26,7 @@ class _Report(NamedTuple):
     """What one gateway tells the others."""
 
     stamp: int  # changes with every report
-    loads: dict[str, dict[str, int]]  # by model and replica
+    loads: dict[str, Loads]  # by model
     metrics: str
     stops: list[tuple[str, str]]  # a nonce, and the id of the request to stop
 
@@ -101,7 +102,4 @@ class Peers:
         self._seen_stops = set(stops)
 
         for model, replica_set in self._replica_sets.items():
-            loads: Counter[str] = Counter()
-            for report in reports:
-                loads.update(report.loads.get(model, {}))
-            replica_set.policy.set_foreign_loads(loads)
+            replica_set.policy.set_foreign_loads(each.loads.get(model, {}) for each in reports)

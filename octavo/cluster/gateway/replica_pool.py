@@ -12,13 +12,19 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from octavo.calls.errors import NonRetryableError, NoReplicaError, ReplicaLostError
+from octavo.calls.errors import (
+    NonRetryableError,
+    NoReplicaError,
+    ReplicaLostError,
+    RequestMovedError,
+)
 from octavo.calls.progress import FeedMessage, Progress
 from octavo.calls.sizes import request_bytes
 from octavo.cluster.config.options import ModelConfig
 from octavo.cluster.gateway.feeds import Feeds
+from octavo.cluster.gateway.mover import Mover
 from octavo.cluster.gateway.silence import Addressed, SilenceWatch
-from octavo.cluster.routing.policy import RoutingInfo
+from octavo.cluster.routing.info import RoutingInfo
 from octavo.cluster.routing.replica_set import ReplicaSet
 from octavo.engine.commands import Command, Reply
 from octavo.engine.errors import EngineError, EngineLostError, InvalidRequestError, UnavailableError
@@ -52,6 +58,8 @@ class ReplicaPool:
         # An engine finishes its step first, and gives up on that after its own timeout.
         self._control_timeout_s = engine.stall_timeout_s + config.silence_timeout_s
         self._silence = SilenceWatch(config.silence_timeout_s)
+        # A trainer's pause waits for the requests that a replica has taken, so they must stay.
+        self._mover = Mover(replica_set.policy, self._silence, enabled=not config.enable_rl)
 
     async def limits(self, timeout_s: float) -> Limits:
         """Asks a replica, which starts one if the model is scaled to zero."""
@@ -90,15 +98,19 @@ class ReplicaPool:
         return Reply(ranks)
 
     def generate(
-        self, request: Request, timeout_s: float, send_slots: asyncio.Semaphore | None = None
+        self,
+        request: Request,
+        timeout_s: float,
+        destination: str | None = None,
+        send_slots: asyncio.Semaphore | None = None,
     ) -> AsyncGenerator[Progress, None]:
         """Waits up to `timeout_s` to be routed. Closing this aborts the request.
 
         It holds one of its call's `send_slots` until a replica has acknowledged it.
         """
-        if send_slots is None:
-            return self._exchange(request, timeout_s, acknowledge=False)
-        return self._in_a_slot(self._exchange(request, timeout_s, acknowledge=True), send_slots)
+        acknowledge = send_slots is not None
+        messages = self._exchange(request, timeout_s, destination, acknowledge)
+        return messages if send_slots is None else self._in_a_slot(messages, send_slots)
 
     async def _in_a_slot(
         self, messages: AsyncGenerator[Progress, None], send_slots: asyncio.Semaphore
@@ -111,7 +123,7 @@ class ReplicaPool:
                     yield progress
 
     async def _exchange(
-        self, request: Request, timeout_s: float, acknowledge: bool
+        self, request: Request, timeout_s: float, destination: str | None, acknowledge: bool
     ) -> AsyncGenerator[Progress, None]:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout_s
@@ -119,16 +131,18 @@ class ReplicaPool:
             routing, packed = await loop.run_in_executor(_LARGE_REQUESTS, self._prepare, request)
         else:
             routing, packed = self._prepare(request)
+        routing.destination = destination
         policy = self.replica_set.policy
         joiner = wire.Joiner()
         try:
             with (
                 self._feeds.inbox() as inbox,
+                self._mover.watching(),
                 calling(
                     self._generate,
                     packed,
                     self._gateway,
-                    inbox.ticket,
+                    inbox.stream_id,
                     acknowledge,
                     routing=routing,
                 ) as response,
@@ -147,6 +161,8 @@ class ReplicaPool:
                             yield Progress(progress.replica, progress.num_steps, deltas)
                     elif progress.deltas and progress.deltas[-1].finish_reason is None:
                         self._feeds.consider(progress.replica)
+        except RequestMovedError:
+            raise
         except TimeoutError:
             if routing.is_sent:
                 policy.suspect(routing.replica, _TIMEOUTS_UNTIL_REPLACED * self._silence_timeout_s)

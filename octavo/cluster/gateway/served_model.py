@@ -133,6 +133,7 @@ class ServedModel:
                 wait_s=self._config.replica_wait_s,
                 on_progress=record.add,
                 on_failover=record.failed_over,
+                on_move=self._metrics.moved.inc,
             )
 
     def _max_running_per_call(self) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from octavo.cluster.routing.policy import RoutingInfo
+from octavo.cluster.routing.info import RoutingInfo
 
 T = TypeVar("T")
 
@@ -29,6 +29,7 @@ class SilenceWatch:
     def __init__(self, timeout_s: float) -> None:
         self._period_s = timeout_s / _CHECKS_PER_TIMEOUT
         self._waiting: dict[RoutingInfo | Addressed, tuple[asyncio.Timeout, float]] = {}
+        self._interruptions: dict[RoutingInfo | Addressed, Exception] = {}
         self._silent_checks: dict[str | None, int] = {}  # by replica
         self._timer: asyncio.TimerHandle | None = None
 
@@ -42,13 +43,26 @@ class SilenceWatch:
             async with asyncio.timeout(None) as timeout:
                 self._waiting[routing] = timeout, routing_deadline
                 received = await message
+        except TimeoutError:
+            if routing in self._interruptions:
+                raise self._interruptions[routing] from None
+            raise
         finally:
             del self._waiting[routing]
+            self._interruptions.pop(routing, None)
             # It would tie a cancelled task, its error and all its frames into a cycle. Collecting
             # those of a large call stops the loop for a tenth of a second.
             del timeout
         self._silent_checks.pop(routing.replica, None)
         return received
+
+    def interrupt(self, routing: RoutingInfo, error: Exception) -> None:
+        """Its `receive` raises the error, unless a message comes first."""
+        if routing in self._waiting:
+            timeout, _ = self._waiting[routing]
+            if not timeout.expired():
+                self._interruptions[routing] = error
+                timeout.reschedule(asyncio.get_running_loop().time())
 
     def _check(self) -> None:
         loop = asyncio.get_running_loop()

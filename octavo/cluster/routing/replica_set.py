@@ -30,8 +30,8 @@ class ReplicaSet:
             elif data:
                 heartbeat = wire.unpack(data)
                 heartbeats[name] = heartbeat
-                self.policy.set_bloom_filter(
-                    name, heartbeat.bloom_filter, heartbeat.stats.num_steps
+                self.policy.hear(
+                    name, heartbeat.stats, heartbeat.bloom_filter, heartbeat.host_bloom_filter
                 )
         self._packed = {name: data for name, data in packed.items() if data}
         self.heartbeats = heartbeats

@@ -12,7 +12,8 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
-from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy
+from octavo.cluster.routing.info import RoutingInfo
+from octavo.cluster.routing.policy import RoutingPolicy
 from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.replicas.serve import ray_internals
 

@@ -14,7 +14,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.bloom_filter = BloomFilter(num_blocks)
+        self.bloom_filter = BloomFilter()
         self.branches = Branches()
         self.on_eviction: Callable[[int], None] | None = None
         self._holders = [0] * (num_blocks + 1)

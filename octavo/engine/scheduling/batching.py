@@ -20,7 +20,8 @@ def fill_step(step: PlanBuilder, queue: RequestQueue, cache: CacheManager, is_al
     unplanned = deque(queue.running)
     _admit_overtaking(step, queue, unplanned)
     _add_running(step, queue, cache, unplanned)
-    if queue.num_preemptions == preemptions_before:
+    queue.is_full = queue.num_preemptions > preemptions_before
+    if not queue.is_full:
         _admit_waiting(step, queue)
     queue.recall_deferred()
     # All that run may be waiting for siblings, which in turn wait for their rows or blocks.
@@ -114,6 +115,7 @@ def _admit_waiting(step: PlanBuilder, queue: RequestQueue) -> None:
     while (sequence := queue.next_waiting()) and _can_start(sequence, step, step.budget):
         is_admitted = _admit(sequence, step, queue, step.budget)
         if not is_admitted and sequence in queue.waiting:  # unless deferred, nobody may pass it
+            queue.is_full = True
             return
 
 

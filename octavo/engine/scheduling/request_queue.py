@@ -22,6 +22,7 @@ class RequestQueue:
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # by priority, and oldest first
         self.num_preemptions = 0
+        self.is_full = False  # the latest step had no row or block for one that waits
         self.deferred: list[Sequence] = []  # out of line until the step is planned
         self._cache = cache
         self._rows: Counter[Flow] = Counter()  # that each one holds

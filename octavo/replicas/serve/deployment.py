@@ -80,7 +80,7 @@ class Replica:
         self,
         packed: bytes,
         gateway: str,
-        ticket: str,
+        stream_id: str,
         acknowledge: bool = False,
         routing: Any = None,
     ) -> AsyncIterator[bytes]:
@@ -113,7 +113,7 @@ class Replica:
                     deltas = []
                 feed = self._feed_for(gateway, request, stream) if deltas else None
                 if feed is not None:
-                    with feed.carrying(ticket, stream) as released:
+                    with feed.carrying(stream_id, stream) as released:
                         for piece in self._messages(gateway, request, deltas, feed.name):
                             yield piece
                         await released.wait()

@@ -19,7 +19,7 @@ _IDLE_S = 1
 
 
 class Feed:
-    """Requests are known by the tickets that their gateway gave them."""
+    """Requests are known by the stream ids that their gateway gave them."""
 
     def __init__(self, name: str, keepalive_s: float, pause_s: Callable[[], float]) -> None:
         """After a message, tokens pile up for `pause_s()`, unless they end their request."""
@@ -33,20 +33,20 @@ class Feed:
         self._wake = asyncio.Event()
 
     @contextmanager
-    def carrying(self, ticket: str, stream: RequestStream) -> Iterator[asyncio.Event]:
+    def carrying(self, stream_id: str, stream: RequestStream) -> Iterator[asyncio.Event]:
         """The event is set once the stream is over, and the feed has taken all that it had."""
         released = asyncio.Event()
-        self._streams[ticket] = stream, released
-        stream.on_change = partial(self._note_change, ticket, stream)
-        self._note_change(ticket, stream)
+        self._streams[stream_id] = stream, released
+        stream.on_change = partial(self._note_change, stream_id, stream)
+        self._note_change(stream_id, stream)
         try:
             yield released
         finally:
             stream.on_change = None
-            self._streams.pop(ticket, None)
-            self._unread.discard(ticket)
+            self._streams.pop(stream_id, None)
+            self._unread.discard(stream_id)
             if not released.is_set():  # its call has failed, and the gateway must look there
-                self._released.append(ticket)
+                self._released.append(stream_id)
                 self._wake.set()
 
     async def messages(self) -> AsyncGenerator[FeedMessage, None]:
@@ -79,8 +79,8 @@ class Feed:
                 stream.fail("the gateway stopped reading")  # its last tokens may be lost
                 released.set()
 
-    def _note_change(self, ticket: str, stream: RequestStream) -> None:
-        self._unread.add(ticket)
+    def _note_change(self, stream_id: str, stream: RequestStream) -> None:
+        self._unread.add(stream_id)
         if not self._is_pausing or stream.is_over:
             self._wake.set()
 
@@ -88,16 +88,16 @@ class Feed:
         deltas = []
         ended = self._released
         self._released = []
-        for ticket in list(self._unread):
-            stream, released = self._streams[ticket]
+        for stream_id in list(self._unread):
+            stream, released = self._streams[stream_id]
             if only_last and not stream.is_over:
                 continue
-            self._unread.remove(ticket)
+            self._unread.remove(stream_id)
             for delta in stream.take():
-                delta.request_id = ticket
+                delta.request_id = stream_id
                 deltas.append(delta)
             if stream.is_over:
-                ended.append(ticket)
+                ended.append(stream_id)
                 stream.on_change = None
                 released.set()
         starts = range(0, max(len(deltas), 1 if ended else 0), DELTAS_PER_MESSAGE)

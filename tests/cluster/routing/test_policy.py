@@ -2,14 +2,19 @@ from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from octavo.bench.suites.simulation import Simulation
-from octavo.cluster.routing.policy import RoutingInfo, RoutingPolicy
+from octavo.cluster.routing import policy as policy_module
+from octavo.cluster.routing.info import RoutingInfo
+from octavo.cluster.routing.policy import RoutingPolicy
 from octavo.cluster.routing.replica_set import replica_set_of
 from octavo.cluster.routing.router import PrefixRouter
+from octavo.engine.cache.bloom_filter import MIN_BITS, BloomFilter, unpack_bloom_filter
+from octavo.engine.cache.keys import extend_keys, root_key
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.scheduling.scheduler import Stats
 from tests.engine.scheduling.test_scheduler import Bench
 
 
@@ -32,7 +37,7 @@ def send(policy, prompt, finish=True, **fields):
 
 
 def uncached(policy, prompt):
-    return policy._uncached_tokens(routing_for(prompt), slice(None)).tolist()
+    return policy._caches.uncached_tokens(routing_for(prompt), slice(None)).tolist()
 
 
 def test_new_prefixes_spread_and_repeats_return():
@@ -80,9 +85,7 @@ def test_a_bloom_filter_corrects_what_the_router_assumed():
     policy, engine = policy_for("a"), Bench(num_blocks=20)
 
     def report():
-        policy.set_bloom_filter(
-            "a", engine.scheduler.bloom_filter(), engine.scheduler.stats().num_steps
-        )
+        policy.hear("a", engine.scheduler.stats(), engine.scheduler.bloom_filter())
 
     ours, foreign = range(160), range(200, 440)
     policy.dispatch(routing := routing_for(ours), "a")
@@ -103,7 +106,7 @@ def test_a_bloom_filter_corrects_what_the_router_assumed():
 def test_other_gateways_load_counts_and_a_suspect_comes_last():
     policy = policy_for("a", "b")
     assert send(policy, range(300)) == "a"
-    policy.set_foreign_loads({"a": 5000})
+    policy.set_foreign_loads([{"a": [500, 1]}, {"a": [500, 1], "gone": [1, 1]}])
     assert policy.rank(routing_for(range(300))) == ["b", "a"]
     policy.suspect("b")
     assert policy.rank(routing_for(range(300))) == ["a", "b"]
@@ -118,14 +121,14 @@ def test_the_plain_strategies_ignore_prefixes(strategy, homes):
 
 def test_load_follows_a_request_and_returns_to_zero():
     policy, routing = policy_for("a", "b"), routing_for(range(100))
-    for name, expected in [("a", [132, 0]), ("a", [132, 0]), ("b", [0, 132])]:
+    for name, other in ["ab", "ab", "ba"]:
         policy.dispatch(routing, name)
-        assert list(policy.own_loads().values()) == expected
+        assert policy.own_loads() == {name: [100, 1], other: [0, 0]}
     policy.prompt_done(routing, 1)
-    assert policy.own_loads() == {"a": 0, "b": 32}
+    assert policy.own_loads() == {"a": [0, 0], "b": [0, 1]}
     policy.end(routing)
     policy.dispatch(routing, "a")  # the router's thread may be late
-    assert policy.own_loads() == {"a": 0, "b": 0}
+    assert policy.own_loads() == {"a": [0, 0], "b": [0, 0]}
 
 
 async def test_a_routing_error_falls_back_to_every_replica(monkeypatch):
@@ -138,8 +141,116 @@ async def test_a_routing_error_falls_back_to_every_replica(monkeypatch):
     assert await PrefixRouter.choose_replicas(router, replicas, pending) == [replicas]
 
 
-@pytest.mark.slow
-def test_a_simulated_replica_set_is_balanced_and_hits_like_one_cache():
-    results = Simulation(24, "prefix", seed=0).run(90)
-    assert results["share_of_pooled_hit_rate"] >= 0.9
-    assert max(results["most_requests_over_mean"], results["most_tokens_over_mean"]) <= 1.5
+def filter_of(*prompts, extra_keys=0):
+    bloom_filter = BloomFilter()
+    for prompt in prompts:
+        keys = []
+        extend_keys(keys, root_key(Request("", [], SamplingParams(), 0)), list(prompt), 16)
+        for key in keys:
+            bloom_filter.add(key)
+    for index in range(extra_keys):
+        bloom_filter.add((index * 2654435761 % 2**32).to_bytes(16, "little"))
+    return bloom_filter.packed()
+
+
+def queue_on(policy, name, prompts, **fields):
+    routings = [routing_for(prompt, **fields) for prompt in prompts]
+    for routing in routings:
+        policy.dispatch(routing, name)
+        routing.is_accepted = True
+    return routings
+
+
+def unrelated(count, length):
+    return [[100 + index] * length for index in range(count)]
+
+
+def test_a_beginning_that_all_prompts_share_leaves_no_replica_unused():
+    policy = policy_for(*"abcdefgh")
+    homes = Counter(send(policy, [*range(512), *tail]) for tail in unrelated(64, 4000))
+    assert len(homes) == 8
+    assert max(homes.values()) <= 10
+
+
+def test_a_host_hit_is_worth_less_than_a_device_hit_and_continues_one():
+    policy = policy_for("device", "host", "both", "neither")
+    policy.hear("device", Stats(), filter_of(range(640)), filter_of())
+    policy.hear("host", Stats(), filter_of(), filter_of(range(640)))
+    policy.hear("both", Stats(), filter_of(range(320)), filter_of(range(640)))
+    assert uncached(policy, range(640)) == [0, 160, 80, 640]
+
+
+def test_a_filter_grows_with_its_keys_and_is_read_beside_smaller_ones():
+    policy = policy_for("small", "large", "later")
+    large = filter_of(range(320), extra_keys=MIN_BITS)
+    assert np.unpackbits(unpack_bloom_filter(large)).mean() < 0.4
+    policy.hear("small", Stats(), filter_of(range(160)))
+    policy.hear("large", Stats(), large)
+    policy.hear("later", Stats(), filter_of(range(480)))
+    assert uncached(policy, range(1600)) == [1440, pytest.approx(1280, abs=48), 1120]
+
+
+def test_a_session_stays_until_its_replica_is_much_busier_or_gone(monkeypatch):
+    monkeypatch.setattr(policy_module, "_MAX_SESSIONS", 2)
+    policy = policy_for("a", "b")
+    assert [send(policy, [turn], session="s") for turn in range(3)] == ["a"] * 3
+    queue_on(policy, "a", unrelated(1, 100))
+    assert send(policy, [3], session="s") == "a"
+    [long] = queue_on(policy, "a", unrelated(1, 2000))
+    assert send(policy, [4], session="s") == "b"
+    policy.end(long)
+    assert send(policy, [5], session="s") == "b"
+    policy.set_replicas(["a", "c"])
+    assert send(policy, [6], session="s") == "c"
+    for other in "tu":
+        send(policy, [7], session=other)
+    assert list(policy._sessions) == ["t", "u"]
+
+
+def test_a_request_does_not_count_the_queue_that_it_would_overtake():
+    policy = policy_for("a", "b")
+    send(policy, range(1000))
+    queue_on(policy, "a", unrelated(1, 5000), priority=1)
+    assert policy.rank(routing_for(range(1000), priority=1))[0] == "b"
+    assert policy.rank(routing_for(range(1000), priority=0))[0] == "a"
+
+
+@pytest.mark.parametrize(
+    ("queued", "is_decoding", "home"), [(900, 0, "a"), (2000, 0, "b"), (2000, 1, "a")]
+)
+def test_a_hit_waits_in_no_queue_that_an_idle_replica_would_shorten(queued, is_decoding, home):
+    policy = policy_for("a", "b")
+    send(policy, range(1000))
+    queue_on(policy, "a", unrelated(1, queued))
+    for routing in queue_on(policy, "b", unrelated(is_decoding, 1)):
+        policy.prompt_done(routing, 1)
+    assert policy.rank(routing_for(range(1000)))[0] == home
+
+
+def test_the_end_of_a_queue_moves_to_a_new_replica_unless_it_would_lose_a_long_prefix():
+    policy = policy_for("a")
+    send(policy, range(30_000))
+    queued = queue_on(policy, "a", [*unrelated(6, 2000), range(30_001)])
+    assert policy.moves() == []
+    policy.set_replicas(["a", "new"])
+    assert policy.moves() == [(routing, "new") for routing in reversed(queued[3:6])]
+    policy.suspect("new")
+    assert policy.moves() == []
+
+
+def test_short_requests_move_only_if_they_lack_a_row():
+    policy = policy_for("a", "new")
+    queued = queue_on(policy, "a", unrelated(8, 4))
+    for routing in queued[:2]:
+        policy.prompt_done(routing, 1)
+    assert policy.moves() == []
+    policy.hear("a", Stats(num_blocked=6), filter_of())
+    assert [routing for routing, _ in policy.moves()] == queued[:3:-1]
+
+
+def test_a_moved_request_goes_where_it_was_sent():
+    policy = policy_for("a", "b")
+    send(policy, range(1000))
+    routing = routing_for(range(1000))
+    routing.destination = "b"
+    assert policy.rank(routing) == ["b", "a"]

@@ -5,7 +5,7 @@ import pytest
 
 from octavo.bench.floor import count_unshared_tokens
 from octavo.bench.workloads import WORKLOADS
-from octavo.engine.cache.bloom_filter import bit_indices, unpack_bloom_filter
+from octavo.engine.cache.bloom_filter import MIN_BITS, key_hashes, unpack_bloom_filter
 from octavo.engine.cache.keys import extend_keys, root_key
 from octavo.engine.cache_groups import CacheGroup
 from octavo.engine.errors import InvalidRequestError
@@ -203,7 +203,7 @@ def test_routers_see_a_prompt_whose_first_blocks_were_evicted():
         keys = []
         extend_keys(keys, root_key(Request("", [], SamplingParams(), 0)), prompt, 16)
         bloom_filter = unpack_bloom_filter(bench.scheduler.bloom_filter())
-        return [bool(bloom_filter[bit // 8] >> bit % 8 & 1) for bit in bit_indices(keys)]
+        return [bool(bloom_filter[bit // 8] >> bit % 8 & 1) for bit in key_hashes(keys) % MIN_BITS]
 
     bench = Bench(num_blocks=10, budget=16, groups=WINDOWED)
     bench.cached(range(145))

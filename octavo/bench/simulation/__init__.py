@@ -1,0 +1,1 @@
+"""The real routing policy over simulated replicas."""

@@ -305,9 +305,8 @@ def test_a_full_queue_refuses_early_and_only_what_needs_an_engine(
     endless = {"max_tokens": CONTEXT - 9, "stream": True, "extra_body": {"ignore_eos": True}}
     with ExitStack() as stack:
         stack.callback(lambda: asyncio.run(eventually(lambda: client.engine.stats, is_idle)))
-        stack.enter_context(
-            client.completions.create(model="m", prompt=["a"] * CAPACITY, **endless)
-        )
+        for _ in range(CAPACITY):  # as one call, they would leave room for other callers
+            stack.enter_context(client.completions.create(model="m", prompt="a", **endless))
         encoded = spy(monkeypatch, "encode")
         with pytest.raises(openai.RateLimitError) as refusal:
             client.completions.create(model="m", prompt="refused")

@@ -18,6 +18,7 @@ def speed_up_triton_interpreter():
     _skip_overflow_checks(interpreter)
     _remember_numpy_types(interpreter)
     _patch_the_language_once_per_launch(interpreter)
+    _share_shapes(triton.language.core)
 
 
 def _skip_overflow_checks(interpreter):
@@ -59,3 +60,37 @@ def _patch_the_language_once_per_launch(interpreter):
 
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter._patch_lang = patch_language_once
+
+
+def _share_shapes(core):
+    """It builds and checks a shape anew for each type and each value, which is half its time."""
+    build_type = core.block_type.__init__
+    build_tensor = core.tensor.__init__
+    compare = core.tuple.__eq__
+    types = {}
+    shapes = {}
+
+    def init_type(self, element_type, shape):
+        sizes = shape.values if isinstance(shape, core.tuple) else shape
+        key = (element_type.name, *[getattr(size, "value", size) for size in sizes])
+        if key not in types:
+            build_type(self, element_type, shape)
+            types[key] = dict(self.__dict__)
+        self.__dict__.update(types[key])
+
+    def init_tensor(self, handle, type):
+        key = tuple(type.shape.values) if type.is_block() else ()
+        if key not in shapes:
+            build_tensor(self, handle, type)
+            shapes[key] = self.shape, self.numel
+        self.shape, self.numel = shapes[key]
+        self.handle, self.type, self.dtype = handle, type, type.scalar
+
+    def equal(self, other):
+        if isinstance(other, list) and all(size.__class__ is int for size in other):
+            return core.constexpr(self.values == other)
+        return compare(self, other)
+
+    core.block_type.__init__ = init_type
+    core.tensor.__init__ = init_tensor
+    core.tuple.__eq__ = equal

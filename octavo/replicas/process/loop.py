@@ -39,7 +39,7 @@ class EngineLoop:
     def __init__(self, start: Start, channel: Channel, inbox: SimpleQueue[Any]) -> None:
         self._channel = channel
         self._inbox = inbox
-        self._engine = Engine(start.config, start.description)
+        self._engine = Engine(start.config, start.description, start.hosts)
         adapters = AdapterCache(start.config.max_lora_bytes)
         self._dispatcher = Dispatcher(self._engine, adapters, requeue=inbox.put)
         if start.tokenizer_json is not None:

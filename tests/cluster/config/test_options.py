@@ -30,6 +30,7 @@ def test_every_shipped_file_suits_both_commands(path, tmp_path, monkeypatch):
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.setattr(ray, "is_initialized", lambda: True)
         patch.setattr(ray, "cluster_resources", lambda: {"GPU": 8})
+        patch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 8}}])
         assert isinstance(build_app(application.args), ray.serve.Application)
 
 

@@ -94,7 +94,7 @@ def the_second_gpu_is_never_made_current(patch):
 
 @bug("cannot become a NumPy array")
 def results_are_never_copied(patch):
-    patch(runner, "download", lambda outputs, *_: [x.numpy() for x in next(outputs)])
+    patch(runner, "download", lambda outputs, *_: [x.numpy() for x in next(iter(outputs))])
 
 
 @bug("pinned memory is read before its copy")

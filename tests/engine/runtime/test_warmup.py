@@ -82,7 +82,7 @@ def test_gpus_can_be_named(monkeypatch):
 
 
 def test_the_ranks_of_a_host_need_room_for_all_their_shards(monkeypatch):
-    two_ranks = SimpleNamespace(size=2, gather=lambda free: [free, free])
+    two_ranks = SimpleNamespace(num_hosts=1, gather=lambda free: [free, free])
     monkeypatch.setattr(memory, "free_host_memory", lambda: 6 * 10**9)
     memory.check_weights_fit(6 * 10**9, two_ranks)
     with pytest.raises(ConfigError, match=r"need at least 10\.0 GB of memory, but 6\.0 GB"):

@@ -86,8 +86,9 @@ class StageConfig(Section):
         """Each entry may list several. Sorted, since they are part of the job's identity."""
         entries = given if isinstance(given, list | tuple) else [given]
         keys = {column_key(name) for entry in entries for name in str(entry).split(",")}
-        for key in keys.intersection(ID_COLUMNS + PROMPT_COLUMNS):
-            raise ValueError(f"{key} is no setting, and is always read")
+        always_read = keys.intersection(ID_COLUMNS + PROMPT_COLUMNS)
+        if always_read:
+            raise ValueError(f"{min(always_read)} is no setting, and is always read")
         return sorted(keys)
 
     @model_validator(mode="after")

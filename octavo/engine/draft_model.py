@@ -32,7 +32,7 @@ class DraftModel:
     def reset_prefix_cache(self) -> None:
         self._scheduler.reset_prefix_cache()
 
-    def guess(self, sequences: list[Sequence], count: int) -> list[list[int]]:
+    def propose(self, sequences: list[Sequence], count: int) -> list[list[int]]:
         """Up to `count` draft tokens for each. A long prompt takes several rounds to catch up."""
         scheduler = self._scheduler
         names = [str(number) for number in range(len(sequences))]
@@ -40,7 +40,7 @@ class DraftModel:
             try:
                 scheduler.add(_continuation(name, sequence, count))
             except InvalidRequestError:  # it is beyond this model's length or vocabulary
-                sequence.guess.is_refused = True
+                sequence.proposal.is_refused = True
 
         launched: list[Callable[[], StepResult]] = []
         for _ in range(count + 1):  # no more, or a long prompt would hold up every sequence

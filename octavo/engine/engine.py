@@ -161,6 +161,7 @@ class Engine:
                     self._report(self.scheduler.abort_all())
                 if clear_cache:
                     self.scheduler.reset_prefix_cache()
+                    self._reset_draft_cache()
                 self.status = replace(self.status, pause=mode)
             case Resume():
                 self.status = replace(self.status, pause=None)
@@ -184,8 +185,8 @@ class Engine:
             num_blocks = self.limits.num_kv_blocks
             limits = limits_of(runner, self._config, self._description.draft, num_blocks)
             self._draft = DraftModel(runner, limits, self.limits.vocab_size)
-        guesser = None if self._draft is None else self._draft.guess
-        self._speculation = Speculation(most_tokens, self.runner.free_tokens, guesser)
+        proposer = None if self._draft is None else self._draft.propose
+        self._speculation = Speculation(most_tokens, self.runner.free_tokens, proposer)
 
     def _reset_draft_cache(self) -> None:
         if self._draft is not None:
@@ -194,9 +195,9 @@ class Engine:
     def _speculate(self, speculation: Speculation) -> None:
         scheduler = self.scheduler
         if speculation.is_due(scheduler.running, scheduler.batch_size):
-            while self._in_flight:  # a guess needs every token before it
+            while self._in_flight:  # a draft needs every token before it
                 self._retire_oldest()
-            speculation.guess(scheduler.running, scheduler.batch_size)
+            speculation.propose(scheduler.running, scheduler.batch_size)
 
     def _step(self) -> None:
         if self._speculation is not None:

@@ -13,7 +13,7 @@ from octavo.engine.scores import TokenScores
 NULL_BLOCK = 0  # never given to a sequence; padding and freed table entries point at it
 NULL_STATE = 0  # as a source it means zeros, and as a target nothing
 FAILED = -1  # in place of a sampled token
-TO_GUESS = -2  # in place of a draft token that the device is to guess
+TO_DRAFT = -2  # in place of a draft token that the device is to propose
 NO_ADAPTER = -1
 MAX_DRAFTED_PER_STEP = 256  # each takes a row of logits, like a sequence
 
@@ -48,7 +48,7 @@ class Span(NamedTuple):
     score_until: int = 0
     returns_logits: bool = False  # of all its positions
     samples: int = 0  # its last so many positions each choose a token: one, or more with a draft
-    guesses: int = 0  # the device first guesses the tokens of its last so many positions
+    num_to_draft: int = 0  # the device first drafts the tokens of its last so many positions
     state_from: int = NULL_STATE  # the slot of the recurrent state at `start`
     state_to: int = NULL_STATE  # gets the state in front of the draft, or else the one at `end`
 
@@ -64,7 +64,7 @@ class Spans(NamedTuple):
     score_until: np.ndarray
     returns_logits: np.ndarray
     samples: np.ndarray
-    guesses: np.ndarray
+    num_to_draft: np.ndarray
     state_from: np.ndarray
     state_to: np.ndarray
 
@@ -154,6 +154,6 @@ class StepResult:
     logits: np.ndarray | None = None  # one row per sampled token whose request wants them
     prompt_logits: np.ndarray | None = None  # one row per position of a span that returns them
     candidates: Candidates | None = None
-    guesses: np.ndarray | None = None  # the draft tokens that the device guessed
+    drafts: np.ndarray | None = None  # the draft tokens that the device proposed
     pooled: np.ndarray | None = None  # one row per span that reaches the end of its readout
     per_token: np.ndarray | None = None  # one row per position of a readout that is per token

@@ -116,7 +116,9 @@ def test_a_draft_model_with_a_shorter_context_stops_there(tiny, tmp_path):
     assert 0 < accepted < 9
 
     llm = LLM(tiny("qwen3"), speculative_config={"model": draft}, **OPTIONS)
-    with patch.object(DraftModel, "guess", autospec=True, side_effect=DraftModel.guess) as guess:
+    with patch.object(
+        DraftModel, "propose", autospec=True, side_effect=DraftModel.propose
+    ) as guess:
         llm._engine.reset()
         llm.generate([PROMPTS[0]], GREEDY)
     assert guess.call_count == 1, "asking again would keep the steps from overlapping"
@@ -171,9 +173,9 @@ def test_mtp_guesses_what_transformers_layers_would(tiny, tmp_path, never_backs_
     rounds = []
 
     def note_guesses(result):
-        if result.guesses is not None:
+        if result.drafts is not None:
             [sequence] = scheduler.running
-            rounds.append((list(sequence.tokens.ids), result.guesses.tolist()))
+            rounds.append((list(sequence.tokens.ids), result.drafts.tolist()))
         return retire(result)
 
     scheduler.retire = note_guesses
@@ -181,7 +183,7 @@ def test_mtp_guesses_what_transformers_layers_would(tiny, tmp_path, never_backs_
     oracle.assert_logprobs_match(tiny(model), output, tolerance=2e-4)
     assert len(rounds) >= 4
     for token_ids, guesses in rounds:
-        assert guesses == mtp.guess(token_ids, len(guesses))
+        assert guesses == mtp.propose(token_ids, len(guesses))
 
 
 @pytest.mark.parametrize(

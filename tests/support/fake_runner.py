@@ -146,10 +146,10 @@ class FakeRunner:
     def _guess(self, span):
         """Two guesses of three are right."""
         row = self.rows[span.row]
-        for position in range(span.end - span.guesses, span.end):
+        for position in range(span.end - span.num_to_draft, span.end):
             token = next_token(self._request(row), row.setup.seed, row.token_ids[:position])
             row.token_ids[position : position + 1] = [(token + (position % 3 == 0)) % VOCAB_SIZE]
-        return row.token_ids[span.end - span.guesses : span.end]
+        return row.token_ids[span.end - span.num_to_draft : span.end]
 
     def _scan(self, spans, snapshots):
         """A state is its history too. Spans run in any order, so none may write another's slot."""

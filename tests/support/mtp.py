@@ -32,7 +32,7 @@ class Mtp(torch.nn.Module):
         return str(target)
 
     @torch.inference_mode()
-    def guess(self, token_ids, count):
+    def propose(self, token_ids, count):
         [peer] = self._peer
         token_ids = list(token_ids)
         hidden = peer.model(torch.tensor([token_ids[:-1]])).last_hidden_state

@@ -58,7 +58,7 @@ def _compare(plain: LLM, drafting: LLM, repeats: int, name: str, work: Work) -> 
     seconds: dict[LLM, list[float]] = {plain: [], drafting: []}
     outputs = {}
     for llm in [plain, drafting] * repeats:
-        llm._engine.reset()  # which forgets prefixes, and how well guesses did
+        llm._engine.reset()  # which forgets prefixes, and how well drafts did
         start = time.perf_counter()
         outputs[llm] = work(llm)
         seconds[llm].append(time.perf_counter() - start)

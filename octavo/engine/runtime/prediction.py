@@ -45,12 +45,12 @@ class Prediction:
             tokens = upload(np.repeat(spans.offsets, spans.samples) + positions, self._device)
             self._results[self._places(rows, positions)] = results[tokens]
 
-    def guess(self, model: Model, spans: Spans) -> Tensor:
+    def propose(self, model: Model, spans: Spans) -> Tensor:
         """Puts the drafts among the rows' tokens, and returns them in the order of the spans."""
-        has_draft = spans.guesses > 0
+        has_draft = spans.num_to_draft > 0
         rows = spans.rows[has_draft]
         ends = spans.ends[has_draft]
-        positions = ends - spans.guesses[has_draft]
+        positions = ends - spans.num_to_draft[has_draft]
         draft_cells = self._cells(*expand(rows, positions, ends - positions))
 
         hidden = self._results[self._places(rows, positions - 2)]

@@ -183,16 +183,16 @@ class Runner:
         """Start the step. Calling the result waits for it."""
         with running_on(self.device):
             self._prepare(plan)
-            guesses = []
-            if self._prediction is not None and plan.spans.guesses.any():
-                guesses.append(self._prediction.guess(self.model, plan.spans))
+            drafts = []
+            if self._prediction is not None and plan.spans.num_to_draft.any():
+                drafts.append(self._prediction.propose(self.model, plan.spans))
             hidden = self._run_model(plan)
             samples = self._sample(hidden, plan.spans, plan.masks)
             if self._prediction is not None:
                 self._prediction.follow(self.model, plan.spans, self._batch(plan), hidden)
             pooled, per_token = self._pooler.read(self.model, hidden, plan.spans)
             outputs = samples._asdict() | {
-                "guesses": guesses,
+                "drafts": drafts,
                 "pooled": pooled,
                 "per_token": per_token,
                 "prompt_logits": self._prompt_logits(hidden, plan.spans),
@@ -308,7 +308,7 @@ def _step_result(arrays: dict[str, list[np.ndarray]]) -> StepResult:
         prompt_scores=prompt_scores,
         logits=joined("logits"),
         prompt_logits=joined("prompt_logits"),
-        guesses=joined("guesses"),
+        drafts=joined("drafts"),
         pooled=joined("pooled"),
         per_token=joined("per_token"),
     )

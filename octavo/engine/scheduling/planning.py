@@ -14,7 +14,7 @@ from octavo.engine.scheduling.sequence import Sequence
 from octavo.engine.scheduling.snapshots import take_snapshots
 from octavo.engine.step import (
     MAX_DRAFTED_PER_STEP,
-    TO_GUESS,
+    TO_DRAFT,
     RowSetup,
     Span,
     Spans,
@@ -71,14 +71,14 @@ class PlanBuilder:
         end = start + length
         reaches_end = end == sequence.length
         draft: list[int] = []
-        if reaches_end and (sequence.drafter is not None or sequence.guess.token_ids):
+        if reaches_end and (sequence.drafter is not None or sequence.proposal.token_ids):
             draft = self._propose_draft(sequence, allocation, end, self.budget - length - reserved)
         if reaches_end and sequence.guide is not None:
             masks = sequence.guide.masks(draft)
             self._masks.append(masks)
             del draft[len(masks) - 1 :]  # from the first token that the grammar forbids
         for position, token_id in enumerate(draft, end):
-            if token_id != TO_GUESS:
+            if token_id != TO_DRAFT:
                 self._new_tokens.append((allocation.row, position, token_id))
         self._draft_budget -= len(draft)
         self.budget -= length + len(draft)
@@ -99,7 +99,7 @@ class PlanBuilder:
         self.planned.append(PlannedSpan(sequence, span, reaches_end, draft, scoring))
         if reaches_end:
             sequence.scoring = None
-            sequence.guess.token_ids = []
+            sequence.proposal.token_ids = []
             owns_state = states is None or states.pool.is_private(allocation.state)
             if owns_state and not (draft or sequence.drafter or sequence.guide or sequence.search):
                 block_size = self._cache.block_size
@@ -210,7 +210,7 @@ def _start_span(
         score_until,
         returns_logits,
         num_samples,
-        draft.count(TO_GUESS),
+        draft.count(TO_DRAFT),
         start_state,
         allocation.state,
     )

@@ -48,10 +48,10 @@ class ResultReader:
             candidates = Candidates(*fields)
         return Choice(token_id, scores, logits, candidates)
 
-    def guesses(self, count: int) -> list[int]:
-        assert self._result.guesses is not None
-        first = self._take_rows("guesses", count)
-        token_ids: list[int] = self._result.guesses[first : first + count].tolist()
+    def drafts(self, count: int) -> list[int]:
+        assert self._result.drafts is not None
+        first = self._take_rows("drafts", count)
+        token_ids: list[int] = self._result.drafts[first : first + count].tolist()
         return token_ids
 
     def prompt_scores(self, count: int, top_k: int) -> TokenScores:

@@ -202,8 +202,8 @@ class Scheduler:
         sequence.in_flight.num_tokens -= span.samples
         if scoring is not None:  # even if the sequence has ended: others may share its scores
             scoring.read(span, reader)
-        if span.guesses:
-            draft = reader.guesses(span.guesses)
+        if span.num_to_draft:
+            draft = reader.drafts(span.num_to_draft)
         params = sequence.request.params
         num_candidates = sequence.num_candidates
         choices = [

@@ -35,7 +35,7 @@ class Search:
 
 
 @dataclass(slots=True)
-class Guess:
+class Proposal:
     """What a draft model or an MTP layer has drafted for a sequence."""
 
     token_ids: list[int] = field(default_factory=list)  # for the next span alone
@@ -56,7 +56,7 @@ class Sequence:
     scoring: PromptScoring | None = None  # until the end of the prompt is planned
     search: Search | None = None
     drafter: Drafter | None = None
-    guess: Guess = field(default_factory=Guess)
+    proposal: Proposal = field(default_factory=Proposal)
     guide: Guide | None = None
     num_cached_tokens: int | None = None  # as found at the first admission
     finished: bool = False
@@ -105,8 +105,8 @@ class Sequence:
         most = min(most, self.stop_rule.max_length - len(self.tokens.ids) - 1)
         if most <= 0:
             return []
-        if self.guess.token_ids or self.drafter is None:
-            return self.guess.token_ids[:most]
+        if self.proposal.token_ids or self.drafter is None:
+            return self.proposal.token_ids[:most]
         return self.drafter.propose(self.tokens.ids, most)
 
     def verify(self, choices: list[Choice], draft: list[int]) -> list[Delta]:

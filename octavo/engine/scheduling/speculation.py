@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from octavo.engine.scheduling.sequence import Sequence
-from octavo.engine.step import TO_GUESS
+from octavo.engine.step import TO_DRAFT
 
-Guesser = Callable[[list[Sequence], int], list[list[int]]]  # up to so many tokens for each
+Proposer = Callable[[list[Sequence], int], list[list[int]]]  # up to so many tokens for each
 
-_LEAST_CHANCE = 0.4  # that a guess is kept; below it, it costs more than it saves
+_LEAST_CHANCE = 0.4  # that a draft token is kept; below it, it costs more than it saves
 _MEMORY = 0.9  # what is left of earlier outcomes after each new one
 _FIRST_PAUSE = 32  # steps
 _LONGEST_PAUSE = 2048
@@ -17,17 +17,17 @@ _CHEAP_CATCH_UP = 64  # tokens
 
 class _Trial(NamedTuple):
     sequence: Sequence
-    num_guessed: int
+    num_proposed: int
 
 
 class Speculation:
-    """Without a `guesser` on the host, the device guesses with the model's MTP layer."""
+    """Without a `proposer` on the host, the device drafts with the model's MTP layer."""
 
-    def __init__(self, most_tokens: int, free_tokens: int, guesser: Guesser | None) -> None:
+    def __init__(self, most_tokens: int, free_tokens: int, proposer: Proposer | None) -> None:
         """A step of `free_tokens` takes little longer than a step of one."""
         self._most_tokens = most_tokens
         self._free_tokens = free_tokens
-        self._guesser = guesser
+        self._proposer = proposer
         self._trials: list[_Trial] = []
         self._hits = 2.0
         self._misses = 0.0
@@ -35,34 +35,34 @@ class Speculation:
         self._steps_to_wait = 0
 
     def is_due(self, running: Iterable[Sequence], batch_size: int) -> bool:
-        """Once before each step. If so, retire the steps in flight, and call `guess`."""
+        """Once before each step. If so, retire the steps in flight, and call `propose`."""
         self._steps_to_wait -= 1
         if self._trials:
             return True
         return self._length(batch_size) > 0 and any(self._suits(s, batch_size) for s in running)
 
-    def guess(self, running: Iterable[Sequence], batch_size: int) -> None:
+    def propose(self, running: Iterable[Sequence], batch_size: int) -> None:
         self._judge_trials()
         length = self._length(batch_size)
         chosen = [sequence for sequence in running if length and self._suits(sequence, batch_size)]
         if not chosen:
             return
-        if self._guesser is None:
-            guesses = [[TO_GUESS] * length for _ in chosen]
+        if self._proposer is None:
+            drafts = [[TO_DRAFT] * length for _ in chosen]
         else:
-            guesses = self._guesser(chosen, length)
-        for sequence, guess in zip(chosen, guesses, strict=True):
-            if not guess:  # the draft model is still catching up
+            drafts = self._proposer(chosen, length)
+        for sequence, draft in zip(chosen, drafts, strict=True):
+            if not draft:  # the draft model is still catching up
                 continue
             assert sequence.allocation is not None
             sequence.allocation.fast_path_end = 0
-            sequence.guess.token_ids = guess
-            sequence.guess.length = len(sequence.tokens.ids)
-            self._trials.append(_Trial(sequence, len(guess)))
+            sequence.proposal.token_ids = draft
+            sequence.proposal.length = len(sequence.tokens.ids)
+            self._trials.append(_Trial(sequence, len(draft)))
 
     @property
     def _chance(self) -> float:
-        """That a guess is right, if those before it are."""
+        """That a draft token is right, if those before it are."""
         return self._hits / (self._hits + self._misses)
 
     def _length(self, batch_size: int) -> int:
@@ -84,23 +84,23 @@ class Speculation:
             return False
         if sequence.drafter is not None and sequence.drafter.propose(tokens.ids, 1):
             return False  # that draft costs nothing
-        if self._guesser is None:
+        if self._proposer is None:
             return sequence.guide is None  # a grammar needs its draft on the host
         # A draft model must first run the tokens that it has not seen.
-        num_unseen = length - sequence.guess.length
+        num_unseen = length - sequence.proposal.length
         worthwhile = _CHEAP_CATCH_UP + self._free_tokens * num_left / batch_size
-        return not sequence.guess.is_refused and num_unseen <= worthwhile
+        return not sequence.proposal.is_refused and num_unseen <= worthwhile
 
     def _judge_trials(self) -> None:
         """After failures it pauses, ever longer, and then tries with a single token."""
         num_accepted = 0
         num_judged = 0
-        for sequence, num_guessed in self._trials:
-            sequence.guess.token_ids = []  # if it found no room in the step
-            num_gained = len(sequence.tokens.ids) - sequence.guess.length
+        for sequence, num_proposed in self._trials:
+            sequence.proposal.token_ids = []  # if it found no room in the step
+            num_gained = len(sequence.tokens.ids) - sequence.proposal.length
             if num_gained and not sequence.finished:
                 self._hits = _MEMORY * self._hits + num_gained - 1
-                num_missed = 1 if num_gained <= num_guessed else 0
+                num_missed = 1 if num_gained <= num_proposed else 0
                 self._misses = _MEMORY * self._misses + num_missed
                 num_accepted += num_gained - 1
                 num_judged += 1

@@ -12,7 +12,12 @@ PROMPTS = [LONG, LONG[:3], [*LONG[:33], 7]]
 WAYS = {
     "cpu": {"max_num_batched_tokens": 11},
     "reference": {"kernel_backend": "reference", "max_num_batched_tokens": 11},
-    "triton": {"kernel_backend": "triton", "max_num_batched_tokens": 24, "device": "auto", "max_loras": 1},
+    "triton": {
+        "kernel_backend": "triton",
+        "max_num_batched_tokens": 24,
+        "device": "auto",
+        "max_loras": 1,
+    },
     "two ranks": {"tensor_parallel_size": 2, "max_num_batched_tokens": 11},
 }
 CASES = [

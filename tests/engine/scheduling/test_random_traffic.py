@@ -172,7 +172,7 @@ def test_every_sample_gets_its_own_result(
     aborted = set()
     received = defaultdict(list)
 
-    speculation = Speculation(num_guesses, free_tokens=16, guesser=None)
+    speculation = Speculation(num_guesses, free_tokens=16, proposer=None)
 
     def retire():
         for delta in scheduler.retire(in_flight.popleft()):
@@ -183,7 +183,7 @@ def test_every_sample_gets_its_own_result(
         if speculation.is_due(scheduler.running, scheduler.batch_size):
             while in_flight:
                 retire()
-            speculation.guess(scheduler.running, scheduler.batch_size)
+            speculation.propose(scheduler.running, scheduler.batch_size)
         plan = scheduler.plan()
         if plan is not None:
             assert (plan.spans.ends - plan.spans.starts).sum() <= budget

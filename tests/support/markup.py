@@ -51,7 +51,7 @@ def saying(client, *replies):
     remaining = iter(replies)
     prompts = []
 
-    async def generate(request, timeout_s, send_slots):
+    async def generate(request, timeout_s, destination, send_slots):
         prompts.append(tokenizer.decode(request.prompt_token_ids))
         reply = next(remaining)
         text, error = reply if isinstance(reply, tuple) else (reply, None)

@@ -106,8 +106,8 @@ def test_every_kind_of_reply_names_the_new_weights(server, http, folders):
 def test_an_unstreamed_grpc_request_starts_again_on_new_weights(
     server, http, folders, monkeypatch, num_samples
 ):
-    async def lost_in_an_update(pool, request, timeout_s, send_slots):
-        async with aclosing(generate(pool, request, timeout_s, send_slots)) as stream:
+    async def lost_in_an_update(pool, request, timeout_s, destination, send_slots):
+        async with aclosing(generate(pool, request, timeout_s, destination, send_slots)) as stream:
             async for progress in stream:
                 yield progress
                 if progress.deltas[0].weight_version == "old":

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from tests.support.interpreter import speed_up_triton_interpreter
 from tests.support.ray_starts import RayStarts
+from tests.support.sweeps import is_sweep
 
 # These are read on import, so they are set before any test module is collected.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -72,6 +73,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=_position)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+        if is_sweep(item.name):
+            item.add_marker(pytest.mark.sweep)
 
 
 def _group_of(item):

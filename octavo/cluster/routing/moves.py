@@ -10,6 +10,7 @@ from octavo.cluster.routing.info import RoutingInfo
 from octavo.cluster.routing.load import SAMPLE_LOAD, SHORT_WAIT, UNCACHED_TOKEN_COST, ReplicaLoad
 
 MOVE_PERIOD_S = 0.1
+_BLOCKED_WAIT = 4096  # in prompt tokens, until a running sample ends and makes room
 
 
 def plan_moves(
@@ -32,10 +33,10 @@ def plan_moves(
             price = np.where(decoding_there, UNCACHED_TOKEN_COST, 1)  # an idle one delays nobody
             gains = tokens_ahead - queued_there - np.maximum(price * recomputed, recomputed)
             own_decoding = SAMPLE_LOAD * routing.num_samples
-            if is_blocked:  # it waits for others to end, so it goes where fewer run
-                gains += decoding_here - own_decoding - decoding_there
-            else:
-                gains -= SHORT_WAIT
+            gains -= SHORT_WAIT
+            if is_blocked:  # a replica that runs as many may have no room either
+                fewer_there = decoding_here - own_decoding - decoding_there
+                gains += np.where(fewer_there > 0, _BLOCKED_WAIT + fewer_there, 0)
             best = int(gains.argmax())
             if gains[best] > 0:
                 queued_there[best] += uncached_there[best]

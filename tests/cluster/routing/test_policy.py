@@ -248,6 +248,15 @@ def test_short_requests_move_only_if_they_lack_a_row():
     assert [routing for routing, _ in policy.moves()] == queued[:3:-1]
 
 
+def test_a_short_hit_is_not_worth_the_wait_for_a_row():
+    policy = policy_for("a", "b")
+    for routing in queue_on(policy, "a", [range(64)] * 4) + queue_on(policy, "b", unrelated(3, 4)):
+        policy.prompt_done(routing, 1)
+    [last] = queue_on(policy, "a", [range(64)])
+    policy.hear("a", Stats(num_blocked=1), filter_of(range(64)))
+    assert policy.moves() == [(last, "b")]
+
+
 def test_a_moved_request_goes_where_it_was_sent():
     policy = policy_for("a", "b")
     send(policy, range(1000))

@@ -9,10 +9,11 @@ import uuid
 import warnings
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import pyarrow as pa
 from ray.data import Dataset
+from ray.exceptions import RayError
 
 from octavo.batch.columns import CHAT_COLUMNS, TASK_COLUMNS, canonical
 from octavo.batch.config import StageConfig
@@ -160,18 +161,22 @@ def _start_worker(config: StageConfig, placement: Placement) -> Worker:
     others = OtherNodes(config.engine_config(), placement, _SILENCE_TIMEOUT_S)
 
     def launch() -> Hosts:
-        _exit_unless_reachable(others)
-        return others.launch()
+        if not others.are_reachable():  # this waits far less than a launch would
+            _exit_for_lost_node()
+        try:
+            return others.launch()
+        except RayError:
+            _exit_for_lost_node()
 
     try:
         return Worker(config, engine, launch)
     except EngineError:
-        _exit_unless_reachable(others)
+        if not others.are_reachable():
+            _exit_for_lost_node()
         raise
 
 
-def _exit_unless_reachable(others: OtherNodes) -> None:
+def _exit_for_lost_node() -> NoReturn:
     """An engine that lacks a node is as lost as if it were this one, and Ray Data must know."""
-    if not others.are_reachable():
-        logger.warning("Another node of this engine is lost, so its actor ends.")
-        os._exit(1)
+    logger.warning("Another node of this engine is lost, so its actor ends.")
+    os._exit(1)

@@ -38,12 +38,12 @@ class TracedRequest(BaseModel):
 
     def job(self, shrink: int) -> Job:
         """With every length divided by `shrink`. Each block's tokens are seeded by its id."""
-        block_size = math.ceil(BLOCK_SIZE / shrink)
+        block_size = BLOCK_SIZE // shrink
         blocks = [
             np.random.default_rng(hash_id).integers(*ORDINARY_IDS, block_size)
             for hash_id in self.hash_ids
         ]
-        length = math.ceil(self.input_length * block_size / BLOCK_SIZE)
+        length = math.ceil(self.input_length / shrink)
         new_tokens = max(math.ceil(self.output_length / shrink), 1)
         return Job(np.concatenate(blocks)[:length].tolist(), new_tokens)
 
@@ -64,6 +64,8 @@ def arrivals_s(requests: Sequence[TracedRequest], speed: float) -> list[float]:
 
 
 def traced_arrivals(requests: Sequence[TracedRequest], speed: float, shrink: int) -> list[Arrival]:
+    if BLOCK_SIZE % shrink:
+        raise ConfigError(f"--shrink must be a power of two, so that it divides {BLOCK_SIZE}")
     jobs = [partial(request.job, shrink) for request in requests]
     return list(map(Arrival, arrivals_s(requests, speed), jobs))
 

@@ -21,7 +21,6 @@ from octavo.cluster.routing.policy import RoutingPolicy, Strategy
 from octavo.engine.cache.pool import BlockPool
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.scheduling.scheduler import Stats
 
 _PREFILL_TOKENS_PER_S = 10_000
 _DECODE_TOKENS_PER_S = 50
@@ -161,7 +160,7 @@ class Fleet:
     def _heartbeat(self, replica: _Replica) -> None:
         if replica.num_steps > replica.num_steps_reported:  # or it would say nothing new
             replica.num_steps_reported = replica.num_steps
-            report = (Stats(num_steps=replica.num_steps), replica.cache.bloom_filter.packed())
+            report = (replica.num_steps, replica.cache.bloom_filter.packed())
             self._after(_HEARTBEAT_DELAY_S, self.policy.hear, replica.name, *report)
         self._after(2 * _HEARTBEAT_DELAY_S, self._heartbeat, replica)
 

@@ -11,6 +11,7 @@ from octavo.engine.request import Request
 class RoutingInfo:
     def __init__(self, request: Request, block_size: int, keys: list[bytes] | None = None) -> None:
         """`keys` are those of its prompt's blocks, if the caller has them already."""
+        self.request_id = request.request_id
         self.block_size = block_size
         self.num_tokens = len(request.input_token_ids)
         self.num_samples = request.params.beam_width or len(request.samples)
@@ -24,6 +25,13 @@ class RoutingInfo:
         self.is_sent = False  # to that replica, which may be dead already
         self.is_accepted = False  # by that replica, which was therefore alive
         self.ended = False
+
+    def relies_on(self, other: "RoutingInfo", num_uncached: int) -> bool:
+        """Whether its prompt has the first of the blocks that the other one is to compute."""
+        block = (other.num_tokens - num_uncached) // other.block_size
+        if block >= min(len(self.hashes), len(other.hashes)):
+            return False
+        return bool(self.hashes[block] == other.hashes[block])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # it rides with the call only so that the router sees it

@@ -25,7 +25,7 @@ class ReplicaLoad:
     own_samples: int = 0  # queued or running
     foreign_tokens: int = 0
     foreign_samples: int = 0
-    num_blocked: int = 0  # by its latest heartbeat
+    blocked: frozenset[str] = frozenset()  # as in its latest heartbeat
     # Prompts that its Bloom filter may not show yet, after the step that had computed them.
     unconfirmed: deque[tuple[int, RoutingInfo]] = field(
         default_factory=lambda: deque(maxlen=_MAX_UNCONFIRMED)
@@ -45,7 +45,7 @@ class ReplicaLoad:
         return not self.decode_load and self.has_no_queue(now)
 
     def has_no_queue(self, now: float) -> bool:
-        is_busy = self.queue or self.foreign_tokens or self.num_blocked
+        is_busy = self.queue or self.foreign_tokens or self.blocked
         return not is_busy and self.suspect_until <= now
 
     def tokens_ahead_of(self, priority: int) -> int:

@@ -13,7 +13,6 @@ from octavo.cluster.routing.caches import Caches
 from octavo.cluster.routing.info import RoutingInfo
 from octavo.cluster.routing.load import SAMPLE_LOAD, SHORT_WAIT, UNCACHED_TOKEN_COST, ReplicaLoad
 from octavo.cluster.routing.moves import plan_moves
-from octavo.engine.scheduling.scheduler import Stats
 
 Strategy = Literal["prefix", "least_loaded", "round_robin"]
 Loads = Mapping[str, Sequence[int]]  # queued tokens and samples, by replica
@@ -71,16 +70,21 @@ class RoutingPolicy:
                 replica.column = column
 
     def hear(
-        self, name: str, stats: Stats, bloom_filter: bytes, host_bloom_filter: bytes | None = None
+        self,
+        name: str,
+        num_steps: int,
+        bloom_filter: bytes,
+        host_bloom_filter: bytes | None = None,
+        blocked: Iterable[str] = (),
     ) -> None:
         """From a heartbeat: what a replica really held, other gateways' prefixes included."""
         with self._lock:
             replica = self._replicas.get(name)
             if replica is None:
                 return
-            replica.num_blocked = stats.num_blocked
+            replica.blocked = frozenset(blocked)
             self._caches.replace(replica.column, bloom_filter, host_bloom_filter)
-            while replica.unconfirmed and replica.unconfirmed[0][0] <= stats.num_steps:
+            while replica.unconfirmed and replica.unconfirmed[0][0] <= num_steps:
                 replica.unconfirmed.popleft()
             for routing in replica.queue:
                 self._assume_cached(routing, replica)

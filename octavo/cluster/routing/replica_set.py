@@ -31,7 +31,11 @@ class ReplicaSet:
                 heartbeat = wire.unpack(data)
                 heartbeats[name] = heartbeat
                 self.policy.hear(
-                    name, heartbeat.stats, heartbeat.bloom_filter, heartbeat.host_bloom_filter
+                    name,
+                    heartbeat.stats.num_steps,
+                    heartbeat.bloom_filter,
+                    heartbeat.host_bloom_filter,
+                    heartbeat.blocked,
                 )
         self._packed = {name: data for name, data in packed.items() if data}
         self.heartbeats = heartbeats

@@ -5,7 +5,7 @@ first clear bit, so with two bits per key a hit is overstated by less than a blo
 """
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -49,6 +49,11 @@ class BloomFilter:
     def remove(self, key: bytes) -> None:
         while self._release(key) and key in self._parents:
             key = self._parents.pop(key)
+
+    def ancestors_of(self, key: bytes) -> Iterator[bytes]:
+        while key in self._parents:
+            key = self._parents[key]
+            yield key
 
     def packed(self) -> bytes:
         while len(self._counts) < min(_BITS_PER_KEY * len(self._references), _MAX_BITS):

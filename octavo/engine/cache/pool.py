@@ -108,9 +108,10 @@ class BlockPool:
     def publish_from(self, other: "BlockPool", source: int, block: int) -> None:
         """Publish a copy of another tier's block, with all that is kept beside it."""
         for key in other.keys_of(source):
-            is_full = key == other._key_by_block.get(source)
-            publish = self.publish if is_full else self.publish_partial
-            publish(key, block)
+            if key == other._key_by_block.get(source):
+                self.publish(key, block, other.bloom_filter.ancestors_of(key))
+            else:
+                self.publish_partial(key, block)
             content = other.branches.content_of(key)
             if content is not None:
                 self.branches.add(key, content)

@@ -11,6 +11,7 @@ from octavo.engine.scheduling.policy import Flow, WaitingQueue, may_preempt, nex
 from octavo.engine.scheduling.sequence import Sequence
 
 _LOOK_AHEAD = 1024
+_MAX_BLOCKED = 128
 
 _priority = attrgetter("request.priority")
 
@@ -38,6 +39,13 @@ class RequestQueue:
             if sequence.request.adapter is None:
                 return sequence
         return None
+
+    def blocked_requests(self) -> list[str]:
+        """The last of those that have never run, if it is a row or blocks that they wait for."""
+        if not self.is_full:
+            return []
+        fresh = (each for each in self.waiting if each.num_cached_tokens is None)
+        return list(dict.fromkeys(each.request.request_id for each in fresh))[-_MAX_BLOCKED:]
 
     def charge_step(self) -> None:
         self.waiting.charge_step(self._rows)

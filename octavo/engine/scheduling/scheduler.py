@@ -38,7 +38,6 @@ class Stats:
     num_waiting_callers: int = 0  # one that waits at two priorities counts twice
     num_host_blocks: int = 0  # that hold a prefix, out of `Limits.num_host_blocks`
     num_loaded_blocks: int = 0  # from the host tier, ever
-    num_blocked: int = 0  # that wait for a row or for blocks, and not just for a step's tokens
 
 
 class Scheduler:
@@ -91,7 +90,6 @@ class Scheduler:
             num_waiting_callers=self._queue.waiting.num_callers,
             num_host_blocks=self._cache.host.pool.num_occupied,
             num_loaded_blocks=self._cache.host.num_loaded,
-            num_blocked=len(self._queue.waiting) if self._queue.is_full else 0,
         )
 
     def queued_tokens(self) -> int:
@@ -101,6 +99,9 @@ class Scheduler:
         for sequence in one_per_request.values():
             total += sequence.tokens.encoder_length + sequence.num_uncomputed
         return total
+
+    def blocked_requests(self) -> list[str]:
+        return self._queue.blocked_requests()
 
     def bloom_filter(self) -> bytes:
         return self._cache.pool.bloom_filter.packed()

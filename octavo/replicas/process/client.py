@@ -90,9 +90,10 @@ class EngineClient:
         """The request's adapter needs its weights unless it is in `adapters`."""
         self._owner.check()
         self.limits.check(request)
+        given_id = request.request_id
         request = replace(request, request_id=next(self._ids))
         text = text or self.text_stream(request)
-        stream = RequestStream(request.request_id, text, self.abort, self._forget)
+        stream = RequestStream(request.request_id, given_id, text, self.abort, self._forget)
         self._streams[request.request_id] = stream
         # Checked after the stream is listed, so that a failure right now is not missed.
         if self.failure is not None:
@@ -164,7 +165,8 @@ class EngineClient:
                     self._dispatch(message.deltas)
                 case Heartbeat():
                     self.stats = message.stats
-                    self.heartbeat = message
+                    streams = filter(None, map(self._streams.get, message.blocked))
+                    self.heartbeat = replace(message, blocked=[each.given_id for each in streams])
                 case ControlReply():
                     self._answer(message)
                 case Failure():

@@ -18,6 +18,7 @@ class Heartbeat:
     bloom_filter: bytes  # of the prefix cache, as it was after `stats.num_steps` steps
     status: Status = field(default_factory=Status)
     host_bloom_filter: bytes | None = None  # the same of the host tier, if there is one
+    blocked: list[str] = field(default_factory=list)  # requests that have found no room to start
 
     @property
     def kv_usage(self) -> float:

@@ -149,6 +149,7 @@ class EngineLoop:
             bloom_filter=scheduler.bloom_filter(),
             status=self._engine.status,
             host_bloom_filter=scheduler.host_bloom_filter(),
+            blocked=scheduler.blocked_requests(),
         )
 
     def _stats(self) -> Stats:

@@ -16,10 +16,13 @@ class RequestStream:
     def __init__(
         self,
         request_id: str,
+        given_id: str,
         text: TextStream,
         abort: Callable[[str], None],
         forget: Callable[[str], None],
     ) -> None:
+        """`request_id` is the engine's, since those that callers give may repeat."""
+        self.given_id = given_id
         self.loop = asyncio.get_running_loop()
         self.on_change: Callable[[], None] | None = None  # for a reader that does not wait itself
         self._request_id = request_id

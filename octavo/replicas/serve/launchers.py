@@ -13,6 +13,8 @@ from octavo.engine.ranks.hosts import Hosts, RemoteHost
 from octavo.engine.ranks.launcher import Launcher
 from octavo.replicas.serve.placement import Placement, sharing_host_memory
 
+_LAUNCH_TIMEOUT_S = 60  # a rank that is stuck in a GPU's driver may never end
+
 
 class NodeLauncher:
     """Its ranks inherit its GPUs and its share of the cores."""
@@ -60,7 +62,8 @@ class OtherNodes:
 
     def launch(self) -> Hosts:
         """For one start of the engine. It ends the ranks of the last."""
-        others = ray.get([launcher.launch.remote() for launcher in self._launchers])
+        launches = [launcher.launch.remote() for launcher in self._launchers]
+        others = ray.get(launches, timeout=_LAUNCH_TIMEOUT_S)
         return Hosts(ray.util.get_node_ip_address(), others, self._silence_timeout_s)
 
     def are_reachable(self) -> bool:

@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,3 +31,14 @@ def test_all_replicas_of_a_machine_must_fit_at_once(tiny, monkeypatch):
     check(replicas=2)
     with pytest.raises(ConfigError, match="the weights need at least"):
         check(replicas=3)
+
+
+def test_the_host_tiers_of_all_replicas_must_fit_at_once(monkeypatch):
+    def check(replicas):
+        args = {"model": "a", "replicas": replicas, "engine": {"kv_offloading_size": 64}}
+        divide(ServeConfig.parse(args), num_gpus=0, num_cores=2)
+
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100 * 2**30))
+    check(replicas=1)
+    with pytest.raises(ConfigError, match=r"128\.0 GiB for all replicas, but 100\.0"):
+        check(replicas=2)

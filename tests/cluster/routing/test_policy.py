@@ -1,6 +1,7 @@
 from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from octavo.engine.cache.bloom_filter import MIN_BITS, BloomFilter, unpack_bloom
 from octavo.engine.cache.keys import extend_keys, root_key
 from octavo.engine.request import Request
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.scheduling.scheduler import Stats
 from tests.engine.scheduling.test_scheduler import Bench
 
 
@@ -25,7 +25,9 @@ def policy_for(*names, strategy="prefix"):
 
 
 def routing_for(prompt, **fields):
-    return RoutingInfo(Request("", list(prompt), SamplingParams(), 0, **fields), block_size=16)
+    return RoutingInfo(
+        Request(uuid4().hex, list(prompt), SamplingParams(), 0, **fields), block_size=16
+    )
 
 
 def send(policy, prompt, finish=True, **fields):
@@ -85,7 +87,7 @@ def test_a_bloom_filter_corrects_what_the_router_assumed():
     policy, engine = policy_for("a"), Bench(num_blocks=20)
 
     def report():
-        policy.hear("a", engine.scheduler.stats(), engine.scheduler.bloom_filter())
+        policy.hear("a", engine.scheduler.stats().num_steps, engine.scheduler.bloom_filter())
 
     ours, foreign = range(160), range(200, 440)
     policy.dispatch(routing := routing_for(ours), "a")
@@ -174,9 +176,9 @@ def test_a_beginning_that_all_prompts_share_leaves_no_replica_unused():
 
 def test_a_host_hit_is_worth_less_than_a_device_hit_and_continues_one():
     policy = policy_for("device", "host", "both", "neither")
-    policy.hear("device", Stats(), filter_of(range(640)), filter_of())
-    policy.hear("host", Stats(), filter_of(), filter_of(range(640)))
-    policy.hear("both", Stats(), filter_of(range(320)), filter_of(range(640)))
+    policy.hear("device", 0, filter_of(range(640)), filter_of())
+    policy.hear("host", 0, filter_of(), filter_of(range(640)))
+    policy.hear("both", 0, filter_of(range(320)), filter_of(range(640)))
     assert uncached(policy, range(640)) == [0, 160, 80, 640]
 
 
@@ -184,9 +186,9 @@ def test_a_filter_grows_with_its_keys_and_is_read_beside_smaller_ones():
     policy = policy_for("small", "large", "later")
     large = filter_of(range(320), extra_keys=MIN_BITS)
     assert np.unpackbits(unpack_bloom_filter(large)).mean() < 0.4
-    policy.hear("small", Stats(), filter_of(range(160)))
-    policy.hear("large", Stats(), large)
-    policy.hear("later", Stats(), filter_of(range(480)))
+    policy.hear("small", 0, filter_of(range(160)))
+    policy.hear("large", 0, large)
+    policy.hear("later", 0, filter_of(range(480)))
     assert uncached(policy, range(1600)) == [1440, pytest.approx(1280, abs=48), 1120]
 
 
@@ -244,7 +246,7 @@ def test_short_requests_move_only_if_they_lack_a_row():
     for routing in queued[:2]:
         policy.prompt_done(routing, 1)
     assert policy.moves() == []
-    policy.hear("a", Stats(num_blocked=6), filter_of())
+    policy.hear("a", 0, filter_of(), blocked=[routing.request_id for routing in queued[2:]])
     assert [routing for routing, _ in policy.moves()] == queued[:3:-1]
 
 
@@ -253,8 +255,34 @@ def test_a_short_hit_is_not_worth_the_wait_for_a_row():
     for routing in queue_on(policy, "a", [range(64)] * 4) + queue_on(policy, "b", unrelated(3, 4)):
         policy.prompt_done(routing, 1)
     [last] = queue_on(policy, "a", [range(64)])
-    policy.hear("a", Stats(num_blocked=1), filter_of(range(64)))
+    policy.hear("a", 0, filter_of(range(64)), blocked=[last.request_id])
     assert policy.moves() == [(last, "b")]
+
+
+def test_a_prompt_that_has_begun_stays_while_another_gateways_request_is_blocked():
+    policy = policy_for("a", "b")
+    queue_on(policy, "a", unrelated(1, 9000))
+    policy.set_foreign_loads([{"a": [4, 8]}])
+    policy.hear("a", 0, filter_of(), blocked=["foreign"])
+    assert policy.moves() == []
+
+
+def test_a_prompt_stays_for_those_behind_it_that_share_its_prefix():
+    policy = policy_for("a", "b")
+    policy.prompt_done(*queue_on(policy, "b", [[1]]), 1)
+    queue_on(policy, "a", [*unrelated(1, 2000), range(9000)])
+    assert len(policy.moves()) == 1
+    queue_on(policy, "a", [range(9050)])
+    assert policy.moves() == []
+
+
+def test_an_engine_names_the_requests_that_find_no_room():
+    engine = Bench(num_blocks=4)
+    for name in "abc":
+        engine.scheduler.add(Request(name, [ord(name)] * 30, SamplingParams(max_tokens=2), 0))
+    assert engine.scheduler.blocked_requests() == []
+    engine.scheduler.plan()
+    assert engine.scheduler.blocked_requests() == ["c"]
 
 
 def test_a_moved_request_goes_where_it_was_sent():

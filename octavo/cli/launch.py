@@ -149,10 +149,26 @@ def _fetch_all(config: "ServeConfig") -> list[_Fetched]:
     from octavo.engine.runtime.memory import check_weights_fit
     from octavo.kernels.collectives import Group
 
+    _check_host_tiers(config)
     fetched = [_fetch(model) for model in config.models]
     # Replicas start together, so each would see room for itself.
     check_weights_fit(sum(each.host_bytes for each in fetched), Group())
     return fetched
+
+
+def _check_host_tiers(config: "ServeConfig") -> None:
+    """Each replica checks its own too, but cannot know of the others'."""
+    from octavo.kernels.host_memory import free_host_memory
+
+    needed = 0.0
+    for model in config.models:
+        needed += model.max_replicas * (model.engine_config().kv_offloading_size or 0)
+    free = free_host_memory() / 2**30
+    if needed > free:
+        raise ConfigError(
+            f"kv_offloading_size needs {needed:.1f} GiB for all replicas,"
+            f" but {free:.1f} GiB are free"
+        )
 
 
 def _fetch(model: "ModelConfig") -> _Fetched:

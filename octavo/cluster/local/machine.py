@@ -46,20 +46,6 @@ def check_one_node(nodes_per_replica: int | None) -> None:
         )
 
 
-def _check_host_tiers(config: ServeConfig) -> None:
-    """Each replica checks its own too, but cannot know of the others'."""
-    sizes = [model.engine_config().kv_offloading_size or 0 for model in config.models]
-    needed = sum(
-        size * model.max_replicas for size, model in zip(sizes, config.models, strict=True)
-    )
-    free = psutil.virtual_memory().available / 2**30
-    if needed > free:
-        raise ConfigError(
-            f"kv_offloading_size needs {needed:.1f} GiB for all replicas,"
-            f" but {free:.1f} GiB are free"
-        )
-
-
 def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]:
     """Settle each model's device and cores in `config`, and return Ray's resources."""
     ranks = {model.name: model.engine_config().tensor_parallel_size for model in config.models}
@@ -83,5 +69,4 @@ def divide(config: ServeConfig, num_gpus: int, num_cores: int) -> dict[str, int]
             f"{gpu_replicas} replica(s) need {gpus_needed} GPU(s), but {num_gpus} are visible. Use"
             " fewer --replicas, or --device cpu."
         )
-    _check_host_tiers(config)
     return {"num_cpus": num_cpus, "num_gpus": num_gpus if gpus_needed else 0}

@@ -57,9 +57,8 @@ class _FilterTable:
     """Bloom filters side by side, so that one lookup reads the same bits of them all."""
 
     def __init__(self) -> None:
-        self._bytes = np.zeros(
-            (MIN_BITS // 8, 0), np.uint8
-        )  # [the largest filter's bytes, replicas]
+        # [the largest filter's bytes, replicas]
+        self._bytes = np.zeros((MIN_BITS // 8, 0), np.uint8)
 
     def rearrange(self, count: int, new: list[int], old: list[int]) -> None:
         rearranged = np.zeros((len(self._bytes), count), np.uint8)

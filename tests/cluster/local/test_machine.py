@@ -1,5 +1,4 @@
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -33,12 +32,12 @@ def test_all_replicas_of_a_machine_must_fit_at_once(tiny, monkeypatch):
         check(replicas=3)
 
 
-def test_the_host_tiers_of_all_replicas_must_fit_at_once(monkeypatch):
+def test_the_host_tiers_of_all_replicas_must_fit_at_once(tiny, monkeypatch):
     def check(replicas):
-        args = {"model": "a", "replicas": replicas, "engine": {"kv_offloading_size": 64}}
-        divide(ServeConfig.parse(args), num_gpus=0, num_cores=2)
+        args = {"model": tiny("llama"), "replicas": replicas, "engine": {"kv_offloading_size": 64}}
+        _fetch_all(ServeConfig.parse(args))
 
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100 * 2**30))
+    monkeypatch.setattr("octavo.kernels.host_memory.free_host_memory", lambda: 100 * 2**30)
     check(replicas=1)
     with pytest.raises(ConfigError, match=r"128\.0 GiB for all replicas, but 100\.0"):
         check(replicas=2)

@@ -1,8 +1,7 @@
 """How long one heavy call holds up a gateway, and what memory it takes.
 
 The model is tiny, so that the engine leaves the cores to the server. Other processes keep asking
-`ServerLive`, which the gateway answers on its own loop, and `/health`, which also crosses Serve's
-proxy.
+the gateway's `ServerLive` by gRPC, and its `/health` by HTTP.
 """
 
 import json

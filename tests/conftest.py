@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -60,6 +61,7 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What the imports make lives to the end, so the garbage collector need never walk it."""
+    atexit.register(gc.unfreeze)  # or Triton's bindings report leaks
     gc.disable()
     try:
         return (yield)
@@ -106,7 +108,22 @@ def pytest_runtest_teardown(nextitem):
 
 def pytest_unconfigure():
     _ray_cleanup.close()  # after an interrupted run
-    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each engine that closes runs a full collection, which can skip what earlier files left."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def all_threads():
+    """`scripts/test` gives torch one thread. This is for tests of what several compute."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ TASKS = ["choose", "answer", "rolling"]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
-    assert write_tasks(folder, num_docs=3) == TASKS
+    assert write_tasks(folder, num_docs=3, shots=2) == TASKS
     return folder
 
 

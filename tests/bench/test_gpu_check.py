@@ -1,5 +1,6 @@
 """`scripts/gpu_check.py`, as far as it runs without a GPU."""
 
+import gc
 import json
 import os
 import subprocess
@@ -25,7 +26,8 @@ ROOT = Path(__file__).parents[2]
 
 # Every process of the check runs this first.
 SITE = f"""
-import sys
+import gc, sys
+gc.set_threshold({gc.get_threshold()[0]})
 sys.modules.update(dict.fromkeys(["ray", "pydantic", "numba"]))
 if "multiprocessing.forkserver" in " ".join(sys.orig_argv):
     sys.path.append({str(ROOT)!r})

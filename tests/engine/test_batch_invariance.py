@@ -16,6 +16,8 @@ from tests.support.devices import CPU, TRITON_DEVICE
 from tests.support.forking import forked_children
 from tests.support.tiny_models import random_prompts
 
+pytestmark = pytest.mark.usefixtures("all_threads")
+
 PARAMS = SamplingParams(
     seed=1,
     top_p=0.9,

@@ -72,6 +72,7 @@ def _start_worker(number, folder):
 
 def _ray_start(address, flags):
     small = f"--node-ip-address={address} --num-gpus=0 --object-store-memory={100 * 2**20}"
+    small += " --include-log-monitor=false"
     return [sys.executable, "-m", "ray.scripts.scripts", "start", *small.split(), *flags.split()]
 
 

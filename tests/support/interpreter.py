@@ -1,6 +1,7 @@
 """Spares Triton's interpreter some work that has no effect on what a kernel computes."""
 
 from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
 
 _PATCHED_VERSION = "3.9."  # these are private parts, so other versions run as they are
@@ -18,6 +19,7 @@ def speed_up_triton_interpreter():
     _skip_overflow_checks(interpreter)
     _remember_numpy_types(interpreter)
     _patch_the_language_once_per_launch(interpreter)
+    _keep_builtins_patched(interpreter)
     _share_shapes(triton.language.core)
 
 
@@ -60,6 +62,20 @@ def _patch_the_language_once_per_launch(interpreter):
 
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter._patch_lang = patch_language_once
+
+
+def _keep_builtins_patched(interpreter):
+    """It restores them after each launch, in case the same process also compiles."""
+
+    def patch_for_good(owner, name, builtin, builder, scope):
+        def interpreted(*arguments, _semantic=None, **options):
+            return builtin(*arguments, **options, _semantic=interpreter.interpreter_semantic)
+
+        setattr(owner, name, interpreted)
+
+    patch_builtins_of = cache(partial(interpreter._patch_builtin, builder=None, scope=None))
+    interpreter._patch_attr = patch_for_good
+    interpreter._patch_builtin = lambda owner, builder, scope: patch_builtins_of(owner)
 
 
 def _share_shapes(core):

@@ -17,7 +17,7 @@ from octavo.cluster.application import build_app
 from octavo.cluster.local.embedded_ray import ending_new_processes, quiet_environment
 
 ENGINE = "octavo.replicas.process.main"
-_SMALL = {"object_store_memory": 100 * 2**20}
+_SMALL = {"object_store_memory": 100 * 2**20, "include_log_monitor": False}
 
 
 class LocalCluster:
@@ -31,7 +31,6 @@ class LocalCluster:
             "include_dashboard": True,  # for the Jobs API
             "dashboard_host": "127.0.0.1",
             "dashboard_port": dashboard_port,
-            "include_log_monitor": False,
             "no_monitor": True,
             # A killed node refuses five checks at once. A slow one still has 10 s for each.
             "_system_config": {"health_check_period_ms": 500},

@@ -14,11 +14,11 @@ SERVE = [sys.executable, "-m", "octavo", "serve"]
 
 
 def users_environment():
-    """Without the tests' own Ray settings, but for priority: the launcher must make them itself."""
+    """Without the tests' settings of Ray and threads, which the launcher must make itself."""
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("RAY_") or name == "RAY_worker_niceness"
+        if not name.startswith(("RAY_", "OMP_NUM_THREADS")) or name == "RAY_worker_niceness"
     }
 
 

@@ -16,7 +16,10 @@ from tests.support.forking import forked_children
 from tests.support.tiny_models import random_prompts
 from tests.support.workloads import generate_all, samples
 
-pytestmark = pytest.mark.skipif(not dots.HAS_INT8_DOT, reason="this CPU keeps inputs as they are")
+pytestmark = [
+    pytest.mark.skipif(not dots.HAS_INT8_DOT, reason="this CPU keeps inputs as they are"),
+    pytest.mark.usefixtures("all_threads"),
+]
 
 
 def int8_linear(weight, dtype=torch.float32):

@@ -25,6 +25,7 @@ class RoutingInfo:
     def __init__(self, replica, is_sent=True):
         self.replica = replica
         self.is_sent = is_sent
+        self.is_accepted = False
 
 
 def message_after(seconds):
@@ -41,6 +42,24 @@ async def test_only_the_silent_replica_is_given_up():
     await watch.receive(message_after(0), RoutingInfo("busy"), math.inf)
     assert not queued.done()
     queued.cancel()
+
+
+async def test_taking_a_request_ends_a_silence_once():
+    watch, routing = SilenceWatch(3600), RoutingInfo("thawed")
+    waiting = asyncio.create_task(watch.receive(message_after(60), routing, math.inf))
+
+    async def survives(num_checks):
+        await asyncio.sleep(0)
+        for _ in range(num_checks):
+            watch._check()
+        await asyncio.wait([waiting], timeout=TIMEOUT_S)
+        return not waiting.done()
+
+    assert await survives(10)
+    routing.is_accepted = True
+    assert await survives(10)
+    assert not await survives(1)
+    assert isinstance(waiting.exception(), TimeoutError)
 
 
 async def test_routing_is_not_silence_but_has_a_deadline_of_its_own():

@@ -15,13 +15,14 @@ class Addressed:
     """Stands for the `RoutingInfo` of a call that is meant for one replica."""
 
     is_sent = True
+    is_accepted = True
 
     def __init__(self, replica: str) -> None:
         self.replica = replica
 
 
 class SilenceWatch:
-    """Silence is per replica: a message about any request shows that it can be reached.
+    """Silence is per replica: taking any request, or a message about one, shows that it is there.
 
     It is counted in checks, not in seconds, so that a pause of this process blames nobody.
     """
@@ -30,6 +31,7 @@ class SilenceWatch:
         self._period_s = timeout_s / _CHECKS_PER_TIMEOUT
         self._waiting: dict[RoutingInfo | Addressed, tuple[asyncio.Timeout, float]] = {}
         self._interruptions: dict[RoutingInfo | Addressed, Exception] = {}
+        self._unaccepted: set[RoutingInfo | Addressed] = set()  # when they were last looked at
         self._silent_checks: dict[str | None, int] = {}  # by replica
         self._timer: asyncio.TimerHandle | None = None
 
@@ -39,6 +41,8 @@ class SilenceWatch:
         """Raises `TimeoutError` on silence, or if the request is still unsent at the deadline."""
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._period_s, self._check)
+        if not routing.is_accepted:
+            self._unaccepted.add(routing)
         try:
             async with asyncio.timeout(None) as timeout:
                 self._waiting[routing] = timeout, routing_deadline
@@ -49,6 +53,7 @@ class SilenceWatch:
             raise
         finally:
             del self._waiting[routing]
+            self._unaccepted.discard(routing)
             self._interruptions.pop(routing, None)
             # It would tie a cancelled task, its error and all its frames into a cycle. Collecting
             # those of a large call stops the loop for a tenth of a second.
@@ -66,6 +71,9 @@ class SilenceWatch:
 
     def _check(self) -> None:
         loop = asyncio.get_running_loop()
+        for routing in [each for each in self._unaccepted if each.is_accepted]:
+            self._unaccepted.remove(routing)
+            self._silent_checks.pop(routing.replica, None)
         awaited = {routing.replica for routing in self._waiting if routing.is_sent}
         self._silent_checks = {name: self._silent_checks.get(name, 0) + 1 for name in awaited}
         for routing, (timeout, routing_deadline) in self._waiting.items():

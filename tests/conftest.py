@@ -18,6 +18,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call would start a Ray that is not quiet
 # Ray's workers and their engines would run at nice 15, and starve beside the other test worker.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+os.environ["REPORTER_UPDATE_INTERVAL_MS"] = "600000"  # of a Ray node's survey of its processes
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each run
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"

@@ -71,7 +71,7 @@ async def test_running_requests_finish_on_the_old_weights_and_new_ones_wait(llm,
     others = []
     while not update.done():
         others.append(asyncio.create_task(last(begin(llm, max_tokens=2))))
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.1)
 
     old = await before
     assert llm.stats().num_preemptions > preemptions

@@ -8,7 +8,7 @@ import pytest
 
 # The shared one, `octavo serve`, its Ctrl-C, the killed batch driver, and the hosts.
 MAX_STARTS = 5
-_PERIOD_S = 2  # a Ray takes longer than this just to come up
+_PERIOD_S = 5  # every Ray lives longer than this
 
 
 class RayStarts:

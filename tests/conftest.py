@@ -119,7 +119,7 @@ def small_heap():
 
 
 @pytest.fixture(scope="module")
-def all_threads():
+def several_threads():
     """`scripts/test` gives torch one thread. This is for tests of what several compute."""
     before = torch.get_num_threads()
     torch.set_num_threads(max(before, 2))

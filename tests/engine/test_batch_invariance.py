@@ -16,7 +16,7 @@ from tests.support.devices import CPU, TRITON_DEVICE
 from tests.support.forking import forked_children
 from tests.support.tiny_models import random_prompts
 
-pytestmark = pytest.mark.usefixtures("all_threads")
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 PARAMS = SamplingParams(
     seed=1,

@@ -5,7 +5,7 @@ from octavo import LLM, SamplingParams
 from tests.support import oracle
 from tests.support.names import CAT, FLAN_T5, GPT2, HOUSE, SMOL, T5
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("all_threads")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("several_threads")]
 
 STORY = (
     "summarize: The lighthouse keeper climbed the stairs each night, trimmed the wick, and wrote"

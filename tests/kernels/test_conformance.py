@@ -9,7 +9,7 @@ from octavo.kernels.packing import FP8, Packing, to_fp8
 from octavo.kernels.reference.backend import ReferenceKernels
 from tests.support.devices import CPU, TRITON_DEVICE
 
-pytestmark = pytest.mark.usefixtures("all_threads")
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 GROUPED = (6, CacheShape(block_size=16, kv_heads=2, head_dim=64))
 ODD = (2, CacheShape(block_size=5, kv_heads=2, head_dim=24))

@@ -45,7 +45,7 @@ def _remember_numpy_types(interpreter):
 
 
 def _patch_the_language_once_per_launch(interpreter):
-    """It searches `triton.language` for builtins again whenever a kernel calls a function."""
+    """It patches the tensor's operators and the loops again whenever a kernel calls a function."""
     launch = interpreter.GridExecutor.__call__
     patch_language = interpreter._patch_lang
     patched_modules = set()

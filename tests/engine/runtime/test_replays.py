@@ -9,7 +9,7 @@ from octavo.kernels.cpu import program
 from tests.support import peft_oracle
 from tests.support.tiny_models import TINY_MODELS, random_prompts
 
-pytestmark = pytest.mark.usefixtures("all_threads")
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 PARAMS = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, return_logits=True)
 

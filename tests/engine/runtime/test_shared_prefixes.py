@@ -13,7 +13,7 @@ from octavo.engine.runtime.shared_prefixes import find_shared_prefixes
 from tests.support import oracle
 from tests.support.tiny_models import random_prompts
 
-pytestmark = pytest.mark.usefixtures("all_threads")
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 BLOCK_SIZE = 32
 PARAMS = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=2)

@@ -18,7 +18,7 @@ from tests.support.workloads import generate_all, samples
 
 pytestmark = [
     pytest.mark.skipif(not dots.HAS_INT8_DOT, reason="this CPU keeps inputs as they are"),
-    pytest.mark.usefixtures("all_threads"),
+    pytest.mark.usefixtures("several_threads"),
 ]
 
 
